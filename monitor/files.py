@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import stat
+import zipfile
 from pathlib import Path
 
 from monitor.errors import InputError
+
+FREELY_UNPACKED_BYTES = 256 << 20
+MOST_PACKING = 100  # beyond that size; weights and activations pack to a half or a tenth
 
 
 def require_file(path: Path, limit: int, remedy: str) -> None:
@@ -22,3 +27,16 @@ def require_file(path: Path, limit: int, remedy: str) -> None:
 def read_file(path: Path, limit: int, remedy: str) -> bytes:
     require_file(path, limit, remedy)
     return path.read_bytes()
+
+
+def require_no_zip_bomb(content: bytes, path: Path) -> None:
+    """Readers of zip files stop at the sizes that are declared. Damage is left for them to find."""
+    try:
+        unpacked = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(content)).infolist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return
+    if unpacked > max(FREELY_UNPACKED_BYTES, MOST_PACKING * len(content)):
+        raise InputError(
+            f"{path}: would unpack to {unpacked >> 20} MB, over {MOST_PACKING} times its size, which real "
+            "weights and activations do not. Get the file again."
+        )

@@ -20,6 +20,7 @@ from offline_verify.network import Array, Indices
 from offline_verify.problem import Case
 
 LEAF = -1
+NODE_BYTES = 16  # in a file: its variable, point and link
 _BITS_SET = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1, dtype=np.uint8)
 
 
@@ -43,6 +44,10 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.present)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.present.nbytes + self.values.nbytes
 
     @cached_property
     def _starts(self) -> Indices:
@@ -105,6 +110,12 @@ class Claim:
     tree: Tree
     exact: bool = False  # too close to call in floating point: to be checked in rational arithmetic
 
+    @property
+    def stored_bytes(self) -> int:
+        """Of the parts that grow with the search."""
+        tables = (self.tree.duals, self.root_slopes.table, self.implications.table)
+        return NODE_BYTES * len(self.tree.variable) + sum(table.stored_bytes for table in tables)
+
 
 @dataclass(frozen=True, eq=False)
 class MergedLayer:
@@ -134,3 +145,7 @@ class Argument:
 class Certificate:
     arguments: tuple[Argument, ...]  # one for each region, in order
     float32: bool
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(claim.stored_bytes for argument in self.arguments for claim in argument.claims)
