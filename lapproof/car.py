@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lapproof.command import BAD_INPUT, Commands, Output, add_command, positive
+from lapproof.arguments import add_images, add_inference, seconds
+from lapproof.command import BAD_INPUT, Commands, Output, add_command
 from lapproof.watching import add_view, live_view
 from monitor.errors import InputError
 
@@ -18,38 +19,47 @@ OVERRIDES = {  # the setting in the car file that each flag replaces
     "port": "actuator.port",
     "camera": "camera.source",
     "provider": "inference.provider",
+    "threads": "inference.threads",
     "gamepad": "operator.gamepad.device",
     "deadman": "operator.deadman",
     "on_incident": "safety.on_incident",
     "record": "log.record",
+    "image_format": "log.image_format",
 }
 
 
 def register(commands: Commands) -> None:
-    _register_drive(commands)
-
-    example = "lapproof calibrate-car --car jetracer --out mycar.toml"
+    example = "lapproof calibrate-car --car jetracer --gamepad /dev/input/js0 --out mycar.toml"
     calibrate = add_command(
         commands, "calibrate-car", _calibrate, "set channels, signs, neutral and limits, wheels up", example
     )
     _add_car(calibrate, required=True)
-    calibrate.add_argument("--out", type=Path, required=True, metavar="FILE", help="the new car file")
+    _add_devices(calibrate)
+    calibrate.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="the new car file, which keeps these flags"
+    )
 
     example = "lapproof doctor m1 --car mycar.toml"
     doctor = add_command(commands, "doctor", _doctor, "check that everything is ready for a drive", example)
-    doctor.add_argument("model", type=Path, nargs="?", metavar="MODEL")
+    doctor.add_argument("model", type=Path, nargs="?", metavar="MODEL", help="the model that is to drive")
     _add_car(doctor, required=False)
     _add_devices(doctor)
     doctor.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="where logs will go")
+
+    _register_drive(commands)
 
     summary = "send neutral to a car that a killed program left driving"
     _add_car(add_command(commands, "stop", _stop, summary, "lapproof stop --car mycar.toml"), required=True)
 
 
 def _register_drive(commands: Commands) -> None:
-    example = "lapproof drive m1 --car mycar.toml --out lap1"
+    example = (
+        "lapproof drive m1 --car mycar.toml --out lap1\n  lapproof drive --manual --car mycar.toml --out laps"
+    )
     drive = add_command(commands, "drive", _drive, "drive the car, under the monitor and a watchdog", example)
-    drive.add_argument("model", type=Path, nargs="?", metavar="MODEL", help="--manual needs none")
+    drive.add_argument(
+        "model", type=Path, nargs="?", metavar="MODEL", help="a model's folder; --manual needs none"
+    )
     _add_car(drive, required=True)
     where = drive.add_mutually_exclusive_group(required=True)
     where.add_argument("--out", type=Path, metavar="LOG", help="a new folder for the log")
@@ -64,8 +74,8 @@ def _register_drive(commands: Commands) -> None:
     drive.add_argument("--no-deadman", action="store_true", help="let the car move with nobody holding it")
     drive.add_argument("--allow-unproved", action="store_true", help="let a model that is not proved drive")
     drive.add_argument("--on-incident", choices=("log", "slow", "stop"), help="the response to the monitor")
-    drive.add_argument("--record", choices=("incidents", "all", "none"), help="which images to keep")
-    drive.add_argument("--seconds", type=positive, metavar="S", help="end the drive after this long")
+    add_images(drive)
+    drive.add_argument("--seconds", type=seconds, metavar="S", help="end the drive after this long")
     add_view(drive)
 
 
@@ -77,7 +87,7 @@ def _add_car(parser: argparse.ArgumentParser, required: bool) -> None:
 
 def _add_devices(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--camera", metavar="SRC", help="csi:N, usb:N, gst:PIPELINE, a video or a recording")
-    parser.add_argument("--provider", choices=("cpu", "cuda", "tensorrt"), help="where the backbone runs")
+    add_inference(parser)
     parser.add_argument("--gamepad", metavar="DEV", help="a joystick device, such as /dev/input/js0")
     parser.add_argument(
         "--deadman",

@@ -1,12 +1,13 @@
-"""What every command shares: its declaration, its result and its progress bars."""
+"""What every command shares: its declaration and its result."""
 
 from __future__ import annotations
 
 import argparse
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from lapproof.arguments import positive as positive
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -29,19 +30,11 @@ def add_command(
 ) -> argparse.ArgumentParser:
     parser = commands.add_parser(
         name,
-        help=summary,
         description=summary[0].upper() + summary[1:] + ".",
         epilog=f"example:\n  {example}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, summary=summary)
     return parser
-
-
-def positive(text: str) -> float:
-    """An argument type: a finite number above zero."""
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a number above 0, not {text}")
-    return float(text)

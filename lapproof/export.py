@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from lapproof.arguments import whole
 from lapproof.command import Commands, Output, add_command
 from monitor.errors import InputError
 
@@ -15,7 +16,7 @@ MAX_SELECTED = 2000
 
 
 def register(commands: Commands) -> None:
-    summary = "write logs as MCAP, CSV, NPZ or frames to label, or a model as ONNX and VNN-LIB"
+    summary = "write logs as MCAP, CSV, NPZ or frames to label, or a model as VNN-LIB"
     examples = (
         "lapproof export day2 --out day2.mcap",
         "lapproof export crash day2 --select 50 --out to-label",
@@ -30,18 +31,17 @@ def register(commands: Commands) -> None:
         metavar="PATH",
         help="for logs a .mcap, .csv or .npz file; for a model or a selection, a folder",
     )
-    add("--select", type=_how_many, metavar="N", help="take up to N flagged frames, as varied as can be")
+    add(
+        "--select",
+        type=whole(1, MAX_SELECTED),
+        metavar="N",
+        help="take up to N flagged frames, as varied as can be",
+    )
 
     summary = "label a selection of frames in a browser, for 'tune'"
     add = add_command(commands, "label", _label, summary, "lapproof label to-label").add_argument
     add("folder", type=Path, metavar="FOLDER", help="what 'export --select' wrote")
     add("--on", metavar="HOST:PORT", help="where to serve (default: 127.0.0.1:8766); other hosts get a token")
-
-
-def _how_many(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_SELECTED):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {MAX_SELECTED}, not {text}")
-    return int(text)
 
 
 def _export(arguments: argparse.Namespace) -> Output:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import math
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lapproof.command import Commands, Output, add_command, positive
+from lapproof.arguments import add_timeout, finite, positive, whole
+from lapproof.command import Commands, Output, add_command
 from lapproof.training import error_table, require_training_extra, training_lines
 from monitor.errors import InputError
 
@@ -44,20 +44,29 @@ def register(commands: Commands) -> None:
     )
     add("--fit-head", action="store_true", help="replace its head by one that is trained to be provable")
     add("--layer", metavar="NAME", help="the tensor or node to cut at (default: its Flatten layer)")
-    add("--early-layer", nargs="+", metavar="NAME", help="the maps to watch for camera faults, or 'none'")
+    add(
+        "--early-layer",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the maps to watch for camera faults, or 'none'",
+    )
     add("--config", type=Path, metavar="FILE", help="settings, as in configs/training.toml")
-    add("--timeout", type=positive, default=30.0, metavar="S", help="for each property's search (default 30)")
+    add_timeout(parser, 30)
     add = parser.add_argument_group("the output that steers").add_argument
     add(
-        "--output-index", type=_whole, metavar="N", help="from 0, counting on through all outputs (default 0)"
+        "--output-index",
+        type=whole(),
+        metavar="N",
+        help="from 0, counting on through all outputs (default: 0)",
     )
     add("--output-name", metavar="NAME", help="count in this output alone")
     add(
         "--output-range",
-        type=_finite,
+        type=finite,
         nargs=2,
         metavar=("LOW", "HIGH"),
-        help="default -1 1, or 0 1 after a Sigmoid",
+        help="its least and greatest value (default: -1 1, or 0 1 after a Sigmoid)",
     )
     add("--output-sign", type=int, choices=(1, -1), default=1, help="-1 if a greater output is further left")
     add(
@@ -66,23 +75,11 @@ def register(commands: Commands) -> None:
         help="what it is (default: the preset's, or the data's)",
     )
     add = parser.add_argument_group("the input, where it differs from the preset").add_argument
-    add("--colour-order", "--color-order", choices=("rgb", "bgr"))
-    add("--input-range", type=_finite, nargs=2, metavar=("BLACK", "WHITE"), help="as in 0 255, or -1 1")
-    add("--mean", type=_finite, nargs=3, metavar="M", help="subtracted from each channel, after / 255")
+    add("--colour-order", "--color-order", choices=("rgb", "bgr"), help="of the channels")
+    add("--input-range", type=finite, nargs=2, metavar=("BLACK", "WHITE"), help="as in 0 255, or -1 1")
+    add("--mean", type=finite, nargs=3, metavar="M", help="subtracted from each channel, after / 255")
     add("--std", type=positive, nargs=3, metavar="S", help="divides each channel after that")
-    add("--size", type=_whole, nargs=2, metavar=("WIDTH", "HEIGHT"), help="if the graph leaves it open")
-
-
-def _whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number from 0, not {text}")
-    return int(text)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(float(text)):
-        raise argparse.ArgumentTypeError(f"must be a finite number, not {text}")
-    return float(text)
+    add("--size", type=whole(), nargs=2, metavar=("WIDTH", "HEIGHT"), help="if the graph leaves it open")
 
 
 def _import(arguments: argparse.Namespace) -> Output:

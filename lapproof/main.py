@@ -5,28 +5,28 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lapproof.command import BAD_INPUT, Output
 from monitor.errors import InputError
 
-GROUPS = (
-    "demo",
-    "training",
-    "monitoring",
-    "importing",
-    "replay",
-    "car",
-    "verify",
-    "check",
-    "models",
-    "report",
-    "export",
-    "sample",
-    "robust",
-)
+GROUPS = {  # under each heading of --help, the modules that declare its commands
+    "try it": ("demo",),
+    "make a model": ("training", "importing", "monitoring"),
+    "on the car": ("car",),
+    "review drives": ("replay", "report", "export"),
+    "prove": ("verify", "models", "check", "robust"),
+    "test": ("sample",),
+}
+ENDING = """\
+example:
+  lapproof demo
+  lapproof verify --help
+
+Every command takes --json. Exit codes: 0 done or proved, 10 violated, 11 unknown, 2 bad input."""
 INTERRUPTED = 130
 
 
@@ -34,41 +34,87 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See '{self.prog} --help'.")
 
+    def parse_known_args(self, *words: Any, **options: Any) -> Any:
+        """Left to itself, argparse passes a command's unknown flag up, and names the wrong --help."""
+        arguments, unknown = super().parse_known_args(*words, **options)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{self._guess(unknown[0])}")
+        return arguments, unknown
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.metavar == "COMMAND" and value not in (action.choices or ()):
+            self.error(f"there is no command {value!r}{self._guess(value, action)}")
+        super()._check_value(action, value)
+
+    def _guess(self, word: str, command: argparse.Action | None = None) -> str:
+        from difflib import get_close_matches
+
+        known = command.choices or () if command else self._option_string_actions
+        return "".join(f" (did you mean {each}?)" for each in get_close_matches(word, list(known), 1, 0.7))
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"lapproof {version('lapproof')}")
+        parser.exit()
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="lapproof",
-        description="Monitor a small car's camera network, log what is new to it, and prove it safe again.",
-        epilog="Start with 'lapproof demo'. Exit: 0 done or proved, 10 violated, 11 unknown, 2 bad input.",
+        usage="lapproof COMMAND ...",
+        epilog=ENDING,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in GROUPS:
-        importlib.import_module(f"lapproof.{group}").register(commands)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(prog="lapproof", metavar="COMMAND", help=argparse.SUPPRESS)
+    lines = ["Monitor a small car's camera network, log what is new to it, and prove it safe again."]
+    for heading, modules in GROUPS.items():
+        before = len(commands.choices)
+        for module in modules:
+            importlib.import_module(f"lapproof.{module}").register(commands)
+        added = list(commands.choices.items())[before:]
+        lines += ["", f"{heading}:", *(f"  {name:<15}{each.get_default('summary')}" for name, each in added)]
+    parser.description = "\n".join(lines)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        arguments = build_parser().parse_args(words)
+        parser = build_parser()
+        arguments = parser.parse_args(words)
+        if "run" not in arguments:
+            parser.print_help(sys.stderr)
+            return BAD_INPUT
         output: Output = arguments.run(arguments)
     except InputError as error:
         return _fail(str(error), BAD_INPUT, words)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        return _fail(
-            f"{place}{error.strerror or error}. Check the path, its rights and the free space.",
-            BAD_INPUT,
-            words,
-        )
+        remedy = "Check the path, its rights and the free space."
+        return _fail(f"{place}{error.strerror or error}. {remedy}", BAD_INPUT, words)
+    except MemoryError:
+        return _fail("out of memory. Give it less at a time, or use a larger computer.", BAD_INPUT, words)
     except KeyboardInterrupt:
         return _fail("interrupted.", INTERRUPTED, words)
-    print(json.dumps(output.data, allow_nan=False) if arguments.json else output.text)
+    _print(json.dumps(output.data, allow_nan=False) if arguments.json else output.text)
     return output.exit_code
 
 
 def _fail(message: str, exit_code: int, words: list[str]) -> int:
     print(f"lapproof: {message}", file=sys.stderr)
     if "--json" in words:
-        print(json.dumps({"error": message}))
+        _print(json.dumps({"error": message}))
     return exit_code
+
+
+def _print(text: str) -> None:
+    """A reader that has left, as `head` does, must not change the verdict's exit code."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from lapproof.arguments import add_model
 from lapproof.command import Commands, Output, add_command
 from lapproof.verdict_text import duration
 
@@ -14,7 +14,7 @@ from lapproof.verdict_text import duration
 def register(commands: Commands) -> None:
     summary = "list a model's ancestors, what changed in each and what its proof cost"
     history = add_command(commands, "history", _history, summary, "lapproof history m2")
-    history.add_argument("model", type=Path, metavar="MODEL")
+    add_model(history)
 
 
 def _history(arguments: argparse.Namespace) -> Output:

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lapproof.command import Commands, Output, add_command, positive
+from lapproof.arguments import add_model, add_timeout, number, positive, whole
+from lapproof.command import Commands, Output, add_command
 
 _MOST_BOXES = 64
+_MOST_SAMPLES = 5000
 _WEAK_BELOW = 0.8  # of the rehearsed faults
 _NOT_CLEAN_ABOVE = 0.1  # of the frames
 _FAULTS = {
@@ -26,15 +28,20 @@ _FAULTS = {
 
 
 def register(commands: Commands) -> None:
+    _register_calibrate(commands)
+    _register_evaluate(commands)
+
+
+def _register_calibrate(commands: Commands) -> None:
     calibrate = add_command(
         commands,
         "calibrate",
         _calibrate,
-        "give a model a new monitor, from recordings of ordinary driving, and prove it again",
+        "give a model a new monitor from ordinary driving, and prove it again",
         "lapproof calibrate m1 mycar/data --incidents-per-minute 0.5 --out m2",
     )
     add = calibrate.add_argument
-    add("model", type=Path, metavar="MODEL")
+    add_model(calibrate)
     add("data", type=Path, nargs="+", metavar="DATA", help="all the driving that is to count as ordinary")
     add("--out", type=Path, required=True, metavar="MODEL", help="the folder to create")
     add(
@@ -43,51 +50,38 @@ def register(commands: Commands) -> None:
         metavar="RATE",
         help="false ones (default: the model's, or 1)",
     )
+    share = number(lambda share: 0 < share < 1, "above 0 and below 1")
+    add("--flagged-share", type=share, metavar="X", help="of ordinary frames (default: the model's, or 0.01)")
     add(
-        "--flagged-share", type=_share, metavar="S", help="of ordinary frames (default: the model's, or 0.01)"
+        "--boxes",
+        type=whole(1, _MOST_BOXES),
+        metavar="N",
+        help="make the domain a union of N clustered boxes",
     )
-    add("--boxes", type=_boxes, metavar="N", help="make the domain a union of N clustered boxes")
     add("--patterns", action=argparse.BooleanOptionalAction, help="also flag new on/off activation patterns")
-    add(
-        "--timeout",
-        type=positive,
-        default=120.0,
-        metavar="S",
-        help="for each property's search (default 120)",
-    )
+    add_timeout(calibrate, 120)
+
+
+def _register_evaluate(commands: Commands) -> None:
     evaluate = add_command(
         commands,
         "evaluate",
         _evaluate,
-        "measure a monitor's false alarms on a clean recording, and what it detects of faults put into it",
+        "measure a monitor's false alarms, and the synthetic faults that it detects",
         "lapproof evaluate m1 mycar/day2",
     )
     add = evaluate.add_argument
-    add("model", type=Path, metavar="MODEL")
+    add_model(evaluate)
     add("data", type=Path, metavar="DATA", help="ordinary driving that the model has not seen")
-    add("--first", type=_whole, default=0, metavar="FRAME", help="leave out the frames before this one")
-    add("--last", type=_whole, metavar="FRAME", help="and those after this one")
-    add("--samples", type=_count, default=100, metavar="N", help="frames for each fault (default 100)")
-
-
-def _whole(text: str, least: int = 0, most: int = 10**9) -> int:
-    if not (text.isdecimal() and least <= int(text) <= most):
-        raise argparse.ArgumentTypeError(f"must be a whole number from {least} to {most}, not {text}")
-    return int(text)
-
-
-def _count(text: str) -> int:
-    return _whole(text, 1, 5000)
-
-
-def _boxes(text: str) -> int:
-    return _whole(text, 1, _MOST_BOXES)
-
-
-def _share(text: str) -> float:
-    if not 0 < float(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be above 0 and below 1, not {text}")
-    return float(text)
+    add("--first", type=whole(), default=0, metavar="FRAME", help="leave out the frames before this one")
+    add("--last", type=whole(), metavar="FRAME", help="and those after this one")
+    add(
+        "--samples",
+        type=whole(1, _MOST_SAMPLES),
+        default=100,
+        metavar="N",
+        help="frames for each fault (default: 100)",
+    )
 
 
 def _calibrate(arguments: argparse.Namespace) -> Output:

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lapproof.command import Commands, Output, add_command, positive
+from lapproof.arguments import add_images, add_inference, add_model, finite, number, seconds, whole
+from lapproof.command import Commands, Output, add_command
 from lapproof.watching import add_view, live_view
 from monitor.errors import InputError
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from vehicle.simulator import Simulation
 
 SIMULATOR = "sim"
+MOST_LAPS, MOST_FRAMES = 20_000, 10_000_000  # each is over four days of driving
 CONDITIONS = {
     "brightness": "a factor on the light, from 0 to 4",
     "warmth": "the light's colour, from -1 (blue) to 1 (orange)",
@@ -32,29 +34,21 @@ def register(commands: Commands) -> None:
         "replay",
         _replay,
         "run a recording, a log or the simulator through the model and its monitor",
-        "lapproof replay m1 ~/mycar/data --out day2",
+        "lapproof replay m1 ~/mycar/data --out day2\n  lapproof replay m1 sim --brightness 0.5 --out dusk",
     )
-    replay.add_argument("model", type=Path, metavar="MODEL")
+    add_model(replay)
     replay.add_argument(
         "source",
         metavar="SOURCE",
-        help="a tub, a JetRacer folder, a folder of images, a video, a log, or 'sim'",
+        help="a tub, a JetRacer folder, a CSV file, a bag, images, a video, a log, or 'sim'",
     )
     replay.add_argument("--out", type=Path, required=True, metavar="LOG", help="a new folder for the log")
-    replay.add_argument(
-        "--record",
-        choices=("incidents", "all", "none"),
-        default="incidents",
-        help="which images to keep (default: those around incidents)",
-    )
-    replay.add_argument("--image-format", choices=("jpeg", "png"), default="jpeg", help="png is lossless")
+    add_images(replay)
     replay.add_argument(
         "--from-images", action="store_true", help="for a log: use its images, not its activations"
     )
-    replay.add_argument(
-        "--provider", choices=("cpu", "cuda", "tensorrt"), default="cpu", help="where the backbone runs"
-    )
-    replay.add_argument("--threads", type=_whole, metavar="N", help="for the backbone (default: one a core)")
+    add_inference(replay)
+    replay.set_defaults(record="incidents", image_format="jpeg", provider="cpu")
     replay.add_argument(
         "--video", type=Path, metavar="FILE.mp4", help="also write a video, with the waypoint and the monitor"
     )
@@ -62,27 +56,24 @@ def register(commands: Commands) -> None:
     _add_simulator_options(replay)
 
     inspect = add_command(commands, "inspect", _inspect, "summarise a log", "lapproof inspect day2")
-    inspect.add_argument("log", type=Path, metavar="LOG")
+    inspect.add_argument("log", type=Path, metavar="LOG", help="a folder that 'drive' or 'replay' wrote")
 
 
 def _add_simulator_options(replay: argparse.ArgumentParser) -> None:
     group = replay.add_argument_group("when SOURCE is 'sim'")
     length = group.add_mutually_exclusive_group()
-    length.add_argument("--laps", type=positive, metavar="N", help="how far to drive (default: 1)")
-    length.add_argument("--frames", type=_whole, metavar="N", help="or for how long, at 20 a second")
-    group.add_argument("--track", type=int, metavar="N", help="seeds the layout (default: 0)")
-    group.add_argument("--seed", type=int, metavar="N", help="seeds the camera's noise (default: 0)")
-    for name, meaning in CONDITIONS.items():
-        group.add_argument(f"--{name}", type=float, metavar="X", help=meaning)
-    group.add_argument(
-        "--change-at", type=positive, metavar="S", help="when these conditions begin (default: at once)"
+    laps = number(lambda laps: 0 < laps <= MOST_LAPS, f"a number above 0, and at most {MOST_LAPS}")
+    length.add_argument("--laps", type=laps, metavar="N", help="how far to drive (default: 1)")
+    length.add_argument(
+        "--frames", type=whole(1, MOST_FRAMES), metavar="N", help="or for how long, at 20 a second"
     )
-
-
-def _whole(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
-    return int(text)
+    group.add_argument("--track", type=whole(), metavar="N", help="seeds the layout (default: 0)")
+    group.add_argument("--seed", type=whole(), metavar="N", help="seeds the camera's noise (default: 0)")
+    for name, meaning in CONDITIONS.items():
+        group.add_argument(f"--{name}", type=finite, metavar="X", help=meaning)
+    group.add_argument(
+        "--change-at", type=seconds, metavar="S", help="when these conditions begin (default: at once)"
+    )
 
 
 def _replay(arguments: argparse.Namespace) -> Output:

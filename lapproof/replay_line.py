@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from lapproof.progress import progress_lines
 from vehicle.loop import Watch
 from vehicle.pilot import Step
-from vehicle.progress import Report
+from vehicle.progress import Report, silent
 from vehicle.recordings import Frame
 
 
@@ -32,4 +34,10 @@ def replay_line() -> Iterator[tuple[Report, Watch]]:
                     task, description=f"frame {frame.number}, v {step.v:.2f}, {flagged} flagged, {state}"
                 )
 
-        yield (lambda stage, done, total: line.update(task, completed=done, total=total)), watch
+        lines = silent if sys.stderr.isatty() else progress_lines()
+
+        def report(stage: str, done: int, total: int | None) -> None:
+            line.update(task, completed=done, total=total)
+            lines(stage, done, total)
+
+        yield report, watch
