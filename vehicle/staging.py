@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,18 @@ def staged_folder(path: Path) -> Iterator[Path]:
     with _staged(path) as draft:
         draft.mkdir()
         yield draft
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """The same for a file that a library writes. The draft's name is plain but for the suffix."""
+    with (
+        _staged(path) as draft,
+        tempfile.TemporaryDirectory(".partial", ".", path.absolute().parent) as folder,
+    ):
+        plain = Path(folder, f"draft{path.suffix.lower()}")
+        yield plain
+        plain.rename(draft)
 
 
 def write_new(path: Path, content: bytes) -> None:

@@ -20,7 +20,7 @@ from vehicle.pilot import Step
 from vehicle.preprocessing import Image
 from vehicle.recordings import Frame
 from vehicle.recordings.recording import ASSUMED_PERIOD_S
-from vehicle.staged_file import staged_file
+from vehicle.staging import staged_file
 from vehicle.view.overlay import WHITE, monitor_state, with_waypoint
 
 HEIGHT_PX, BAR_PX = 448, 48
