@@ -1,4 +1,4 @@
-"""Memory and time for a long drive and its log. See docs/benchmarks/loop.md.
+"""Memory and time for a long drive and its log. See docs/benchmarks.md.
 
     python scripts/bench_log.py MODEL
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Proof reuse against our own search from scratch. See docs/benchmarks/reuse.md.
+"""Proof reuse against our own search from scratch. See docs/benchmarks.md.
 
   hard MODEL LOG      the paper's experiment, on plain heads that take seconds to prove (needs torch)
   trained MODEL LOG   the same steps on the model's own head, with each proposition's result (needs torch)
