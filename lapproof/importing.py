@@ -79,7 +79,7 @@ def register(commands: Commands) -> None:
     add("--input-range", type=finite, nargs=2, metavar=("BLACK", "WHITE"), help="as in 0 255, or -1 1")
     add("--mean", type=finite, nargs=3, metavar="M", help="subtracted from each channel, after / 255")
     add("--std", type=positive, nargs=3, metavar="S", help="divides each channel after that")
-    add("--size", type=whole(), nargs=2, metavar=("WIDTH", "HEIGHT"), help="if the graph leaves it open")
+    add("--size", type=whole(1, 4096), nargs=2, metavar=("WIDTH", "HEIGHT"), help="if the graph leaves it open")
 
 
 def _import(arguments: argparse.Namespace) -> Output:

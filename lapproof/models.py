@@ -51,7 +51,7 @@ def _change(step: Mapping[str, Any]) -> str:
     if step.get("logs"):
         widened = f"{step['widened_neurons']} neurons widened (the domain by {step['domain_growth']:.2%})"
         changes.append(
-            f"{widened} from {', '.join(step['logs'])}; {len(step['accepted'])} incidents accepted"
+            f"{widened} from {', '.join(step['logs'])}; incidents accepted: {len(step['accepted'])}"
         )
     if step.get("properties_changed"):
         changes.append("new properties")
