@@ -1,24 +1,24 @@
-"""`lapproof check` and `lapproof audit`."""
+"""`lapproof check`."""
 
 from __future__ import annotations
 
 import argparse
-import shlex
 import time
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lapproof.command import EXIT_CODES, Commands, Output, add_command, positive
-from lapproof.solver_options import REUSE_METHODS, add_workers, use_one_blas_thread
-from lapproof.verdict_text import attempt_lines, duration, margin_text
+from lapproof import audit
+from lapproof.arguments import add_timeout
+from lapproof.command import BAD_INPUT, EXIT_CODES, Commands, Output, add_command
+from lapproof.network_files import add_arithmetic, evidence_lines
+from lapproof.progress import progress_bars
+from lapproof.solver_options import use_one_blas_thread
+from lapproof.verdict_text import attempt_lines, duration
+from lapproof.worker_options import add_workers, open_workers
 from monitor.errors import InputError
+from offline_verify.methods import METHODS
 
-if TYPE_CHECKING:
-    from offline_verify.outcome import Outcome
-    from offline_verify.problem import Problem
-    from offline_verify.settled import Settled
-
-METHODS = ("interval", "symbolic", "linear", "optimised", "inputs", "neurons", *REUSE_METHODS)
 DEFAULT_TIMEOUT_S = 600.0
 
 
@@ -27,194 +27,109 @@ def register(commands: Commands) -> None:
         commands,
         "check",
         _check,
-        "prove or refute a VNN-LIB property of an ONNX or .nnet network",
-        "lapproof check net.onnx prop.vnnlib --timeout 60 --save-proof prop.proof",
+        "prove or refute VNN-LIB properties of an ONNX or .nnet network",
+        "lapproof check net.onnx prop.vnnlib --timeout 60 --save-proof prop.proof\n"
+        "  lapproof check acasxu/instances.csv --out results",
     )
-    check.add_argument("network", type=Path, metavar="NET", help="an ONNX or .nnet file")
-    check.add_argument(
-        "property", type=Path, metavar="PROP", help="a VNN-LIB file that describes what is unsafe"
-    )
-    check.add_argument(
-        "--timeout", type=positive, default=DEFAULT_TIMEOUT_S, metavar="S", help="seconds (default 600)"
-    )
-    check.add_argument(
-        "--save-proof", type=Path, metavar="P", help="write the proof, or the witness, to this file"
-    )
-    check.add_argument("--reuse", type=Path, metavar="P", help="start from the proof of a similar problem")
-    check.add_argument(
-        "--result-file", type=Path, metavar="FILE", help="write the result in VNN-COMP's format"
-    )
-    check.add_argument("--method", choices=METHODS, metavar="NAME", help=f"one of {', '.join(METHODS)}")
+    add = check.add_argument
+    add("network", type=Path, metavar="NET|SUITE", help="an ONNX or .nnet file, or an instances.csv")
+    add("property", type=Path, nargs="?", metavar="PROP", help="with NET: a VNN-LIB file of what is unsafe")
+    add_timeout(check, DEFAULT_TIMEOUT_S, "each instance, whatever a suite's rows say")
+    check.set_defaults(timeout=None)
+    add("--save-proof", type=Path, metavar="P", help="write the proof, or the witness, to this file")
+    add("--reuse", type=Path, metavar="P", help="start from the proof of a similar problem")
+    add("--result-file", type=Path, metavar="FILE", help="write the result in VNN-COMP's format")
+    add("--out", type=Path, metavar="DIR", help="with SUITE: a new folder for the results and proofs")
+    add("--method", choices=METHODS, metavar="NAME", help=f"one of {', '.join(METHODS)}")
+    add_arithmetic(check)
     add_workers(check)
-    audit = add_command(
-        commands,
-        "audit",
-        _audit,
-        "check a stored proof, independently of the search that made it",
-        "lapproof audit m2\n  lapproof audit prop.proof net.onnx prop.vnnlib",
-    )
-    audit.add_argument("proof", type=Path, metavar="MODEL|P", help="a model, or a proof that 'check' saved")
-    audit.add_argument("network", type=Path, nargs="?", metavar="NET", help="with P: the network")
-    audit.add_argument("property", type=Path, nargs="?", metavar="PROP", help="with P: the property")
-    for parser in (check, audit):
-        parser.add_argument(
-            "--float32", action="store_true", help="cover float32 rounding too, not only real numbers"
-        )
-        parser.add_argument(
-            "--no-normalise", action="store_true", help="ignore the scaling in a .nnet file's header"
-        )
+    audit.register(commands)
 
 
 def _check(arguments: argparse.Namespace) -> Output:
-    deadline = time.monotonic() + arguments.timeout
+    deadline = time.monotonic() + (arguments.timeout or DEFAULT_TIMEOUT_S)
     use_one_blas_thread()
-    from dataclasses import asdict
-
-    from offline_verify.checking import evidence_bytes
-    from offline_verify.outcome import Unknown
-    from vehicle.staging import require_new, write_new
-
-    if arguments.save_proof:
-        require_new(arguments.save_proof)
-    if arguments.result_file and not _is_result(arguments.result_file):
-        require_new(arguments.result_file)
-    if arguments.result_file and arguments.save_proof and _same(arguments.result_file, arguments.save_proof):
-        raise InputError(
-            f"{arguments.result_file}: is to hold both the proof and the result. Name two files."
-        )
-    problem, settled = _settle(arguments, deadline)
-    outcome = settled.outcome
-    if arguments.save_proof and problem and not isinstance(outcome, Unknown):
-        write_new(arguments.save_proof, evidence_bytes(problem, outcome))
     if arguments.result_file:
-        _write_result(arguments.result_file, outcome)
-    attempts = [asdict(attempt) for attempt in settled.attempts]
-    data = _facts(outcome, arguments.float32) | {
-        "solve_s": settled.solve_s,
-        "audit_s": settled.audit_s,
-        "attempts": attempts,
-    }
-    lines = [
-        f"{outcome.verdict} after {duration(settled.solve_s)} ({outcome.method})",
-        *_explain(data),
-        *attempt_lines(attempts),
-    ]
-    return Output(data, "\n".join(lines), EXIT_CODES[outcome.verdict])
-
-
-def _settle(arguments: argparse.Namespace, deadline: float) -> tuple[Problem | None, Settled]:
-    from offline_verify.checking import check, read_evidence, require_room
-    from offline_verify.formats.load import load_problem
-    from offline_verify.outcome import Unknown
-    from offline_verify.settled import Attempt, Settled
-    from offline_verify.solver.alarm import cut_off
-    from offline_verify.solver.search import Effort
-    from offline_verify.solver.workers import Workers
-
-    step, started = "reading the files", time.perf_counter()
-    with Workers(arguments.workers) as workers, cut_off(deadline):
-        problem = load_problem(
-            arguments.network, arguments.property, arguments.float32, not arguments.no_normalise
-        )
-        require_room(problem, arguments.property)
-        earlier = arguments.reuse and read_evidence(arguments.reuse)
-        step, started = "reuse or search" if earlier else "search", time.perf_counter()
-        return problem, check(problem, Effort(deadline, workers), arguments.method, earlier)
-    attempt = Attempt(step, True, time.perf_counter() - started)
-    return None, Settled(Unknown("the time limit was reached", step, timed_out=True), [attempt])
-
-
-def _same(first: Path, second: Path) -> bool:
-    return first.resolve() == second.resolve()
-
-
-def _is_result(path: Path) -> bool:
-    """An empty file or an earlier result may be replaced, as competition scripts expect."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.readline(16) in (b"", b"sat\n", b"unsat\n", b"unknown\n", b"timeout\n")
-
-
-def _write_result(path: Path, outcome: Outcome) -> None:
-    from offline_verify.formats.writers import result_text
-    from offline_verify.outcome import Proved, Violated
-
-    if isinstance(outcome, Violated):
-        text = result_text("sat", outcome.inputs, outcome.outputs)
-    else:
-        text = result_text(
-            "unsat" if isinstance(outcome, Proved) else "timeout" if outcome.timed_out else "unknown"
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-
-
-def _facts(outcome: Outcome, float32: bool) -> dict[str, Any]:
-    from offline_verify.outcome import outcome_facts
-
-    return outcome_facts(outcome) | {"arithmetic": "float32" if float32 else "real"}
-
-
-def _explain(data: dict[str, Any]) -> list[str]:
-    if data["verdict"] == "proved":
-        scope = (
-            "in float32, for any order of summation"
-            if data["arithmetic"] == "float32"
-            else "over the real numbers; --float32 adds rounding"
-        )
-        return [
-            f"The proof has {data['leaves']} {'leaf' if data['leaves'] == 1 else 'leaves'} and holds {scope}."
-        ]
-    if data["verdict"] == "violated":
-        return [
-            f"{name}: {_shortened(data[key])}"
-            for name, key in (("input", "witness"), ("output", "witness_outputs"))
-        ]
-    return [data["reason"] + margin_text(*data["margin"])]
-
-
-def _shortened(values: list[float]) -> str:
-    return " ".join(f"{value:.9g}" for value in values[:12]) + " ... (--json lists all)" * (len(values) > 12)
-
-
-def _audit(arguments: argparse.Namespace) -> Output:
-    use_one_blas_thread()
-    if arguments.network is None and not arguments.proof.is_file():
-        return _audit_model(arguments.proof)
+        _clear_result(arguments.result_file, arguments.save_proof)
     if arguments.property is None:
-        raise InputError(
-            f"{arguments.proof}: a proof is checked against its files. Run 'lapproof audit P NET PROP'."
+        return _check_suite(arguments)
+    if arguments.out:
+        raise InputError("--out is for a suite. For one instance, use --save-proof or --result-file.")
+    from offline_verify.check_job import check_network
+    from offline_verify.checking import result_file_text
+
+    with open_workers(arguments) as workers, progress_bars() as report:
+        result = check_network(
+            arguments.network,
+            arguments.property,
+            timeout_s=max(deadline - time.monotonic(), 1e-9),  # the imports count too
+            save_proof=arguments.save_proof,
+            reuse=arguments.reuse,
+            method=arguments.method,
+            float32=arguments.float32,
+            normalise=not arguments.no_normalise,
+            workers=workers,
+            progress=report,
         )
-    from offline_verify.checking import audit_file
-    from offline_verify.formats.load import load_problem
-
-    problem = load_problem(
-        arguments.network, arguments.property, arguments.float32, not arguments.no_normalise
-    )
-    started = time.perf_counter()
-    outcome = audit_file(problem, arguments.proof)
-    data = _facts(outcome, problem.float32) | {"audit_s": time.perf_counter() - started}
-    lines = [f"{outcome.verdict}, audited in {duration(data['audit_s'])}", *_explain(data)]
-    return Output(data, "\n".join(lines), EXIT_CODES[outcome.verdict])
-
-
-def _audit_model(folder: Path) -> Output:
-    from dataclasses import asdict
-
-    from offline_verify.model_audit import audit_model
-    from vehicle.model_folder import load_model
-
-    model, started = load_model(folder), time.perf_counter()
-    found = audit_model(model)
-    data = asdict(found) | {"audit_s": time.perf_counter() - started}
+    if arguments.result_file:
+        arguments.result_file.parent.mkdir(parents=True, exist_ok=True)
+        arguments.result_file.write_text(result_file_text(result.outcome))
+    data = result.facts
     lines = [
-        f"{found.verdict}, audited in {duration(data['audit_s'])}"
-        + (f": {found.reason}" if found.reason else "")
+        f"{result.verdict} after {duration(data['solve_s'])} ({data['method']})",
+        *evidence_lines(data),
+        *attempt_lines(data["attempts"]),
     ]
-    for each in found.properties:
-        state = "true by construction" if each.by_construction else each.reason or each.verdict
-        lines.append(f"  {each.name}: {state}" + ", but vacuous" * each.vacuous)
-    if found.verdict == "unknown":
-        lines.append(f"To prove it again: lapproof verify {shlex.quote(str(folder))} --out NEW_MODEL")
-    return Output(data, "\n".join(lines), EXIT_CODES[found.verdict])
+    return Output(data, "\n".join(lines), EXIT_CODES[result.verdict])
+
+
+def _clear_result(path: Path, proof: Path | None) -> None:
+    """An earlier result is emptied first, or a script would take it for that of a run which failed."""
+    from vehicle.staging import require_new
+
+    if proof and path.resolve() == proof.resolve():
+        raise InputError(f"{path}: is to hold both the proof and the result. Name two files.")
+    if path.is_file():
+        with path.open("rb") as file:
+            first = file.readline(16)
+        if first in (b"", b"sat\n", b"unsat\n", b"unknown\n", b"timeout\n"):
+            path.write_bytes(b"")
+            return
+    require_new(path)
+
+
+def _check_suite(arguments: argparse.Namespace) -> Output:
+    suite, started = arguments.network, time.monotonic()
+    if not (suite.is_dir() or suite.suffix.lower() == ".csv"):
+        raise InputError(
+            f"{suite}: a network needs a property. Run 'lapproof check NET PROP', or give a .csv."
+        )
+    for flag in ("save_proof", "reuse", "result_file"):
+        if getattr(arguments, flag):
+            raise InputError(f"--{flag.replace('_', '-')} is for one instance. A suite takes --out DIR.")
+    from offline_verify.check_job import Asked
+    from offline_verify.instances import read_instances
+    from offline_verify.suite import check_suite
+    from vehicle.staging import require_new
+
+    if arguments.out:
+        require_new(arguments.out)
+    instances = read_instances(suite, arguments.timeout, DEFAULT_TIMEOUT_S)
+    asked = Asked(arguments.method, arguments.float32, not arguments.no_normalise)
+    with open_workers(arguments) as workers, progress_bars() as report:
+        results = check_suite(instances, asked, workers, arguments.out, report)
+    counts = {name: Counter(each["verdict"] for each in results)[name] for name in EXIT_CODES}
+    verdict = "violated" if counts["violated"] else "unknown" if counts["unknown"] else "proved"
+    errors = [each["error"] for each in results if each["error"]]
+    data: dict[str, Any] = {"verdict": verdict, "counts": counts, "errors": len(errors), "instances": results}
+    data |= {"solve_s": sum(each["solve_s"] for each in results), "seconds": time.monotonic() - started}
+    data["arithmetic"] = "float32" if arguments.float32 else "real"
+    lines = [
+        f"{each['instance']:>4}  {each['verdict']:<8} {duration(each['seconds']):>8}  {each['network']}  "
+        f"{each['property']}" + (f": {each['reason']}" if each["reason"] else "")
+        for each in results
+    ]
+    tally = ", ".join(f"{count} {name}" for name, count in counts.items())
+    lines.append(f"{tally}{f' ({len(errors)} unreadable)' * bool(errors)}, in {duration(data['seconds'])}.")
+    lines += [f"Wrote {arguments.out}"] * bool(arguments.out)
+    return Output(data, "\n".join(lines), BAD_INPUT if errors else EXIT_CODES[verdict])

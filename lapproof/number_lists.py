@@ -7,11 +7,15 @@ import math
 import re
 from pathlib import Path
 
+from monitor.files import read_file
+
 
 def numbers(text: str) -> list[float]:
     """An argument type: finite numbers with commas between, or @FILE for a file that holds them."""
     if text.startswith("@"):
-        text = Path(text[1:]).read_text(encoding="utf-8-sig").strip()
+        text = (
+            read_file(Path(text[1:]), 64 << 20, "Give fewer numbers.").decode("utf-8-sig", "replace").strip()
+        )
     try:
         values = [float(word) for word in re.split("[,\n]", text)]
     except ValueError:
@@ -21,17 +25,12 @@ def numbers(text: str) -> list[float]:
     return values
 
 
-def whole(text: str) -> int:
-    """An argument type: a whole number from 0."""
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number from 0, not {text[:60]!r}")
-    return int(text)
-
-
 def allow_negative_lists(parser: argparse.ArgumentParser) -> None:
     """argparse would take -1,2 and -1e3 for options."""
     parser._negative_number_matcher = re.compile(r"-\.?\d")
 
 
-def shortened(values: list[float]) -> str:
-    return ",".join(f"{value:.9g}" for value in values[:12]) + " ... (--json lists all)" * (len(values) > 12)
+def shortened(values: list[float], between: str = ",") -> str:
+    return between.join(f"{value:.9g}" for value in values[:12]) + " ... (--json lists all)" * (
+        len(values) > 12
+    )

@@ -9,14 +9,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lapproof.command import EXIT_CODES, Commands, Output, add_command, positive
-from lapproof.number_lists import allow_negative_lists, numbers, shortened, whole
-from lapproof.solver_options import add_workers, use_one_blas_thread
-from lapproof.verdict_text import duration, frame_change_lines, pair_text
+from lapproof.arguments import add_timeout, finite, positive, whole
+from lapproof.command import EXIT_CODES, Commands, Output, add_command
+from lapproof.network_files import add_arithmetic
+from lapproof.number_lists import allow_negative_lists, numbers
+from lapproof.progress import progress_bars
+from lapproof.robust_text import finding_lines
+from lapproof.solver_options import use_one_blas_thread
+from lapproof.verdict_text import duration
+from lapproof.worker_options import add_workers, open_workers
 from monitor.errors import InputError
 
 if TYPE_CHECKING:
-    from offline_verify.robustness.deciding import Scale
+    from offline_verify.robustness.deciding import Decision, Scale
     from offline_verify.robustness.question import Question
 
 Values = dict[str, Any]  # eps, confidence and pixels; None where one is not given
@@ -36,21 +41,22 @@ def register(commands: Commands) -> None:
     add = parser.add_argument
     add("subject", type=Path, metavar="NET|MODEL", help="an ONNX or .nnet file that gives logits, or a model")
     add("--eps", type=positive, metavar="E", help="the largest change of any input; for a model, in widths")
-    add("--confidence", type=float, metavar="K", help="only decisions with a softmax above K must hold")
+    add("--confidence", type=finite, metavar="K", help="only decisions with a softmax above K must hold")
     add("--pixels", type=positive, metavar="P", help="for a model: the waypoint moves by at most this")
     add("--search", choices=("eps", "confidence", "pixels"), help="find the best that can be proved")
-    add("--timeout", type=positive, default=60.0, metavar="S", help="seconds in all (default 60)")
+    add_timeout(parser, 60, "all the work")
     add_workers(parser)
-    add = parser.add_argument_group("for a network file").add_argument
+    files = parser.add_argument_group("for a network file")
+    add = files.add_argument
     add("--lower", type=numbers, metavar="A,B,...", help="each input's lower bound, or one for all")
     add("--upper", type=numbers, metavar="A,B,...", help="each input's upper bound, or one for all")
     add("--sensitive", type=_indices, metavar="I,J,...", help="fairness: only these inputs differ (from 0)")
-    add("--float32", action="store_true", help="cover float32 rounding too, not only real numbers")
-    add("--no-normalise", action="store_true", help="ignore the scaling in a .nnet file's header")
+    add("--save-proof", type=Path, metavar="P", help="write the proof, or the witness, to this file")
+    add_arithmetic(files)
 
 
 def _indices(text: str) -> list[int]:
-    return [whole(word.strip()) for word in text.split(",")]
+    return [whole()(word.strip()) for word in text.split(",")]
 
 
 def _robust(arguments: argparse.Namespace) -> Output:
@@ -62,7 +68,7 @@ def _robust(arguments: argparse.Namespace) -> Output:
     arguments.subject.stat()  # a wrong path is neither kind of subject
     data = (_of_model if arguments.subject.is_dir() else _of_file)(arguments, values, named)
     verdict = "true by construction" if data.get("by_construction") else data["verdict"]
-    findings = _findings(data)
+    findings = finding_lines(data)
     text = "\n".join([f"{verdict} after {duration(data['solve_s'])}: {data['statement']}", *findings])
     data |= {"question": f"In {arguments.subject}, {data['statement']}.", "findings": findings}
     return Output(data, text, EXIT_CODES[data["verdict"]])
@@ -70,7 +76,9 @@ def _robust(arguments: argparse.Namespace) -> Output:
 
 def _of_file(arguments: argparse.Namespace, values: Values, named: set[str]) -> dict[str, Any]:
     from offline_verify.robustness.deciding import Scale
+    from offline_verify.robustness.evidence import Asked, decision_bytes
     from offline_verify.robustness.files import load_classifier
+    from vehicle.staging import require_new, write_new
 
     sensitive = arguments.sensitive
     if not (arguments.lower and arguments.upper) or named | ({"eps"} if sensitive else set()) != {
@@ -78,6 +86,8 @@ def _of_file(arguments: argparse.Namespace, values: Values, named: set[str]) -> 
         "confidence",
     }:
         raise InputError("a network file takes --lower, --upper, --confidence, and --eps or --sensitive.")
+    if arguments.save_proof:
+        require_new(arguments.save_proof)
     classifier = load_classifier(
         arguments.subject, arguments.lower, arguments.upper, not arguments.no_normalise, arguments.float32
     )
@@ -86,34 +96,35 @@ def _of_file(arguments: argparse.Namespace, values: Values, named: set[str]) -> 
         "eps": Scale.geometric(_LEAST_EPS * widest, 1.01 * widest),
         "confidence": Scale.confidences(classifier.network.outputs),
     }
-    data = _settle(
+    data, decision = _settle(
         arguments,
         values,
         lambda at: classifier.question(at["eps"] or math.inf, at["confidence"], sensitive),
         scales,
     )
-    who = (
-        f"input{'s' * (len(sensitive) > 1)} {', '.join(map(str, sensitive))} alone"
-        if sensitive
-        else "each input"
+    given = {name: getattr(arguments, name) for name in ("lower", "upper", "sensitive", "float32")}
+    asked = Asked(
+        eps=data["eps"], confidence=data["confidence"], normalise=not arguments.no_normalise, **given
     )
-    by = f"by up to {data['eps']:g}" if data["eps"] else "by any amount"
-    statement = f"changing {who} {by} keeps any class that had a confidence above {data['confidence']}"
-    return data | {"statement": statement}
+    if arguments.save_proof and data["verdict"] != "unknown":
+        write_new(arguments.save_proof, decision_bytes(asked, decision))
+    return data | {"statement": asked.statement()}
 
 
 def _of_model(arguments: argparse.Namespace, values: Values, named: set[str]) -> dict[str, Any]:
     from offline_verify.model_problems import Head
+    from offline_verify.model_verdict import stored_records
     from offline_verify.properties import Robustness
     from offline_verify.robustness import car
     from offline_verify.robustness.deciding import Scale
     from offline_verify.robustness.question import SameClass
     from offline_verify.robustness.turns import TURNS, fit_turn_head
-    from offline_verify.verification import stored_records
     from vehicle.model_folder import load_model
 
     if arguments.lower or arguments.upper or arguments.sensitive or arguments.no_normalise:
         raise InputError(f"{arguments.subject}: a model brings its own box. Leave out the options for files.")
+    if arguments.save_proof:
+        raise InputError("a model keeps its own proofs. List this in its properties.toml, and run 'verify'.")
     if named not in ({"eps", "confidence"}, {"eps", "pixels"}) or (values["eps"] or 0) > 1:
         raise InputError("a model takes --eps, a share of each width up to 1, and --confidence or --pixels.")
     if values["confidence"] is not None:
@@ -132,7 +143,7 @@ def _of_model(arguments: argparse.Namespace, values: Values, named: set[str]) ->
         "confidence": Scale.confidences(len(TURNS)),
         "pixels": Scale.geometric(224 if math.isfinite(head.range[0]) else 1e5, 0.01),
     }
-    data = _settle(arguments, values, lambda at: owed(at).question, scales)
+    data, _ = _settle(arguments, values, lambda at: owed(at).question, scales)
     final = owed(data)
     coverage = car.robust_coverage(model, final)
     return (
@@ -153,17 +164,20 @@ def _settle(
     values: Values,
     ask: Callable[[Values], Question],
     scales: Mapping[str, Scale],
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Decision]:
     from offline_verify.outcome import outcome_facts
     from offline_verify.robustness.deciding import decide, strongest
     from offline_verify.solver.search import Effort
-    from offline_verify.solver.workers import Workers
 
     started, name, search = time.monotonic(), arguments.search, None
-    with Workers(arguments.workers) as workers:
-        effort = Effort(started + arguments.timeout, workers)
+    with open_workers(arguments) as workers, progress_bars() as report:
+
+        def tick(_: object) -> None:
+            report("Seconds of the limit", int(time.monotonic() - started), math.ceil(arguments.timeout))
+
+        effort = Effort(started + arguments.timeout, workers, watch=tick)
         if name:
-            found = strongest(lambda value: ask(values | {name: value}), scales[name], effort)
+            found = strongest(lambda value: ask(values | {name: value}), scales[name], effort, report)
             decision, values = found.decision, values | {name: found.value}
             proved_at = found.value if decision.settled.outcome.verdict == "proved" else None
             search = {"parameter": name, "proved_at": proved_at, "violated_at": found.violated_at}
@@ -184,59 +198,4 @@ def _settle(
         "arithmetic": "float32" if ask(values).float32 else "real",
         "solve_s": time.monotonic() - started - decision.settled.audit_s,
         "audit_s": decision.settled.audit_s,
-    }
-
-
-def _findings(data: Mapping[str, Any]) -> list[str]:
-    lines = []
-    if data.get("by_construction"):
-        lines.append("The clamp on v makes that true whatever the weights are, so it is no proof.")
-    elif data["verdict"] == "proved":
-        scope = "in float32" if data["arithmetic"] == "float32" else "over the real numbers"
-        lines.append(f"The proof ({data['method']}) passed the auditor, and holds {scope}.")
-    elif data["verdict"] == "unknown":
-        lines.append(f"Not settled: {data['reason']}.")
-    else:
-        lines += _witness_lines(data)
-    if data["vacuous"]:
-        lines.append("VACUOUS: no input within the bounds reaches that confidence (proved).")
-    elif data["vacuous"] is None:
-        lines.append("It may be vacuous: no input that reaches the confidence was found or ruled out.")
-    elif data["verdict"] == "proved" and data["confidence"]:
-        lines.append("It is not vacuous: an input within the bounds reaches that confidence.")
-    if (search := data["search"]) and search["proved_at"]:
-        broken = f"; at {search['violated_at']} it is violated" if search["violated_at"] else ""
-        lines.append(
-            f"The best value of {search['parameter']} that was proved is {search['proved_at']}{broken}."
-        )
-    elif search:
-        lines.append(f"No value of {search['parameter']} could be proved, not even this one.")
-    return lines + (_model_lines(data) if "coverage" in data else [])
-
-
-def _witness_lines(data: Mapping[str, Any]) -> list[str]:
-    outputs = data["witness_outputs"]
-    if "coverage" in data:
-        return [
-            f"Witness: {pair_text(data, [*outputs[0], *outputs[1]])}.",
-            "The points are in feature space and may match no image. --json lists them.",
-        ]
-    return [
-        f"{name} {shortened(x)}: class {y.index(max(y))}, "
-        f"confidence {1 / sum(math.exp(logit - max(y)) for logit in y):.6f}"
-        for name, x, y in zip(("x  =", "x' ="), data["witness"], outputs, strict=True)
-    ]
-
-
-def _model_lines(data: Mapping[str, Any]) -> list[str]:
-    where = "in the domain" + " and above the confidence" * bool(data["confidence"])
-    agree = (
-        "" if data["labels_agree"] is None else f"; the label agrees on {data['labels_agree']:.0%} of them"
-    )
-    aside = ["This is about a softmax head fitted on the features. That head does not drive the car."]
-    return [
-        *aside * bool(data["confidence"]),
-        f"{data['covered_frames']} of {data['held_out_frames']} held-out frames ({data['coverage']:.0%}) "
-        f"are {where}{agree}.",
-        *(f"For scale: {line}." for line in frame_change_lines(data["frame_change"])),
-    ]
+    }, decision

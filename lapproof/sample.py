@@ -9,9 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lapproof.command import Commands, Output, add_command, positive
-from lapproof.number_lists import allow_negative_lists, numbers, whole
+from lapproof.arguments import add_seed, finite, number, whole
+from lapproof.command import Commands, Output, add_command
+from lapproof.number_lists import allow_negative_lists, numbers
+from lapproof.progress import progress_bars
+from lapproof.replay import MOST_LAPS
 from lapproof.solver_options import use_one_blas_thread
+from lapproof.worker_options import add_workers, open_workers
 from monitor.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,7 +31,7 @@ _BELONGS_TO = {
     **dict.fromkeys(("track", "laps", "response"), ("simulate",)),
     **dict.fromkeys(("ball", "norm", "set", "samples", "method", "epsilon"), _POINTS),
     "class": ("outputs", "network"),
-    "model": ("frames", "simulate", "logs"),
+    **dict.fromkeys(("model", "workers", "cluster"), ("frames", "simulate", "logs")),
 }
 
 
@@ -46,16 +50,19 @@ def register(commands: Commands) -> None:
     shapes = parser.add_argument_group("the set")
     add = shapes.add_mutually_exclusive_group().add_argument
     add("--ball", nargs=2, type=numbers, metavar=("CENTRE", "RADIUS"), help="CENTRE is a or a,b,...")
-    add("--class", type=whole, metavar="K", help="the logits in which class K wins, counted from 0")
+    add("--class", type=whole(), metavar="K", help="the logits in which class K wins, counted from 0")
     add("--set", type=Path, metavar="FILE", help="balls, polytopes and their combinations, in TOML")
     shapes.add_argument("--norm", type=float, metavar="P", help="of the ball: 1, 2 (default) or inf")
     add = parser.add_argument_group("the guarantee").add_argument
-    add("--delta", type=float, default=0.01, metavar="D", help="the chance of being outside (default 0.01)")
-    add("--beta", type=float, default=0.001, metavar="B", help="the risk of a wrong verdict (default 0.001)")
+    add("--delta", type=float, default=0.01, metavar="D", help="the chance of being outside (default: 0.01)")
+    add("--beta", type=float, default=0.001, metavar="B", help="the risk of a wrong verdict (default: 0.001)")
     add("--method", choices=("exact", "dkw", "scenario"), help="default: exact, which needs fewest samples")
     add("--epsilon", type=float, metavar="E", help="the error that dkw allows for (default: delta)")
-    add("--samples", type=whole, metavar="N", help="default: all rows of a file, or the fewest that can do")
-    add("--seed", type=whole, default=0, metavar="N", help="of the random draws (default 0)")
+    add(
+        "--samples", type=whole(1), metavar="N", help="default: all rows of a file, or the fewest that can do"
+    )
+    add_seed(parser)
+    add_workers(parser)
 
 
 def _add_sources(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +75,14 @@ def _add_sources(parser: argparse.ArgumentParser) -> None:
     add("--network", type=Path, metavar="NET", help="an ONNX or .nnet file, on random inputs")
     add("--frames", type=Path, metavar="SOURCE", help="the waypoint's shift in pixels, on disturbed frames")
     add("--simulate", action="store_true", default=None, help="a run's worst distance from the centre, in m")
-    add("--logs", type=Path, nargs="+", metavar="LOG", help="the share of frames inside the proof's domain")
+    add(
+        "--logs",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="LOG",
+        help="the share of frames inside the proof's domain",
+    )
     details = parser.add_argument_group("details of the source")
     for kind, names in (
         ("normal", ("MEAN", "SD")),
@@ -81,11 +95,12 @@ def _add_sources(parser: argparse.ArgumentParser) -> None:
     add("--column", action="append", metavar="NAME", help="of the CSV file; repeat it for a vector")
     add("--model", type=Path, metavar="MODEL", help="for --frames and --simulate; optional for --logs")
     add("--brightness", nargs=2, type=float, metavar=("LOW", "HIGH"), help="factors (--frames: 0.8 1.2)")
-    add("--warmth", type=float, metavar="W", help="the strongest tint, from 0 to 1 (--frames: 0.1)")
-    add("--noise", type=float, metavar="SD", help="on each pixel, in grey levels (--frames: 4)")
-    add("--track", type=whole, metavar="N", help="the simulator's layout (default 0)")
-    add("--laps", type=positive, metavar="L", help="of each run (default 1)")
-    add("--response", choices=("log", "slow", "stop"), help="to a flagged frame (default slow; log is none)")
+    add("--warmth", type=finite, metavar="W", help="the strongest tint, from 0 to 1 (--frames: 0.1)")
+    add("--noise", type=finite, metavar="SD", help="on each pixel, in grey levels (--frames: 4)")
+    laps = number(lambda value: 0 < value <= MOST_LAPS, f"a number above 0, and at most {MOST_LAPS}")
+    add("--track", type=whole(), metavar="N", help="the simulator's layout (default: 0)")
+    add("--laps", type=laps, metavar="L", help="of each run (default: 1)")
+    add("--response", choices=("log", "slow", "stop"), help="to a flagged frame (default: slow; log is none)")
 
 
 def _sample(arguments: argparse.Namespace) -> Output:
@@ -139,10 +154,12 @@ def _of_logs(arguments: argparse.Namespace, target: Target) -> tuple[Assessment,
     from dataclasses import asdict
 
     from offline_verify.sampling.drives import assess_drives, read_drives
+    from offline_verify.workers.logs import LogReading
     from vehicle.model_folder import load_model
 
     model = arguments.model and load_model(arguments.model)
-    drives = read_drives(arguments.logs, model)
+    with open_workers(arguments) as workers, progress_bars() as report:
+        drives = read_drives(arguments.logs, model, LogReading(workers, report))
     notes = [
         f"{each.log}: {each.share_inside:.2%} of {each.frames:,} frames"
         + " (the log is incomplete, and what it lost is not counted)" * (not each.complete)

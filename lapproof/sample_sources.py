@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from lapproof.progress import progress_bars
+from lapproof.worker_options import open_workers
 from monitor.errors import InputError
 from offline_verify.network import Array
 from offline_verify.sampling.guarantee import Target
@@ -54,9 +56,11 @@ def _shape(arguments: argparse.Namespace, outputs: int) -> Shape:
 
 def _measure(shape: Shape, batches: Iterable[Array], count: int) -> tuple[Array, list[str]]:
     distances, done = np.empty(count), 0
-    for batch in batches:
-        distances[done : done + len(batch)] = signed_distances(shape, batch)
-        done += len(batch)
+    with progress_bars() as report:
+        for batch in batches:
+            distances[done : done + len(batch)] = signed_distances(shape, batch)
+            done += len(batch)
+            report("Measuring", done, count)
     lost = np.count_nonzero(np.isinf(distances))
     return distances, [f"Samples that are not finite count as outside: {lost:,}."] * bool(lost)
 
@@ -66,7 +70,9 @@ def _from_file(arguments: argparse.Namespace, target: Target) -> Drawn:
 
     # Unnamed columns must match the set exactly, or a column of run numbers could pass for an output.
     width = None if getattr(arguments, "class") is not None else _shape(arguments, 0).dimensions or 1
-    rows = read_table(arguments.outputs, arguments.column or (), width)
+    with progress_bars() as report:
+        report("Reading", 0, None)
+        rows = read_table(arguments.outputs, arguments.column or (), width)
     count = target.count(len(rows) if arguments.samples is None else arguments.samples)
     if count > len(rows):
         raise InputError(f"{arguments.outputs}: it has only {len(rows):,} samples. Lower --samples.")
@@ -99,15 +105,14 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def _from_frames(arguments: argparse.Namespace, count: int, random: np.random.Generator) -> Drawn:
-    from lapproof.progress import progress_bars
-    from offline_verify.sampling.camera import EVERYDAY, sample_frames
+    from offline_verify.sampling.camera import EVERYDAY, ONE_CORE, sample_frames
     from vehicle.pilot import Pilot
     from vehicle.recordings import open_recording
 
     shape, disturbance = _shape(arguments, 1), replace(EVERYDAY, **_given(arguments, *_DISTURBANCES))
-    pilot, recording = Pilot.load(arguments.model), open_recording(arguments.frames)
-    with progress_bars() as report:
-        shifts = sample_frames(pilot, recording, disturbance, count, random, report)
+    pilot, recording = Pilot.load(arguments.model, inference=ONE_CORE), open_recording(arguments.frames)
+    with open_workers(arguments, fresh=True) as workers, progress_bars() as report:
+        shifts = sample_frames(pilot, recording, disturbance, count, random, report, workers)
     distances, notes = _measure(shape, [shifts.pixels[:, None]], count)
     notes.append(f"The monitor flagged {shifts.flagged_share:.1%} of the disturbed frames.")
     notes.append("Frames were drawn at random, so this is about that recording and not about other drives.")
@@ -116,20 +121,20 @@ def _from_frames(arguments: argparse.Namespace, count: int, random: np.random.Ge
 
 
 def _from_simulator(arguments: argparse.Namespace, count: int, random: np.random.Generator) -> Drawn:
-    from lapproof.progress import progress_bars
-    from offline_verify.sampling.camera import Disturbance
-    from offline_verify.sampling.laps import Course, drive_once
+    from offline_verify.sampling.camera import ONE_CORE, Disturbance
+    from offline_verify.sampling.laps import Course, drive_many
     from vehicle.pilot import Pilot
 
     shape, disturbance = _shape(arguments, 1), Disturbance(**_given(arguments, *_DISTURBANCES))
     course, pilot, runs = (
         Course(**_given(arguments, "track", "laps", "response")),
-        Pilot.load(arguments.model),
+        Pilot.load(arguments.model, inference=ONE_CORE),
         [],
     )
-    with progress_bars() as report:
-        for _ in range(count):
-            runs.append(drive_once(pilot, course, disturbance, np.random.default_rng(random.integers(2**63))))
+    with open_workers(arguments, fresh=True) as workers, progress_bars() as report:
+        seeds = (int(random.integers(2**63)) for _ in range(count))
+        for run in drive_many(pilot, course, disturbance, seeds, workers):
+            runs.append(run)
             report("Driving", len(runs), count)
     worst_m = np.array([[run.worst_m] for run in runs])
     facts = {

@@ -5,16 +5,20 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from lapproof.arguments import whole
+from offline_verify.methods import MOST_WORKERS
+
 if TYPE_CHECKING:
     from offline_verify.workers import Workers
-
-MOST_WORKERS = 256
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
-        "--workers", type=_count, metavar="N", help="local processes to use (default: one a core, up to 8)"
+        "--workers",
+        type=whole(1, MOST_WORKERS),
+        metavar="N",
+        help="local processes to use (default: one a core, up to 8)",
     )
     where.add_argument(
         "--cluster",
@@ -33,12 +37,6 @@ def open_workers(arguments: argparse.Namespace, fresh: bool = False) -> Workers:
 
         logging.disable()  # Dask logs a traceback for each fault that we put into one message
     return Workers(arguments.workers, arguments.cluster, fresh)
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= MOST_WORKERS):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {MOST_WORKERS}, not {text}")
-    return int(text)
 
 
 def _address(text: str) -> str:

@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+import filecmp
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from monitor.bounds import Bounds
-from monitor.box import Activations
-from monitor.check import EARLY, FLATTEN, FROZEN, NON_FINITE, PATTERN, Monitor
+from monitor.envelope import Envelope
 from monitor.errors import InputError
-from monitor.incidents import LEAD_UP_NS, Incident, IncidentTracker
+from monitor.holding_back import ORDINARY as ORDINARY
+from monitor.holding_back import REASONS as REASONS
+from monitor.holding_back import Judgement, judge
+from monitor.incidents import Incident
+from monitor.intake import Intake, Point, values_of
 from monitor.log.reader import Log, Loss
-from monitor.log.records import FAULT, MARK, TROUBLE, Event, FrameRecord
-from monitor.widening import cores, moved_neurons, widened
+from monitor.log.segments import list_segments
+from monitor.widening import moved_neurons, widened
 
-ORDINARY = (FLATTEN, PATTERN)  # every other alarm is trouble, and so is any that a later release adds
-REASONS = {
-    NON_FINITE: "the network gave NaN or infinity",
-    FAULT: "a device failed",
-    MARK: "the operator marked it",
-    EARLY: "the early check fired",
-    FROZEN: "the camera froze",
-}
+T = TypeVar("T")
+
+
+class EachLog(Protocol):
+    def __call__(
+        self, function: Callable[..., T], folders: Sequence[Path], *common: Any
+    ) -> Iterator[tuple[int, T]]:
+        """Each folder's number and `function(Log(folder), *common)`, in any order."""
+
+
+def one_by_one(function: Callable[..., T], folders: Sequence[Path], *common: Any) -> Iterator[tuple[int, T]]:
+    return enumerate(function(Log(folder), *common) for folder in folders)
 
 
 class Origin(NamedTuple):
@@ -62,173 +68,101 @@ class Enlargement:
     losses: dict[str, list[Loss]]  # for each damaged log, what could not be read
 
 
-class _Novel(NamedTuple):
-    """A finite frame that would change the bounds."""
-
-    origin: Origin
-    time_ns: int
-    features: Activations
-    early: Activations | None  # if the early tap is what was new
-    widens: bool  # the domain
-    incident: str | None  # None if it is not flagged, and only lies in the buffer
-
-
-@dataclass(frozen=True)
-class _Scan:
-    incidents: list[Incident]
-    novel: list[_Novel] = field(default_factory=list)
-    gaps_ns: list[tuple[float, float]] = field(default_factory=list)  # where the log lost something
-    losses: list[Loss] = field(default_factory=list)
-
-
 def enlarge(
     bounds: Bounds,
     backbone_digest: str,
     logs: Sequence[Path],
     accept: Collection[str] = (),
     accept_all: bool = False,
+    each_log: EachLog = one_by_one,
 ) -> Enlargement:
     """Take the logs' new frames into `bounds`, except those near trouble that nobody accepted."""
     wanted = {name.strip().lower() for name in accept}
-    scans = {str(log.folder): _scan(log, bounds) for log in _open_all(logs, backbone_digest)}
-    if unknown := wanted - {incident.id for scan in scans.values() for incident in scan.incidents}:
-        raise InputError(
-            f"No incident '{min(unknown)}' in {', '.join(map(str, logs)) or 'any log given'}. "
-            "Take the id from what 'lapproof verify --logs' holds back, or from 'lapproof inspect'."
-        )
-    held_back, accepted, taken = [], [], []
-    for name, scan in scans.items():
-        novel, held = {each.incident for each in scan.novel}, []
-        for incident, reason in _reasons(scan, wanted):
-            judged = Judged(incident.id, name, incident.first, incident.last, reason or "")
-            if incident.id in wanted or (accept_all and reason and incident.id in novel):
-                accepted.append(judged)
-            elif reason:
-                held.append(incident)
-                held_back += [judged] * (incident.id in novel)
-        taken += scan.novel if accept_all else _clear_of_trouble(scan, held, wanted)
-    new = _holding(bounds, taken)
-    widening = [each for each in taken if each.widens]
+    folders = _distinct(logs, backbone_digest)
+    names = {log: str(folder) for log, folder in folders.items()}
+
+    def read(envelope: Envelope | None) -> tuple[dict[str, Judgement], Intake]:
+        found, intake = {}, Intake()
+        for number, (judgement, part) in each_log(
+            judge, [*folders.values()], bounds, wanted, accept_all, envelope
+        ):
+            found[number], intake = judgement, intake.joined(part, bounds)
+        return {name: found[number] for number, name in enumerate(names.values())}, intake
+
+    judged, intake = read(bounds.envelope)
+    accepted = [_judged(name, *each) for name, one in judged.items() for each in one.accepted]
+    _require_found(wanted, accepted, logs)
+    new, rest = _holding(bounds, intake), intake
+    while rest.sampled and new.envelope:  # centres chosen from a sample may leave some frames outside
+        if (rest := read(new.envelope)[1]).unfamiliar:
+            new = dataclasses.replace(new, envelope=new.envelope.holding(values_of(rest.unfamiliar)))
     return Enlargement(
         bounds=new,
         widened_neurons=moved_neurons(bounds.domain, new.domain),
         widened_early_neurons=moved_neurons([bounds.early], [new.early]) if bounds.early and new.early else 0,
-        held_back=held_back,
+        held_back=[_judged(name, *each) for name, one in judged.items() for each in one.held_back],
         accepted=accepted,
-        frames_taken_in=len(taken),
-        widening_frames={name: [w.origin.frame for w in widening if w.origin.log == name] for name in scans},
-        lower_set_by=_set_by(widening, -1, new.flatten.lower != bounds.flatten.lower),
-        upper_set_by=_set_by(widening, 1, new.flatten.upper != bounds.flatten.upper),
-        losses={name: scan.losses for name, scan in scans.items() if scan.losses},
+        frames_taken_in=sum(one.frames_taken_in for one in judged.values()),
+        widening_frames={name: one.widening_frames for name, one in judged.items()},
+        lower_set_by=_set_by(intake.features, names, -1, new.flatten.lower != bounds.flatten.lower),
+        upper_set_by=_set_by(intake.features, names, 1, new.flatten.upper != bounds.flatten.upper),
+        losses={name: one.losses for name, one in judged.items() if one.losses},
     )
 
 
-def _holding(bounds: Bounds, taken: Sequence[_Novel]) -> Bounds:
-    if not taken:
-        return bounds
-    features = np.array([each.features for each in taken])
-    bounds = bounds.with_domain(widened(bounds.domain, features, bounds.buffer))
-    if bounds.patterns:
-        bounds = dataclasses.replace(bounds, patterns=bounds.patterns.holding(features))
-    early = np.array([each.early for each in taken if each.early is not None])
-    if bounds.early and len(early):
-        envelope = bounds.envelope and bounds.envelope.holding(early)
-        bounds = dataclasses.replace(bounds, early=widened([bounds.early], early)[0], envelope=envelope)
-    return bounds
+def _judged(log: str, incident: Incident, reason: str) -> Judged:
+    return Judged(incident.id, log, incident.first, incident.last, reason)
 
 
-def _set_by(frames: Sequence[_Novel], sign: int, moved: NDArray[np.bool_]) -> dict[int, Origin]:
-    if not frames:
-        return {}
-    furthest = np.argmax([sign * each.features for each in frames], axis=0)
-    return {neuron: frames[furthest[neuron]].origin for neuron in np.flatnonzero(moved).tolist()}
-
-
-def _open_all(folders: Sequence[Path], backbone_digest: str) -> list[Log]:
-    """Refuse a wrong log before any is read through. One that is named twice counts once."""
-    logs = {Path(folder).resolve(): Log(folder) for folder in folders}
-    for log in logs.values():
-        if not log.id:
-            raise InputError(
-                f"{log.folder}: no part of this log can be read. Copy it again, or leave it out."
-            )
-        log.require_backbone(backbone_digest, "Replay the recording with this model, and give that log.")
-    return list(logs.values())
-
-
-def _scan(log: Log, bounds: Bounds) -> _Scan:
-    monitor, tracker, inner = Monitor(bounds), IncidentTracker(log.id), cores(bounds.domain, bounds.buffer)
-    scan = _Scan(tracker.incidents)
-    time_ns, in_gap = -math.inf, False
-    for item in log.read():
-        if isinstance(item, FrameRecord):
-            _require_sizes(item, bounds, log)
-            time_ns = item.time_ns
-            if in_gap:
-                scan.gaps_ns[-1], in_gap = (scan.gaps_ns[-1][0], time_ns), False
-            alarms = monitor.alarms(item.features, item.early)
-            # The logged alarms count too: what fired on the car stays trouble when the bounds have grown.
-            tracker.frame(item.number, item.time_ns, alarms + item.alarms)
-            widens = not any(core.contains(item.features) for core in inner)
-            if (alarms or widens) and NON_FINITE not in alarms:
-                origin, early = Origin(str(log.folder), item.number), item.early if EARLY in alarms else None
-                incident = tracker.incidents[-1].id if alarms else None
-                scan.novel.append(_Novel(origin, item.time_ns, item.features, early, widens, incident))
-        elif isinstance(item, Event) and item.kind in TROUBLE:
-            tracker.trouble(item.frame, item.time_ns, item.kind)
-        elif isinstance(item, Loss) and item.records:
-            scan.losses.append(item)
-            if not in_gap:
-                scan.gaps_ns.append((time_ns, math.inf))
-            in_gap = True
-    return scan
-
-
-def _require_sizes(frame: FrameRecord, bounds: Bounds, log: Log) -> None:
-    early_fits = bounds.early is None or (frame.early is not None and len(frame.early) == bounds.early.size)
-    if not (early_fits and len(frame.features) == bounds.flatten.size):
+def _require_found(wanted: set[str], accepted: list[Judged], logs: Sequence[Path]) -> None:
+    if unknown := wanted - {incident.id for incident in accepted}:
+        where = ", ".join(map(str, logs)) if 0 < len(logs) < 5 else "any log given"
         raise InputError(
-            f"{log.folder}: frame {frame.number} has other neurons than this model's monitor. "
-            "Replay the recording with this model, and give that log."
+            f"No incident '{min(unknown)}' in {where}. "
+            "Take the id from what 'lapproof verify --logs' holds back, or from 'lapproof inspect'."
         )
 
 
-def _trouble(scan: _Scan, accepted: Collection[str]) -> list[tuple[float, float, str]]:
-    """The times near trouble that nobody accepted, and what each is near."""
-    # A lost part may have held anything, and a log that ends abruptly may have ended at a wall.
-    trouble = [(start, end, "a part of the log that is lost") for start, end in scan.gaps_ns]
-    trouble += [
-        (incident.start_ns, incident.end_ns, f"incident {incident.id}")
-        for incident in scan.incidents
-        if _own_reason(incident) and incident.id not in accepted
-    ]
-    # The seconds after count like those before: a quiet early check does not put the car back on the road.
-    return [(start - LEAD_UP_NS, end + LEAD_UP_NS, name) for start, end, name in trouble]
+def _holding(bounds: Bounds, intake: Intake) -> Bounds:
+    if not intake.features:
+        return bounds
+    bounds = bounds.with_domain(widened(bounds.domain, values_of(intake.features), bounds.buffer))
+    bounds = dataclasses.replace(bounds, patterns=intake.patterns)
+    if bounds.early and intake.early:
+        bounds = dataclasses.replace(bounds, early=widened([bounds.early], values_of(intake.early))[0])
+    if bounds.envelope and intake.unfamiliar:
+        bounds = dataclasses.replace(bounds, envelope=bounds.envelope.holding(values_of(intake.unfamiliar)))
+    return bounds
 
 
-def _reasons(scan: _Scan, accepted: Collection[str]) -> list[tuple[Incident, str | None]]:
-    """Why each incident should be held back. Trouble that is accepted no longer holds its neighbours."""
-    own = [_own_reason(incident) for incident in scan.incidents]
-    starts, ends = [i.start_ns for i in scan.incidents], [i.end_ns for i in scan.incidents]
-    for start_ns, end_ns, name in _trouble(scan, accepted):
-        for near in range(bisect_left(ends, start_ns), bisect_right(starts, end_ns)):
-            own[near] = own[near] or f"within {LEAD_UP_NS / 1e9:g} s of {name}"
-    return list(zip(scan.incidents, own, strict=True))
+def _set_by(
+    points: Sequence[Point], names: Mapping[str, str], sign: int, moved: NDArray[np.bool_]
+) -> dict[int, Origin]:
+    if not points:
+        return {}
+    furthest = [points[row] for row in np.argmax(sign * values_of(points), axis=0)]
+    return {k: Origin(names[furthest[k].log], furthest[k].frame) for k in np.flatnonzero(moved).tolist()}
 
 
-def _own_reason(incident: Incident) -> str | None:
-    causes = [REASONS.get(cause, f"alarm '{cause}'") for cause in incident.causes if cause not in ORDINARY]
-    return " and ".join(causes) or None
+def _distinct(folders: Sequence[Path], backbone_digest: str) -> dict[str, Path]:
+    """Each log's folder by its id. A wrong log is refused before any is read through; a copy counts once."""
+    found: dict[str, Path] = {}
+    for folder in map(Path, folders):
+        log = Log(folder)
+        if not log.id:
+            raise InputError(f"{folder}: no part of this log can be read. Copy it again, or leave it out.")
+        log.require_backbone(backbone_digest, "Replay the recording with this model, and give that log.")
+        if log.id in found and not _is_copy(folder, found[log.id]):
+            raise InputError(
+                f"{folder}: has the id {log.id}, like {found[log.id]}, but other contents, so their "
+                "incidents could not be told apart. If one is an incomplete copy, leave it out."
+            )
+        found[log.id] = min(folder, found.get(log.id, folder))
+    return found
 
 
-def _clear_of_trouble(scan: _Scan, held: Sequence[Incident], accepted: Collection[str]) -> list[_Novel]:
-    """A flagged frame shares its incident's fate. Any other must be away from trouble and what is held."""
-    times_ns, near = np.array([each.time_ns for each in scan.novel]), np.zeros(len(scan.novel), np.bool_)
-    for start_ns, end_ns, _ in _trouble(scan, accepted) + [(i.start_ns, i.end_ns, i.id) for i in held]:
-        near |= (start_ns <= times_ns) & (times_ns <= end_ns)
-    ids = {incident.id for incident in held}
-    return [
-        each
-        for each, is_near in zip(scan.novel, near, strict=True)
-        if (each.incident not in ids if each.incident else not is_near)
-    ]
+def _is_copy(first: Path, second: Path) -> bool:
+    ours, theirs = list_segments(first), list_segments(second)
+    return len(ours) == len(theirs) and all(
+        filecmp.cmp(a, b, False) for a, b in zip(ours, theirs, strict=True)
+    )

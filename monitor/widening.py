@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monitor.box import Activations, Box, excess, neuron_scale
 
@@ -22,12 +23,15 @@ def cores(boxes: Sequence[Box], buffer: Activations | None) -> Sequence[Box]:
     return [Box(box.lower + room, box.upper - room) for box, room in zip(boxes, rooms, strict=True)]
 
 
-def widened(boxes: Sequence[Box], points: Activations, buffer: Activations | None = None) -> list[Box]:
-    """Each point widens the box that it is nearest to."""
-    inner = cores(boxes, buffer)
+def nearest_box(boxes: Sequence[Box], points: Activations, buffer: Activations | None) -> NDArray[np.intp]:
     unit = neuron_scale(boxes[0].width) if buffer is None else buffer
     with np.errstate(over="ignore"):
-        nearest = np.argmin([excess(core, points, unit) for core in inner], axis=0)
+        return np.asarray(np.argmin([excess(core, points, unit) for core in cores(boxes, buffer)], axis=0))
+
+
+def widened(boxes: Sequence[Box], points: Activations, buffer: Activations | None = None) -> list[Box]:
+    """Each point widens the box that it is nearest to."""
+    inner, nearest = cores(boxes, buffer), nearest_box(boxes, points, buffer)
     result = []
     for index, (box, core) in enumerate(zip(boxes, inner, strict=True)):
         own, room = points[nearest == index], MARGIN_OF_SCALE * neuron_scale(box.width)

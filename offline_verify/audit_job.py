@@ -6,18 +6,21 @@ import time
 from dataclasses import asdict
 
 from monitor.paths import PathName, as_path
-from offline_verify.checking import audit_file
+from offline_verify.checking import ROBUST, audit_file, read_evidence
 from offline_verify.formats.load import load_problem
 from offline_verify.result import ModelResult, NetworkResult
+from vehicle.progress import Report, silent
 
 
-def audit_model(model: PathName) -> ModelResult:
+def audit_model(model: PathName, *, progress: Report = silent) -> ModelResult:
     """Check the proof in a model's folder with no search, as `lapproof audit MODEL` does."""
     from offline_verify import model_audit  # a network's audit should not wait for these
     from vehicle.model_folder import load_model
 
     loaded, started = load_model(as_path(model)), time.perf_counter()
-    return ModelResult(asdict(model_audit.audit_model(loaded)) | {"audit_s": time.perf_counter() - started})
+    return ModelResult(
+        asdict(model_audit.audit_model(loaded, progress)) | {"audit_s": time.perf_counter() - started}
+    )
 
 
 def audit_network(
@@ -28,3 +31,19 @@ def audit_network(
     started = time.perf_counter()
     outcome = audit_file(problem, as_path(proof))
     return NetworkResult.of(outcome, float32, audit_s=time.perf_counter() - started)
+
+
+def audit_robustness(proof: PathName, network: PathName) -> NetworkResult:
+    """Check what `lapproof robust --save-proof` wrote, against the question that it holds."""
+    from offline_verify.robustness.evidence import audit_decision
+
+    started, path = time.perf_counter(), as_path(proof)
+    found = audit_decision(read_evidence(path, ROBUST), path, as_path(network))
+    return NetworkResult.of(
+        found.outcome,
+        found.asked.float32,
+        asked=found.asked.model_dump(),
+        statement=found.asked.statement(),
+        vacuous=True if found.vacuous and found.outcome.verdict == "proved" else None,
+        audit_s=time.perf_counter() - started,
+    )

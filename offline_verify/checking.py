@@ -6,6 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from monitor.errors import InputError
+from monitor.files import read_file
 from offline_verify.outcome import Outcome, Proved, Unknown, Violated
 from offline_verify.problem import Problem
 from offline_verify.proof_file import (
@@ -20,7 +21,7 @@ from offline_verify.settled import Settled
 from offline_verify.solver.search import Effort
 from offline_verify.solver.solve import solve
 
-_NAME = "check"
+CHECK, ROBUST = "check", "robust"  # the one record of a file, by the command that wrote it
 MOST_CASE_NUMBERS = 20_000_000  # for one box, on all of whose cases a search starts at once: 1 to 2 GB
 
 
@@ -65,20 +66,34 @@ def require_room(problem: Problem, source: Path) -> None:
 
 
 def evidence_bytes(problem: Problem, outcome: Proved | Violated) -> bytes:
-    return write_records({_NAME: Record.of(outcome, network_digest(problem.network))})
+    return write_records({CHECK: Record.of(outcome, network_digest(problem.network))})
 
 
-def read_evidence(path: Path) -> Record:
+def result_file_text(outcome: Outcome) -> str:
+    from offline_verify.formats.writers import result_text
+
+    if isinstance(outcome, Violated):
+        return result_text("sat", outcome.inputs, outcome.outputs)
+    return result_text(
+        "unsat" if isinstance(outcome, Proved) else "timeout" if outcome.timed_out else "unknown"
+    )
+
+
+def read_evidence(path: Path, command: str = CHECK) -> Record:
     if path.is_dir():
-        raise InputError(f"{path}: is a folder. Give a file that 'lapproof check --save-proof' wrote.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 30} GB, which no proof is. Check the path.")
-    records = read_records(path.read_bytes(), str(path))
-    if list(records) != [_NAME]:
+        raise InputError(f"{path}: is a folder. Give a file that 'lapproof {command} --save-proof' wrote.")
+    records = read_records(read_file(path, MAX_BYTES, "No proof is. Check the path."), str(path))
+    if list(records) == [command]:
+        return records[command]
+    if list(records) in ([CHECK], [ROBUST]):
+        (maker,) = records
+        files = "P NET PROP" if maker == CHECK else "P NET"
         raise InputError(
-            f"{path}: this is a model's proof. Use 'lapproof audit MODEL' or 'verify --previous MODEL'."
+            f"{path}: this is a proof from '{maker}'. It is checked by 'lapproof audit {files}'."
         )
-    return records[_NAME]
+    raise InputError(
+        f"{path}: this is a model's proof. Use 'lapproof audit MODEL' or 'verify --previous MODEL'."
+    )
 
 
 def audit_file(problem: Problem, path: Path) -> Outcome:

@@ -18,6 +18,7 @@ from offline_verify.problem import Problem
 from offline_verify.solver.witness import confirm_anywhere
 from offline_verify.verification import Options, Verification, verify_model
 from vehicle.model import Model
+from vehicle.progress import Report, silent
 
 SHARE_STEPS = 7  # halvings, so the share is found to within 1%
 SHARE_BUDGET_S = 30.0
@@ -55,7 +56,7 @@ def part_of(old: Bounds, new: Bounds, share: float) -> Bounds:
     return new.with_domain(boxes)
 
 
-def provable_share(model: Model, enlarged: Model, options: Options) -> float | None:
+def provable_share(model: Model, enlarged: Model, options: Options, report: Report = silent) -> float | None:
     """The largest share of the enlargement that could be proved, or None if not even the old domain can."""
     deadline = time.monotonic() + min(SHARE_BUDGET_S, options.timeout_s)
     proved, failed, previous = 0.0, 1.0, model
@@ -70,7 +71,8 @@ def provable_share(model: Model, enlarged: Model, options: Options) -> float | N
             quick,
         )
 
-    for _ in range(SHARE_STEPS):
+    for step in range(SHARE_STEPS):
+        report("Finding the share that can be proved", step, SHARE_STEPS)
         share = int(500 * (proved + failed)) / 1000  # short enough to type
         if (result := attempt(share)).verdict == "proved":
             proved, previous = share, result.model

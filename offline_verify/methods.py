@@ -8,13 +8,11 @@ from monitor.errors import InputError
 
 REUSE_METHODS = ("containment", "prop1", "prop2", "prop3", "prop4", "prop5", "prop6", "repair", "replay")
 METHODS = ("interval", "symbolic", "linear", "optimised", "inputs", "neurons", *REUSE_METHODS)
-WORKER_COUNTS = range(1, 65)
+MOST_WORKERS = 256  # local processes
 
 
-def require_sensible(method: str | None, known: Sequence[str], timeout_s: float, workers: int | None) -> None:
+def require_sensible(method: str | None, known: Sequence[str], timeout_s: float) -> None:
     if method is not None and method not in known:
         raise InputError(f"There is no method {method!r}. Choose from {', '.join(known)}.")
     if not timeout_s > 0:
         raise InputError(f"timeout_s is {timeout_s}. Give a number of seconds above 0.")
-    if workers is not None and workers not in WORKER_COUNTS:
-        raise InputError(f"workers is {workers}. Give a whole number from 1 to {WORKER_COUNTS[-1]}.")

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from offline_verify.audit.rules import Rejected, audit
-from offline_verify.certificate import Certificate
 from offline_verify.derived import difference_problem
 from offline_verify.model_problems import (
     Coverage,
@@ -22,8 +19,10 @@ from offline_verify.model_problems import (
     obligations,
     try_head,
 )
-from offline_verify.outcome import Proved, outcome_facts
-from offline_verify.proof_file import DamagedProof, Record, network_digest, read_records, write_records
+from offline_verify.model_verdict import DIFFERENCE, PropertyResult, model_verdict, stored_records
+from offline_verify.model_verdict import Verification as Verification
+from offline_verify.outcome import Proved
+from offline_verify.proof_file import Record, network_digest, write_records
 from offline_verify.reuse.difference import Difference, bound_difference
 from offline_verify.reuse.headroom import headroom_left
 from offline_verify.reuse.settle import Earlier, Plan, settle
@@ -37,16 +36,10 @@ from offline_verify.robustness.car import (
 from offline_verify.robustness.proving import Answer, settle_question
 from offline_verify.settled import Settled
 from offline_verify.solver.ranges import linear_bounds
-from offline_verify.solver.search import Effort
-from offline_verify.solver.workers import Workers
-from vehicle.model import WAYPOINT_WIDTH_PX, Model, StoredProof
+from offline_verify.solver.search import MOST_PROOF_BYTES, Effort
+from offline_verify.workers import Workers
+from vehicle.model import Model, StoredProof
 from vehicle.progress import Report, silent
-
-DIFFERENCE = ""  # the record of the bound on the change from the previous head; no property has this name
-NOTHING_PROVED = (
-    "every property of the head that drives is vacuous or true by construction, "
-    "so nothing has been proved of this network"
-)
 
 
 @dataclass(frozen=True)
@@ -55,93 +48,7 @@ class Options:
     from_scratch: bool = False
     headroom: bool = True
     timeout_s: float = 120.0  # for each property's reuse, and again for its full search
-    workers: int | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class PropertyResult:
-    obligation: Obligation | RobustObligation
-    coverage: Coverage
-    settled: Settled | None  # None if true by construction
-    headroom: float | None
-    search_s: float | None  # what its last full search took, now or in an ancestor
-    robustness: dict[str, Any] | None = None  # what a robustness property says, as JSON values
-    notes: Mapping[str, Any] = field(default_factory=dict)  # what its record needs besides the evidence
-
-    @property
-    def substantial(self) -> bool:
-        drives = isinstance(self.obligation, Obligation) or self.obligation.turns is None
-        return drives and self.settled is not None and not self.coverage.vacuous
-
-    @property
-    def verdict(self) -> str:
-        return self.settled.outcome.verdict if self.settled else "proved"
-
-    def as_json(self) -> dict[str, Any]:
-        settled = self.settled or Settled()
-        outcome = settled.outcome if self.settled else Proved(Certificate((), True), "construction")
-        return {
-            "name": self.obligation.property.name,
-            **outcome_facts(outcome),
-            "by_construction": self.settled is None,
-            "vacuous": self.coverage.vacuous,
-            "coverage": self.coverage.share,
-            "covered_frames": self.coverage.frames,
-            "labels_agree": self.coverage.labels_agree,
-            "solve_s": settled.solve_s,
-            "audit_s": settled.audit_s,
-            "full_search_s": self.search_s,
-            "attempts": [dataclasses.asdict(attempt) for attempt in settled.attempts],
-            "headroom": self.headroom,
-            "robustness": self.robustness,
-        }
-
-
-@dataclass(frozen=True, eq=False)
-class Verification:
-    model: Model  # with this verdict and proof attached
-    verdict: str
-    properties: list[PropertyResult]
-    solve_s: float  # from loaded inputs to verdict, without the audit
-    unclamped: tuple[float, float] | None  # bounds on a clamped v before its clamp
-    difference: Difference | None
-    difference_s: float
-    unreadable: str | None = None  # why the head could not be verified at all
-
-    @property
-    def audit_s(self) -> float:
-        return sum(each.settled.audit_s for each in self.properties if each.settled)
-
-    @property
-    def headroom(self) -> float | None:
-        left = [each.headroom for each in self.properties if each.headroom is not None]
-        return min(left) if left and self.verdict == "proved" else None
-
-    def as_json(self) -> dict[str, Any]:
-        hollow = self.verdict == "unknown" and all(each.verdict == "proved" for each in self.properties)
-        change = self.difference and {
-            "at_most_px": self.difference.at_most * WAYPOINT_WIDTH_PX,
-            "reached_before_clamp_px": self.difference.reached * WAYPOINT_WIDTH_PX,
-            "solve_s": self.difference_s,
-        }
-        return {
-            "verdict": self.verdict,
-            "reason": self.unreadable or (NOTHING_PROVED if hollow else None),
-            "solve_s": self.solve_s,
-            "audit_s": self.audit_s,
-            "properties": [each.as_json() for each in self.properties],
-            "held_out_frames": len(self.model.held_out.labels),
-            "unclamped_bounds": self.unclamped,
-            "headroom": self.headroom,
-            "difference": change,
-        }
-
-
-def model_verdict(verdicts: list[str], substantial: list[bool]) -> str:
-    """`substantial` marks the properties that are neither vacuous nor true by construction."""
-    if "violated" in verdicts:
-        return "violated"
-    return "proved" if set(verdicts) == {"proved"} and any(substantial) else "unknown"
+    workers: int | Workers | None = None
 
 
 def verify_model(
@@ -155,46 +62,65 @@ def verify_model(
         )
         verification = Verification(unproved, "unknown", [], 0.0, None, None, 0.0, head)
         return dataclasses.replace(verification, model=_with_cost(verification))
-    owed = obligations(model, head)
     before = head if previous is None or previous.head == model.head else try_head(previous.head)
     if isinstance(before, str):
         before, previous = head, None
-    inherited = stored_records(previous) if previous else {}
-    stored = {} if options.from_scratch else inherited
-    robust = robust_obligations(model, head, inherited)
-    old_problems = (
-        {each.property.name: each.problem for each in obligations(previous, before)}
-        if previous and stored and options.method
-        else {}
-    )
-    plan = Plan(options.method, options.headroom, audit=True, search_s=options.timeout_s)
-    with Workers(options.workers) as workers:
-        started = time.perf_counter()
-        digest, settled = network_digest(head.network), []
-        for index, each in enumerate(owed):
-            report("Proving", index, len(owed) + len(robust))
-            name = each.property.name
-            record = stored.get(name)
-            earlier = Earlier(record, record.network == digest, old_problems.get(name)) if record else None
-            effort = Effort(time.monotonic() + options.timeout_s, workers)
-            settled.append(settle(each.problem, earlier, plan, effort) if each.problem else None)
-        answers = [_answer(each, stored, plan, Effort(workers=workers), options) for each in robust]
-        spent = [*settled, *(answer.settled if answer else None for answer in answers)]
-        solve_s = time.perf_counter() - started - sum(each.audit_s for each in spent if each)
-        report("Proving", len(spent), len(spent))
+    with Workers.given(options.workers) as workers:
+        results, solve_s = _prove(model, head, (previous, before), options, workers, report)
         started = time.perf_counter()
         difference = None if before is head else _difference(model, before, head, workers)
         difference_s = time.perf_counter() - started
-    covered = coverages(model, head, [each.property for each in owed])
-    results = [_result(*each, stored) for each in zip(owed, covered, settled, strict=True)]
-    results += [_robust_result(model, *each, stored) for each in zip(robust, answers, strict=True)]
     verdict = model_verdict([r.verdict for r in results], [r.substantial for r in results])
-    proof = StoredProof(verdict, model.subject_digest, _proof_bytes(results, digest, difference, before))
-    proved = dataclasses.replace(model, proof=proof)
+    content = _proof_bytes(results, network_digest(head.network), difference, before)
+    proved = dataclasses.replace(model, proof=StoredProof(verdict, model.subject_digest, content))
     verification = Verification(
         proved, verdict, results, solve_s, _unclamped(model, head), difference, difference_s
     )
     return dataclasses.replace(verification, model=_with_cost(verification))
+
+
+def _prove(
+    model: Model,
+    head: Head,
+    old: tuple[Model | None, Head],
+    options: Options,
+    workers: Workers,
+    report: Report,
+) -> tuple[list[PropertyResult], float]:
+    """Each property's result, and the seconds that they took without their audits."""
+    previous, before = old
+    inherited = stored_records(previous) if previous else {}
+    stored = {} if options.from_scratch else inherited
+    owed, robust = obligations(model, head), robust_obligations(model, head, inherited)
+    old_owed = obligations(previous, before) if previous and stored and options.method else []
+    old_problems = {each.property.name: each.problem for each in old_owed}
+    plan = Plan(options.method, options.headroom, audit=True, search_s=options.timeout_s)
+    started, digest, spent = time.perf_counter(), network_digest(head.network), list[Settled | None]()
+
+    def next_effort() -> Effort:
+        report("Proving", len(spent), len(owed) + len(robust))
+        proofs = [each.outcome for each in spent if each and isinstance(each.outcome, Proved)]
+        room = MOST_PROOF_BYTES - sum(proof.certificate.stored_bytes for proof in proofs)
+        return Effort(workers=workers, proof_bytes=room).within(options.timeout_s)
+
+    for each in owed:
+        name = each.property.name
+        record = stored.get(name)
+        earlier = Earlier(record, record.network == digest, old_problems.get(name)) if record else None
+        spent.append(settle(each.problem, earlier, plan, next_effort()) if each.problem else None)
+    answers = []
+    for asked in robust:
+        record, plain = stored.get(asked.property.name), asked.by_construction()
+        answers.append(
+            answer := None if plain else settle_question(asked.question, next_effort(), record, plan)
+        )
+        spent.append(answer.settled if answer else None)
+    solve_s = time.perf_counter() - started - sum(each.audit_s for each in spent if each)
+    report("Proving", len(spent), len(spent))
+    covered = coverages(model, head, [each.property for each in owed])
+    results = [_result(*each, stored) for each in zip(owed, covered, spent[: len(owed)], strict=True)]
+    results += [_robust_result(model, *each, stored) for each in zip(robust, answers, strict=True)]
+    return results, solve_s
 
 
 def _proof_bytes(
@@ -211,13 +137,6 @@ def _proof_bytes(
     return write_records(records)
 
 
-def stored_records(previous: Model) -> dict[str, Record]:
-    try:
-        return read_records(previous.proof.certificates, "proof.bin") if previous.proof else {}
-    except DamagedProof:
-        return {}
-
-
 def _result(
     owed: Obligation, coverage: Coverage, settled: Settled | None, stored: dict[str, Record]
 ) -> PropertyResult:
@@ -231,16 +150,6 @@ def _result(
 def _search_s(settled: Settled, record: Record | None) -> float | None:
     searches = [attempt.seconds for attempt in settled.attempts if attempt.method == "search"]
     return searches[0] if searches else record.notes.get("search_s") if record else None
-
-
-def _answer(
-    owed: RobustObligation, stored: dict[str, Record], plan: Plan, effort: Effort, options: Options
-) -> Answer | None:
-    if owed.by_construction():
-        return None
-    return settle_question(
-        owed.question, effort.within(options.timeout_s), stored.get(owed.property.name), plan
-    )
 
 
 def _robust_result(

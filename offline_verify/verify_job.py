@@ -18,6 +18,8 @@ from offline_verify.outcome import Violated
 from offline_verify.properties import parse_properties
 from offline_verify.result import ModelResult
 from offline_verify.verification import Options, Verification
+from offline_verify.workers import Workers
+from offline_verify.workers.logs import LogReading
 from vehicle.model import Model
 from vehicle.model_folder import PROPERTIES, load_model, save_model
 from vehicle.progress import Report, silent
@@ -56,13 +58,14 @@ def verify_model(
     method: str | None = None,
     headroom: bool = True,
     timeout_s: float = 120.0,
-    workers: int | None = 1,
+    workers: int | Workers | None = 1,
+    cluster: str | None = None,
     progress: Report = silent,
 ) -> VerifyResult:
     """Enlarge a model's domain from logs and prove its properties again, as `lapproof verify` does."""
     folders = [as_path(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
     accepted = [accept] if isinstance(accept, str) else list(accept)
-    require_sensible(method, REUSE_METHODS, timeout_s, workers)
+    require_sensible(method, REUSE_METHODS, timeout_s)
     if not 0 <= share <= 1:
         raise InputError(f"share is {share}. Give a number from 0 to 1.")
     if not folders and (accepted or accept_all or share != 1):
@@ -70,16 +73,20 @@ def verify_model(
     if target := None if out is None else as_path(out):
         require_new(target)
     parent, earlier, text = _load(as_path(model), previous, properties)
-    options = Options(method, from_scratch, headroom, timeout_s, workers)
-    taken = enlarge(parent.bounds, parent.backbone_digest, folders, accepted, accept_all)
-    step = _history_step(folders, taken, share)
-    child = next_model(parent, part_of(parent.bounds, taken.bounds, share), text, **step)
-    found = verification.verify_model(child, earlier, options, progress)
-    # A model that never was proved loses nothing by a wider monitor, and its child is marked like it.
-    never_proved = folders and parent.proof and parent.proof.verdict != "proved"
-    if written := target if found.verdict == "proved" or never_proved else None:
-        save_model(found.model, written)
-    facts = found.as_json() | step | _diagnosis(parent, found, taken, options, share)
+    with Workers.given(workers, cluster, fresh=True) as pool:
+        options, reading = (
+            Options(method, from_scratch, headroom, timeout_s, pool),
+            LogReading(pool, progress),
+        )
+        taken = enlarge(parent.bounds, parent.backbone_digest, folders, accepted, accept_all, reading)
+        step = _history_step(folders, taken, share)
+        child = next_model(parent, part_of(parent.bounds, taken.bounds, share), text, **step)
+        found = verification.verify_model(child, earlier, options, progress)
+        # A model that never was proved loses nothing by a wider monitor, and its child is marked like it.
+        never_proved = folders and parent.proof and parent.proof.verdict != "proved"
+        if written := target if found.verdict == "proved" or never_proved else None:
+            save_model(found.model, written)
+        facts = found.as_json() | step | _diagnosis(parent, found, taken, options, share, progress)
     facts |= {
         "held_back": [asdict(incident) for incident in taken.held_back],
         "model": written and str(written),
@@ -116,7 +123,7 @@ def _history_step(logs: list[Path], taken: Enlargement, share: float) -> dict[st
 
 
 def _diagnosis(
-    model: Model, found: Verification, taken: Enlargement, options: Options, share: float
+    model: Model, found: Verification, taken: Enlargement, options: Options, share: float, report: Report
 ) -> dict[str, Any]:
     """If an enlargement is not proved: the frames that opened an unsafe corner, and how much is safe."""
     if not taken.widened_neurons or all(each.verdict == "proved" for each in found.properties):
@@ -128,5 +135,5 @@ def _diagnosis(
         for opening in openings(each.obligation.problem, each.settled.outcome, model.bounds.flatten, taken)
     ]
     hopeless = model.proof is not None and model.proof.verdict != "proved"
-    part = None if hopeless else provable_share(model, found.model, options)
+    part = None if hopeless else provable_share(model, found.model, options, report)
     return {"opened_by": opened, "provable_share": part and int(1000 * part * share) / 1000}

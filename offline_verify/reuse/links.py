@@ -17,6 +17,7 @@ from offline_verify.problem import Case, Problem, Region
 from offline_verify.settled import NotSettled
 from offline_verify.solver.ranges import interval_bounds, symbolic_bounds
 from offline_verify.solver.search import Effort, Result, Search
+from offline_verify.workers import Workers
 
 LINK_S = 2.0  # for the search of one link; a link is meant to be much easier than the whole
 PADS = (0.5, 0.25, 0.1, 0.03, 0.01, 1e-3, 1e-6)  # room left around each box, in its own widths
@@ -43,10 +44,10 @@ def prove_links(problem: Problem, links: Sequence[Link], effort: Effort) -> list
     ]
     results = [Search(part, part.regions[0], effort).begin() for part in parts]
     slow = [index for index, result in enumerate(results) if result is None]
-    seconds = [min(LINK_S, (effort.deadline - time.monotonic()) / max(len(slow), 1))] * len(slow)
-    run = effort.workers.executor.map if len(slow) > 1 and effort.workers.count > 1 else map
-    for index, result in zip(slow, run(_search, [parts[index] for index in slow], seconds), strict=True):
-        results[index] = result
+    seconds = min(LINK_S, (effort.deadline - time.monotonic()) / max(len(slow), 1))
+    workers = effort.workers if len(slow) > 1 else Workers(1)
+    for number, result in workers.as_finished(_search, [parts[index] for index in slow], seconds):
+        results[slow[number]] = result
     return [
         _placed(link, result, len(problem.network.layers))
         for link, result in zip(links, results, strict=True)

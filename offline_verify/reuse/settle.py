@@ -21,7 +21,7 @@ from offline_verify.reuse.merging import by_merged_network, merge_neurons
 from offline_verify.reuse.replay import replay
 from offline_verify.reuse.task import Task, summed_problem
 from offline_verify.settled import Attempt, NotSettled, Settled
-from offline_verify.solver.search import Effort
+from offline_verify.solver.search import TOO_LARGE, Effort
 from offline_verify.solver.solve import solve
 from offline_verify.solver.witness import confirm, confirm_anywhere
 
@@ -124,12 +124,16 @@ def _reuse(problem: Problem, earlier: Earlier, plan: Plan, effort: Effort, settl
 
 
 def _apply(method: str, tasks: list[Task], float32: bool) -> Outcome:
-    arguments = []
+    arguments, used = [], 0
     for task in tasks:
-        result = METHODS[method](task)
+        effort = dataclasses.replace(task.effort, proof_bytes=task.effort.proof_bytes - used)
+        result = METHODS[method](dataclasses.replace(task, effort=effort))
         if isinstance(result, Violated):
             return result
         arguments.append(result)
+        used += sum(claim.stored_bytes for claim in result.claims)
+        if used > task.effort.proof_bytes:
+            raise NotSettled(TOO_LARGE)
     return Proved(Certificate(tuple(arguments), float32), method)
 
 

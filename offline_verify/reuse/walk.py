@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
 import time
 from dataclasses import dataclass
 
@@ -46,21 +47,20 @@ def failing_leaves(
     level = _Level(*(getattr(roots, field.name) for field in dataclasses.fields(_Level)))
     cost_ns = len(stored.variable) * layout.pass_cost * (20 if tree.context.splits_inputs else 1)
     failed: list[Nodes] = []
-    if wanted is not None or workers.count == 1 or cost_ns < _WORTH_SHARING_NS:
-        return _walk(tree, stored, level, effort.deadline - time.monotonic(), wanted)
+    if wanted is not None or not workers.parallel or cost_ns < _WORTH_SHARING_NS:
+        return _walk(level, tree, stored, effort.deadline - time.monotonic(), wanted)
     # Go down until there are enough subtrees to deal out evenly.
-    pool, sizes = workers.executor, _subtree_sizes(stored)
+    sizes = _subtree_sizes(stored)
     while len(level.index) and sizes[level.index].max() > len(sizes) / (3 * workers.count):
         level = _step(tree, stored, level, failed)
-    order = np.argsort(-sizes[level.index])
-    hands: list[list[int]] = [[] for _ in range(workers.count)]
-    for row in order.tolist():
-        min(hands, key=lambda hand: int(sizes[level.index[hand]].sum())).append(row)
-    time_left_s = effort.deadline - time.monotonic()
-    tasks = [
-        pool.submit(_walk, tree, stored, level.take(np.array(hand)), time_left_s) for hand in hands if hand
-    ]
-    return failed + [nodes for task in tasks for nodes in task.result()]
+    hands: list[tuple[int, list[int]]] = [(0, []) for _ in range(workers.count)]
+    for row in np.argsort(-sizes[level.index]).tolist():
+        load, rows = hands[0]
+        rows.append(row)
+        heapq.heapreplace(hands, (load + int(sizes[level.index[row]]), rows))
+    starts = (level.take(np.array(rows)) for _, rows in hands if rows)
+    common = workers.share(tree), workers.share(stored), effort.deadline - time.monotonic()
+    return failed + [nodes for part in workers.map(_walk, starts, *common) for nodes in part]
 
 
 def _subtree_sizes(tree: Tree) -> Indices:
@@ -75,7 +75,7 @@ def _subtree_sizes(tree: Tree) -> Indices:
 
 
 def _walk(
-    tree: GrowingTree, stored: Tree, start: _Level, time_left_s: float, wanted: Mask | None = None
+    start: _Level, tree: GrowingTree, stored: Tree, time_left_s: float, wanted: Mask | None = None
 ) -> list[Nodes]:
     deadline = time.monotonic() + time_left_s
     batch = 256 if tree.context.splits_inputs else max(64, 40_000 // max(tree.context.layout.hidden, 1))

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from offline_verify.certificate import Certificate
 from offline_verify.outcome import Proved, Violated
-from offline_verify.robustness.proving import reach_confidence, settle_question
+from offline_verify.robustness.proving import Answer, reach_confidence, settle_question
 from offline_verify.robustness.question import Question, SmallChange
 from offline_verify.settled import Attempt, Settled
 from offline_verify.solver.search import Effort
+from vehicle.progress import Report, silent
 
 _VACUITY_SHARE = 0.25  # of the time
 _STEPS = 12  # halvings, at most
@@ -21,24 +22,24 @@ _STEPS = 12  # halvings, at most
 @dataclass(frozen=True, eq=False)
 class Decision:
     settled: Settled
-    vacuous: (
-        bool | None
-    )  # false given an input that reaches the confidence, true given a proof that none does
+    vacuous: bool | None  # false given an input that reaches the confidence, true given a proof of none
+    answer: Answer | None = None  # what the evidence is about; None if true by construction
 
 
 def decide(question: Question, effort: Effort) -> Decision:
     if isinstance(question.wanted, SmallChange):
         if question.wanted.by_construction:
             return Decision(Settled(Proved(Certificate((), question.float32), "construction")), False)
-        return Decision(settle_question(question, effort).settled, False)
+        answer = settle_question(question, effort)
+        return Decision(answer.settled, False, answer)
     left_s = effort.deadline - time.monotonic()
     reach = reach_confidence(question, question.wanted, effort.within(_VACUITY_SHARE * left_s))
-    if isinstance(reach.outcome, Proved):
-        return Decision(reach, True)
-    settled = settle_question(question, effort).settled
-    settled.attempts.insert(0, Attempt("vacuity", True, reach.solve_s))
-    reached = isinstance(reach.outcome, Violated) or isinstance(settled.outcome, Violated)
-    return Decision(settled, False if reached else None)
+    if isinstance(reach.settled.outcome, Proved):
+        return Decision(reach.settled, True, reach)
+    answer = settle_question(question, effort)
+    answer.settled.attempts.insert(0, Attempt("vacuity", True, reach.settled.solve_s))
+    reached = any(isinstance(each.settled.outcome, Violated) for each in (reach, answer))
+    return Decision(answer.settled, False if reached else None, answer)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ class Strongest:
     violated_at: float | None  # the easiest with a witness: the truth lies between the two
 
 
-def strongest(ask: Callable[[float], Question], scale: Scale, effort: Effort) -> Strongest:
+def strongest(
+    ask: Callable[[float], Question], scale: Scale, effort: Effort, report: Report = silent
+) -> Strongest:
     """Bisect. A value that is not settled in its share of the time counts as one that cannot be proved."""
     value, violated_at = scale.at(0), None
     best = decide(ask(value), effort.within((effort.deadline - time.monotonic()) / 2))
@@ -81,6 +84,7 @@ def strongest(ask: Callable[[float], Question], scale: Scale, effort: Effort) ->
         if candidate in tried or left_s <= 0:
             break
         tried.add(candidate)
+        report("Values tried", step, _STEPS + 1)
         decision = decide(ask(candidate), effort.within(left_s / (_STEPS + 1 - step)))
         if isinstance(decision.settled.outcome, Proved):
             easy, value, best = place, candidate, decision

@@ -138,12 +138,13 @@ def audit_answer(question: Question, record: Record | None) -> Outcome:
     return audit_record(pair_problem(question, relaxation), record)
 
 
-def reach_confidence(question: Question, wanted: SameClass, effort: Effort) -> Settled:
+def reach_confidence(question: Question, wanted: SameClass, effort: Effort) -> Answer:
     """Violated with an input that reaches the confidence, or proved and audited if there is none."""
     total = Settled()
-    cuts: tuple[Cut, ...] | None = ()
-    while cuts is not None:
-        step = settle(confidence_problem(question, wanted, cuts), None, Plan(audit=True), effort)
+    cuts: tuple[Cut, ...] = ()
+    while True:
+        problem = confidence_problem(question, wanted, cuts)
+        step = settle(problem, None, Plan(audit=True), effort)
         outcome, tighter = step.outcome, None
         if isinstance(outcome, Violated) and not all(
             wanted.is_confident(run(outcome.inputs)) for run in question.runs
@@ -151,5 +152,6 @@ def reach_confidence(question: Question, wanted: SameClass, effort: Effort) -> S
             tighter = _with_cut(cuts, wanted, outcome.outputs)
             outcome = Unknown("the bound on softmax was too loose", outcome.method)
         _add(total, step, outcome, tighter is not None)
+        if tighter is None:
+            return Answer(total, Relaxation(cuts=cuts), problem)
         cuts = tighter
-    return total

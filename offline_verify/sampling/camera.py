@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from monitor.errors import InputError
 from offline_verify.network import Array
+from offline_verify.workers import Shared, Workers
 from vehicle.model import WAYPOINT_WIDTH_PX
 from vehicle.pilot import Pilot
 from vehicle.preprocessing import Image
 from vehicle.progress import Report, silent
+from vehicle.providers import InferenceSettings
 from vehicle.recordings import Recording
 from vehicle.simulator.conditions import Conditions, through_lens
+
+ONE_CORE = InferenceSettings(threads=1)
+_BATCH = 32  # samples in a task
+_Batch = tuple[tuple[int, int], list[tuple[Image, int]]]  # a seed, and frames with how often each was drawn
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ def sample_frames(
     count: int,
     random: np.random.Generator,
     report: Report = silent,
+    workers: Workers | None = None,
 ) -> Shifts:
     """Each sample is a frame drawn at random, with replacement, under a disturbance of its own.
 
@@ -70,20 +78,50 @@ def sample_frames(
     for frames, _ in enumerate(recording, 1):
         report("Reading", frames + recording.damaged, len(recording) or None)
     draws = np.bincount(random.integers(frames, size=count), minlength=frames)
-    pixels, flagged = [], 0
-    for frame, times in zip(recording, draws, strict=False):
-        if not times:
-            continue
-        image = pilot.model.preprocessing.resize(frame.image)
-        clean = pilot.step(image, frame.time_s)
+    workers, seed = workers or Workers(1), int(random.integers(2**63))
+    pixels, flagged = list[float](), 0
+    batches = _batches(pilot, recording, draws.tolist(), seed)
+    for moved, alarms in workers.map(_disturb, batches, pilot_for(workers, pilot), disturbance):
+        pixels += moved
+        flagged += alarms
+        report("Sampling", len(pixels), count)
+    if len(pixels) != count:
+        raise InputError(f"{recording.path}: it changed while it was read. Run this again.")
+    return Shifts(np.array(pixels), flagged / count)
+
+
+def pilot_for(workers: Workers, pilot: Pilot) -> Shared[Pilot]:
+    """The pilot itself or, in each worker, a copy that keeps to one core."""
+    if not workers.parallel:
+        return workers.share(pilot)
+    return workers.prepare(Pilot, pilot.model, pilot.steering_settings, ONE_CORE)
+
+
+def _batches(pilot: Pilot, recording: Recording, draws: list[int], seed: int) -> Iterator[_Batch]:
+    """Cut the same way for any number of workers, and each with a seed of its own."""
+    images, room, number = [], _BATCH, 0
+    for frame, left in zip(recording, draws, strict=False):
+        while left:
+            times = min(left, room)
+            images.append((np.array(pilot.model.preprocessing.resize(frame.image)), times))
+            left, room = left - times, room - times
+            if not room:
+                yield (seed, number), images
+                images, room, number = [], _BATCH, number + 1
+    if images:
+        yield (seed, number), images
+
+
+def _disturb(batch: _Batch, pilot: Pilot, disturbance: Disturbance) -> tuple[list[float], int]:
+    """The shifts, and how many were flagged. No time passes, so a frame drawn twice is no frozen camera."""
+    random, pixels, flagged = np.random.default_rng(batch[0]), [], 0
+    for image, times in batch[1]:
+        clean = pilot.step(image, 0.0)
         for _ in range(times):
             lit = through_lens(image.copy(), disturbance.light(random))
-            step = pilot.step(disturbance.with_noise(lit, random), frame.time_s)
+            step = pilot.step(disturbance.with_noise(lit, random), 0.0)
             pixels.append(
                 WAYPOINT_WIDTH_PX * (step.v - clean.v) if step.finite and clean.finite else math.nan
             )
             flagged += step.flagged
-            report("Sampling", len(pixels), count)
-    if len(pixels) != count:
-        raise InputError(f"{recording.path}: it changed while it was read. Run this again.")
-    return Shifts(np.array(pixels), flagged / count)
+    return pixels, flagged

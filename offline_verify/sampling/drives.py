@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from monitor.box import Box
+from monitor.enlargement import EachLog, one_by_one
 from monitor.errors import InputError
 from monitor.log.reader import Log, Loss
 from monitor.log.records import FrameRecord
@@ -26,30 +28,34 @@ class Drive:
     complete: bool
 
 
-def read_drives(folders: Sequence[Path], model: Model | None = None) -> list[Drive]:
+def read_drives(
+    folders: Sequence[Path], model: Model | None = None, each_log: EachLog = one_by_one
+) -> list[Drive]:
     """Against the domain of `model` or, with none, that of the model which drove."""
-    drives = []
     seen: dict[str, Path] = {}
     for folder in folders:
-        log, frames, inside, complete = Log(folder), 0, 0, True
+        log = Log(folder)
         if model:
             log.require_backbone(model.backbone_digest, "Replay the drive with this model.")
-        for item in log.read():
-            if isinstance(item, FrameRecord) and len(item.features):
-                frames += 1
-                inside += (
-                    any(box.contains(item.features) for box in model.bounds.domain)
-                    if model
-                    else not item.outside_domain
-                )
-            complete &= not isinstance(item, Loss)
-        if not frames:
-            raise InputError(f"{folder}: it holds no frame that a model has seen. Replay it with one.")
-        if log.id in seen:
+        if log.id and log.id in seen:
             raise InputError(f"{folder}: the same drive as {seen[log.id]}, which counts once. Leave it out.")
         seen[log.id] = folder
-        drives.append(Drive(str(folder), frames, inside / frames, complete))
-    return drives
+    found = dict(each_log(_count, folders, model.bounds.domain if model else None))
+    return [Drive(str(folder), *found[number]) for number, folder in enumerate(folders)]
+
+
+def _count(log: Log, domain: Sequence[Box] | None) -> tuple[int, float, bool]:
+    frames, inside, complete = 0, 0, True
+    for item in log.read():
+        if isinstance(item, FrameRecord) and len(item.features):
+            frames += 1
+            inside += (
+                any(box.contains(item.features) for box in domain) if domain else not item.outside_domain
+            )
+        complete &= not isinstance(item, Loss)
+    if not frames:
+        raise InputError(f"{log.folder}: it holds no frame that a model has seen. Replay it with one.")
+    return frames, inside / frames, complete
 
 
 def assess_drives(shares: Sequence[float], target: Target) -> Assessment:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from offline_verify.sampling.camera import Disturbance
+from offline_verify.sampling.camera import Disturbance, pilot_for
+from offline_verify.workers import Workers
 from vehicle.pilot import Pilot
 from vehicle.replay import SIMULATOR_THROTTLE
 from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
@@ -35,6 +37,17 @@ class Run:
     worst_m: float  # the furthest from the centre line; infinite if the car left its lane or got nowhere
     stopped: bool  # by the supervisor, short of the end
     flagged: bool
+
+
+def drive_many(
+    pilot: Pilot, course: Course, disturbance: Disturbance, seeds: Iterable[int], workers: Workers
+) -> Iterator[Run]:
+    """A run for each seed, in their order."""
+    return workers.map(_drive_seeded, seeds, pilot_for(workers, pilot), course, disturbance)
+
+
+def _drive_seeded(seed: int, pilot: Pilot, course: Course, disturbance: Disturbance) -> Run:
+    return drive_once(pilot, course, disturbance, np.random.default_rng(seed))
 
 
 def drive_once(pilot: Pilot, course: Course, disturbance: Disturbance, random: np.random.Generator) -> Run:

@@ -16,6 +16,7 @@ from offline_verify.formats.load import load_network
 from offline_verify.formats.reading import is_packed, read_bytes
 from offline_verify.formats.rerun import compare_with_original
 from offline_verify.network import Array
+from vehicle.sessions import cause_of, open_session
 
 _BATCH_NUMBERS = 1 << 15  # of inputs: a batch of a small network then stays in the cache
 _FOLDED_WEIGHTS = 200_000  # up to here a dense product beats a call of onnxruntime for each sample
@@ -77,15 +78,9 @@ def open_network(path: Path, normalise: bool = True) -> BatchedNetwork:
 
 class _Session:
     def __init__(self, path: Path) -> None:
-        import onnxruntime
-
         self._path, content = path, read_bytes(path)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
         with self._explained():
-            self._session = onnxruntime.InferenceSession(
-                content if is_packed(path) else str(path), options, providers=["CPUExecutionProvider"]
-            )
+            self._session = open_session(content if is_packed(path) else str(path))
         entry, *others = self._session.get_inputs() or [None]
         kinds = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16}
         if others or not entry or entry.type not in kinds or not all(map(_is_size, entry.shape[1:])):
@@ -117,7 +112,7 @@ class _Session:
         try:
             yield
         except Exception as error:  # onnxruntime's errors have no other common base
-            cause = " ".join(str(error).split())[-200:]
+            cause = cause_of(error)
             raise InputError(f"{self._path}: onnxruntime refuses it ({cause}). Export it again.") from None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,10 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from monitor.errors import InputError
+from monitor.files import require_file
 from offline_verify.network import Array
 
 MAX_BYTES = 1 << 30
 _DELIMITERS = "\t;,"
+_NO_LOGIT = re.compile(  # a header's name for a row's number or its answer
+    r"#|(run|row|sample|trial|episode|frame|image|step|test|case)"
+    r"[ _.-]?(#|n|no|nr|num|number|id|idx|index)?\.?"
+    r"|id|idx|index|no\.?|nr\.?|number|seed|time|timestamp|label|target|class|unnamed: \d+",
+    re.IGNORECASE,
+)
+_COUNTING_ROWS = 3  # in fewer, a column may count by chance
 
 _Row = tuple[int, list[str]]  # a line number and its cells
 
@@ -24,8 +33,7 @@ def read_table(path: Path, columns: Sequence[str] = (), width: int | None = None
 
     No row with content is ever skipped, since leaving out failed runs would bias the result.
     """
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 30} GB. Give fewer rows or columns.")
+    require_file(path, MAX_BYTES, "Give fewer rows or columns.")
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return _numbers(_rows(file), columns, width)
@@ -96,7 +104,29 @@ def _numbers(rows: Iterator[_Row], columns: Sequence[str], width: int | None) ->
             ) from None
     if not values:
         raise InputError("has a header and no samples. Give one sample to a row")
-    return np.frombuffer(values, np.float64).reshape(-1, len(chosen))
+    table = np.frombuffer(values, np.float64).reshape(-1, len(chosen))
+    if not columns and width is None:
+        _require_only_outputs(table, names)
+    return table
+
+
+def _require_only_outputs(table: Array, names: list[str]) -> None:
+    """Where the set has no size of its own to compare with, a run's number would pass for an output."""
+    for index, (name, column) in enumerate(zip(names, table.T, strict=True)):
+        counts = len(column) >= _COUNTING_ROWS and _is_numbering(column)
+        if len(names) > 1 and (counts or _NO_LOGIT.fullmatch(name)):
+            which = f"{index + 1}" if _is_number(name) else repr(name[:40])
+            raise InputError(
+                f"column {which} looks like a run's number or label, and not a logit. "
+                "Name each logit with --column NAME, or remove that column"
+            )
+
+
+def _is_numbering(column: Array) -> bool:
+    """Whole numbers that only rise, or a shuffled run of them."""
+    if not (np.isfinite(column).all() and np.all(column == np.rint(column))):
+        return False
+    return bool(np.all(np.diff(column) > 0) or np.all(np.diff(np.sort(column)) == 1))
 
 
 def _find(column: str, names: list[str]) -> int:

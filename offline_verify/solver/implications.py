@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from offline_verify.certificate import LEAF, Lemmas, Table, Tree
-from offline_verify.network import Array, Indices
+from offline_verify.network import Array, Indices, Mask
 from offline_verify.solver.layout import Layout
 from offline_verify.solver.relaxation import Ranges, least, relax
 
@@ -31,6 +31,21 @@ class Implications:
         self._complete(sides)
         np.maximum(lower, self._lower[self._row[sides]], out=lower)
         np.minimum(upper, self._upper[self._row[sides]], out=upper)
+
+    @property
+    def count(self) -> int:
+        return len(self._lower) - 1
+
+    def knows(self, neurons: Indices, points: Array) -> Mask:
+        """For which splits `apply` has nothing to learn."""
+        sides = np.minimum(2 * neurons[:, None] + [0, 1], len(self._row) - 1)
+        return np.asarray((points != 0) | (self._row[sides] > 0).all(axis=1))
+
+    def snapshot(self) -> Implications:
+        """The bounds learnt so far, without the multipliers and what is cached for learning more."""
+        copy = Implications(self.layout, self.root)
+        copy._row, copy._lower, copy._upper = self._row.copy(), self._lower, self._upper
+        return copy
 
     def adopt(self, stored: Lemmas) -> None:
         """Take the multipliers of an earlier proof. The bounds are worked out for this network and box."""

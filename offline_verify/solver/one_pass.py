@@ -19,13 +19,17 @@ _ROWS = 500  # at a time, since memory grows with the square of their number
 def by_bounds(problem: Problem, kind: str, effort: Effort) -> Outcome:
     """Proved if the bounds rule out one row of every case. The usual search then writes the certificate."""
     method = f"{kind} bounds"
-    margin = min((_margin(problem, region, kind) for region in problem.regions), default=np.inf)
+    margin = least_margin(problem, kind)
     if not margin > 0:
         return Unknown(
             "these bounds alone do not settle it", method, False, margin if np.isfinite(margin) else None
         )
     outcome = solve(problem, effort)
     return dataclasses.replace(outcome, method=method) if isinstance(outcome, Proved) else outcome
+
+
+def least_margin(problem: Problem, kind: str) -> float:
+    return min((_margin(problem, region, kind) for region in problem.regions), default=np.inf)
 
 
 def _margin(problem: Problem, region: Region, kind: str) -> float:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
 import math
 import time
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
@@ -19,13 +18,12 @@ from offline_verify.problem import Problem, Region
 from offline_verify.solver.attack import opening_attack
 from offline_verify.solver.layout import Goal, Layout
 from offline_verify.solver.root import no_lemmas, optimised_root, plain_root
-from offline_verify.solver.step import Context, Examined, Nodes, examine
+from offline_verify.solver.sharing import Sharing
+from offline_verify.solver.step import Context, Examined, examine
+from offline_verify.solver.subtree import ATTACK_EVERY, Terms, keep_freed_memory
 from offline_verify.solver.tree import GrowingTree
 from offline_verify.solver.witness import confirm
-from offline_verify.solver.workers import Workers
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
+from offline_verify.workers import Workers
 
 FEW_INPUTS = 16  # up to here, splitting inputs is tried first
 MANY_INPUTS = 64  # beyond this it is not tried at all
@@ -33,7 +31,8 @@ MOST_PROOF_BYTES = 600 << 20
 _ALONE_S = 0.08  # a search that ends sooner is not worth starting workers for
 _HEAD_START_S = 1.5  # before the second kind of splitting gets any time
 _FOLLOWER_SHARE = 0.15
-_ATTACK_EVERY = 6  # batches
+_TELL_EVERY_S = 0.25
+TOO_LARGE = f"the proof grew past {MOST_PROOF_BYTES >> 20} MB"
 
 Splits = Literal["auto", "inputs", "neurons", "none"]
 Result = Claim | Violated | Unknown
@@ -45,9 +44,11 @@ class Effort:
     workers: Workers = field(default_factory=lambda: Workers(1))
     splits: Splits = "auto"
     seed: int = 0
+    proof_bytes: int = MOST_PROOF_BYTES  # what is left of the whole file's room
+    watch: Callable[[Search], None] = lambda search: None  # called now and then, when its bounds hold
 
     def within(self, seconds: float) -> Effort:
-        return Effort(min(self.deadline, time.monotonic() + seconds), self.workers, self.splits, self.seed)
+        return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
 
 class Search:
@@ -55,7 +56,7 @@ class Search:
 
     def __init__(self, problem: Problem, region: Region, effort: Effort) -> None:
         self.problem, self.region, self.effort = problem, region, effort
-        _keep_freed_memory()
+        keep_freed_memory()
         goal = Goal.of(region.cases, problem.network.layers)
         self.layout = Layout.of(problem.network.layers, problem.float32, goal.rows)
         with np.errstate(all="ignore"):
@@ -64,9 +65,9 @@ class Search:
         self.method = "linear bounds"
         self._free_inputs = int(np.count_nonzero(region.lower < region.upper))
         self.closest = math.inf  # the least excess of any point tried
-        self._floor = -math.inf  # the margin that a discarded tree had proved
-        self._batches = itertools.count(_ATTACK_EVERY - 3)
-        self._running: dict[Future[Examined], tuple[GrowingTree, Nodes]] = {}
+        self.floor = -math.inf  # a margin that has been proved
+        self._batches = ATTACK_EVERY - 3
+        self._sharing = Sharing(effort.workers)
 
     def run(self) -> Result:
         return self.begin() or self.finish()
@@ -82,9 +83,11 @@ class Search:
             roots = tree.close_plain_roots()
             if not len(roots):
                 return self._claim(tree)
+            tree.push(roots)
+            self._tell()
             if found := self.attack():
                 return found
-            tree.push(roots)
+            self._tell()
             return None
 
     def attack(self) -> Violated | None:
@@ -101,11 +104,10 @@ class Search:
         try:
             with np.errstate(all="ignore"):
                 if fresh and not self.trees[0].context.splits_inputs and len(self.layout.spans) > 1:
-                    self._floor, self.trees = self.trees[0].worst_bound(), [self._with_roots(False)]
+                    self.trees = [self._with_roots(False)]
                 return self._branch()
         finally:
-            for future in self._running:
-                future.cancel()
+            self._sharing.cancel()
 
     def new_tree(self, inputs: bool) -> GrowingTree:
         box = self.region.lower, self.region.upper
@@ -121,19 +123,21 @@ class Search:
         return tree
 
     def _branch(self) -> Result:
-        started, workers = time.monotonic(), self.effort.workers
+        started, told_s, workers = time.monotonic(), 0.0, self.effort.workers
+        at_hand = workers.started and not workers.remote
         while True:
-            busy = [tree for tree, _ in self._running.values()]
             for tree in self.trees:
-                if not tree.open_count and tree not in busy:
+                if not tree.open_count and not self._sharing.bounds(tree):
                     return self._claim(tree)
             if stop := self._reason_to_stop():
                 return stop
-            lasted_s = time.monotonic() - started
+            if (lasted_s := time.monotonic() - started) > told_s + _TELL_EVERY_S:
+                told_s = lasted_s
+                self._tell()
             if len(self.trees) == 1 and lasted_s > _HEAD_START_S and self._both_kinds_may_work():
                 self.trees.append(self._with_roots(not self.trees[0].context.splits_inputs))
-            shared = workers.count > 1 and (workers.started or lasted_s > _ALONE_S)
-            for tree, examined in self._share_out() if shared else self._work_alone():
+            shared = workers.parallel and (at_hand or lasted_s > _ALONE_S)
+            for tree, examined in self._share_out(lasted_s) if shared else self._work_alone():
                 tree.record(examined)
                 self.method = _method(tree)
                 self.closest = min(self.closest, examined.closest)
@@ -152,30 +156,19 @@ class Search:
     def _work_alone(self) -> list[tuple[GrowingTree, Examined]]:
         tree = self._next_tree()
         assert tree is not None
-        return [(tree, examine(tree.context, tree.pop(tree.batch_size()), *self._terms()))]
+        terms, nodes = self._terms(tree), tree.pop(tree.batch_size())
+        self._batches += 1
+        return [(tree, examine(tree.context, nodes, terms.time_left_s, terms.attack_seed()))]
 
-    def _terms(self) -> tuple[float, int | None]:
-        """The next batch's time limit, and a seed if it is to attack too."""
-        number = next(self._batches)
-        return (
-            self.effort.deadline - time.monotonic(),
-            None if number % _ATTACK_EVERY else self.effort.seed + number,
-        )
+    def _terms(self, tree: GrowingTree) -> Terms:
+        return Terms(self.effort.deadline - time.monotonic(), 0, tree.node_s, self.effort.seed, self._batches)
 
-    def _share_out(self) -> list[tuple[GrowingTree, Examined]]:
-        from concurrent.futures import FIRST_COMPLETED, wait
-
-        workers, time_left_s = self.effort.workers, self.effort.deadline - time.monotonic()
-        while len(self._running) <= workers.count and (tree := self._next_tree()):
-            idle = workers.count - len(self._running)
-            if not idle and tree.open_count < tree.batch_size():
-                break  # only a full batch is worth queueing
-            if not self._running and tree.open_count < min(16, tree.batch_size()):
-                return self._work_alone()
-            nodes = tree.pop(min(tree.batch_size(), math.ceil(tree.open_count / max(idle, 1))))
-            self._running[workers.executor.submit(examine, tree.context, nodes, *self._terms())] = tree, nodes
-        done, _ = wait(self._running, timeout=min(max(time_left_s, 0), 1), return_when=FIRST_COMPLETED)
-        return [(self._running.pop(future)[0], future.result()) for future in done]
+    def _share_out(self, lasted_s: float) -> list[tuple[GrowingTree, Examined]]:
+        while (tree := self._next_tree()) and self._sharing.hand_out(tree, self._terms(tree), lasted_s):
+            self._batches += 1
+        if not self._sharing.busy:
+            return self._work_alone()
+        return self._sharing.take_back(min(self.effort.deadline - time.monotonic(), _TELL_EVERY_S))
 
     def confirm(self, suspects: Array, method: str) -> Violated | None:
         for x in suspects[:12]:
@@ -187,21 +180,28 @@ class Search:
     def _reason_to_stop(self) -> Unknown | None:
         if time.monotonic() > self.effort.deadline:
             return self._unknown("the time limit was reached", timed_out=True)
-        if sum(tree.proof_bytes for tree in self.trees) > MOST_PROOF_BYTES:
-            return self._unknown(f"the proof grew past {MOST_PROOF_BYTES >> 20} MB")
+        if sum(tree.proof_bytes for tree in self.trees) > self.effort.proof_bytes:
+            return self._unknown(TOO_LARGE)
         if self.effort.splits == "none" and self.trees[0].size > len(self.region.cases):
             return self._unknown("bounds alone do not settle it")
         return None
 
-    def _unknown(self, reason: str, timed_out: bool = False) -> Unknown:
-        def worst(tree: GrowingTree) -> float:
-            running = [float(nodes.bound.min()) for owner, nodes in self._running.values() if owner is tree]
-            return -math.inf if tree.thin else min([tree.worst_bound(), *running])  # thin leaves are unproved
+    def _tell(self) -> None:
+        def worst(tree: GrowingTree) -> float:  # thin leaves are unproved
+            return -math.inf if tree.thin else min([tree.worst_bound(), *self._sharing.bounds(tree)])
 
-        margins = (max(self._floor, *map(worst, self.trees)), self.closest)
+        self.floor = max(self.floor, *map(worst, self.trees))
+        self.effort.watch(self)
+
+    def _unknown(self, reason: str, timed_out: bool = False) -> Unknown:
+        self._tell()
+        margins = (self.floor, self.closest)
         return Unknown(reason, self.method, timed_out, *(m if math.isfinite(m) else None for m in margins))
 
     def _claim(self, tree: GrowingTree) -> Result:
+        if not tree.is_whole():
+            return Unknown("the result of a subtree was lost or counted twice", self.method)
+        self._tell()
         claim = tree.claim(self.region)
         if not tree.thin:
             return claim
@@ -216,15 +216,6 @@ class Search:
 
 
 _TOO_CLOSE = "the margin is smaller than rounding error, and no point near it is unsafe when run again"
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Otherwise a third of the time goes on page faults, as temporary arrays go back to the system.
-
-    Once glibc has seen a block of this size freed, it keeps smaller ones for reuse.
-    """
-    np.empty(30 << 20, np.uint8)
 
 
 def _method(tree: GrowingTree) -> str:

@@ -1,7 +1,4 @@
-"""One batch of branch and bound: close what can be closed, and say where to split the rest.
-
-`examine` is a pure function of picklable values, so any executor can run it.
-"""
+"""One batch of branch and bound: close what can be closed, and say where to split the rest."""
 
 from __future__ import annotations
 
@@ -59,6 +56,9 @@ class Nodes:
         )
 
 
+Opened = tuple[Nodes, Indices, Array]  # with the variable and the point at which each is to be split
+
+
 @dataclass(frozen=True, eq=False)
 class Context:
     layout: Layout
@@ -85,6 +85,20 @@ class Examined:
     closest: float  # the least excess of any point that was tried
     used_lp: bool
     seconds: float
+    node_s: float
+
+    def opened(self, rows: Indices | slice) -> Opened:
+        return self.open.take(rows), self.variable[rows], self.point[rows]
+
+    def with_open(self, parts: Sequence[Opened]) -> Examined:
+        nodes, variable, point = zip(*parts, strict=True)
+        return dataclasses.replace(
+            self, open=Nodes.join(nodes), variable=np.concatenate(variable), point=np.concatenate(point)
+        )
+
+    def renumbered(self, index: Indices) -> Examined:
+        nodes = dataclasses.replace(self.open, index=index[self.open.index])
+        return dataclasses.replace(self, leaves=index[self.leaves], open=nodes)
 
 
 def examine(context: Context, nodes: Nodes, time_left_s: float, attack_seed: int | None = None) -> Examined:
@@ -188,6 +202,7 @@ class _Batch:
             self.closest,
             self.used_lp,
             seconds,
+            seconds / len(nodes),
         )
 
     def _try(self, rows: Indices, duals: Duals) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +18,22 @@ from offline_verify.solver.step import Context, Examined, Nodes, closes
 
 _WORST_FIRST_BYTES = 200 << 20  # beyond this the open nodes are taken deepest first, which keeps them few
 _CHUNK = 64
-_BATCH_S = 0.06
+BATCH_S = 0.06
+
+
+@dataclass(frozen=True, eq=False)
+class Growth:
+    """What has grown under some nodes of a tree. Here those are numbered from 0, and the new ones follow."""
+
+    size: int
+    splits: list[tuple[Indices, Indices, Array, Indices]]
+    leaves: list[tuple[Indices, Table]]
+    open: list[Nodes]
+    closed_share: float
+    proof_bytes: int
+    thin: int
+    used_lp: bool
+    seconds: float
 
 
 class GrowingTree:
@@ -29,7 +45,7 @@ class GrowingTree:
         self.thin = self.open_count = self.proof_bytes = 0
         self.used_lp = False
         self.seconds = 0.0
-        self._node_s = (
+        self.node_s = (
             2e-9 * context.layout.pass_cost * (context.layout.hidden if context.splits_inputs else 20)
         )
         self._splits: list[tuple[Indices, Indices, Array, Indices]] = []
@@ -69,7 +85,7 @@ class GrowingTree:
         self.thin += examined.thin
         self.used_lp |= examined.used_lp
         self.seconds += examined.seconds
-        self._node_s = examined.seconds / (len(examined.leaves) + len(examined.open))
+        self.node_s = examined.node_s
         if not (self.context.splits_inputs or self.context.layout.hidden):
             self.push(examined.open)  # time ran out before their LPs, and there is no neuron to split
         elif len(examined.open):
@@ -112,6 +128,37 @@ class GrowingTree:
         self._splits.append((splits, stored.variable[splits], stored.point[splits], stored.link[splits]))
         self._leaves.append((np.flatnonzero(held), stored.duals.take(stored.link[held])))
 
+    def begin_under(self, nodes: int, implications: Implications, node_s: float) -> None:
+        """Become the part of another tree under that many of its nodes. Deepest first, few stay open."""
+        self.size, self.implications, self.node_s, self._deepest_first = nodes, implications, node_s, True
+
+    def growth(self) -> Growth:
+        left = [Nodes.join([chunk for _, _, chunk in self._open])] if self._open else []
+        totals = self.closed_share, self.proof_bytes, self.thin, self.used_lp, self.seconds
+        return Growth(self.size, self._splits, self._leaves, left, *totals)
+
+    def join(self, under: Indices, growth: Growth) -> Indices:
+        """Add what has grown under these nodes. Returns the number here of each of its nodes."""
+        index: Indices = np.r_[under, self.size + np.arange(growth.size - len(under))]
+        self.size += growth.size - len(under)
+        self._splits += [(index[at], by, point, index[child]) for at, by, point, child in growth.splits]
+        self._leaves += [(index[at], duals) for at, duals in growth.leaves]
+        for nodes in growth.open:
+            self.push(dataclasses.replace(nodes, index=index[nodes.index]))
+        self.closed_share += growth.closed_share
+        self.proof_bytes += growth.proof_bytes
+        self.thin += growth.thin
+        self.used_lp |= growth.used_lp
+        self.seconds += growth.seconds
+        return index
+
+    def is_whole(self) -> bool:
+        """Whether every node was split or closed, and only once. No running count is trusted."""
+        settled = np.concatenate(
+            [np.empty(0, np.intp), *(part[0] for part in (*self._splits, *self._leaves))]
+        )
+        return np.array_equal(np.sort(settled), np.arange(self.size))
+
     def push(self, nodes: Nodes) -> None:
         self.open_count += len(nodes)
         node_bytes = sum(array[:1].nbytes for array in vars(nodes).values())
@@ -127,7 +174,7 @@ class GrowingTree:
 
     def batch_size(self) -> int:
         """Enough nodes to hide the cost of a call, and few enough to stay near the processor's cache."""
-        return int(np.clip(_BATCH_S / max(self._node_s, 1e-9), 2, 512))
+        return int(np.clip(BATCH_S / max(self.node_s, 1e-9), 2, 512))
 
     def pop(self, most: int) -> Nodes:
         parts, count = [], 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -10,6 +11,8 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
+from monitor.errors import InputError
+from offline_verify.methods import MOST_WORKERS
 from offline_verify.workers.tasks import Shared, Task
 
 T = TypeVar("T")
@@ -41,6 +44,8 @@ class Workers:
     """
 
     def __init__(self, count: int | None = None, cluster: str | None = None, fresh: bool = False) -> None:
+        if count is not None and count not in range(1, MOST_WORKERS + 1):
+            raise InputError(f"workers is {count}. Give a whole number from 1 to {MOST_WORKERS}.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._count, self._fresh = count or min(cores, MOST_BY_DEFAULT), fresh
         self.remote = cluster is not None
@@ -49,6 +54,15 @@ class Workers:
             from offline_verify.workers.cluster import Cluster
 
             self._pool = Cluster(cluster)
+
+    @staticmethod
+    def given(
+        workers: int | Workers | None, cluster: str | None = None, fresh: bool = False
+    ) -> contextlib.AbstractContextManager[Workers]:
+        """For a function whose caller may bring workers, which then stay open, or say how many to start."""
+        if isinstance(workers, Workers):
+            return contextlib.nullcontext(workers)
+        return Workers(workers, cluster, fresh)
 
     @property
     def count(self) -> int:
@@ -100,15 +114,24 @@ class Workers:
                 self._pool.cancel(task)
 
     def as_finished(
-        self, function: Callable[..., T], items: Iterable[Any], *common: Any
+        self,
+        function: Callable[..., T],
+        items: Iterable[Any],
+        *common: Any,
+        spread: bool = False,
+        most: int | None = None,
     ) -> Iterator[tuple[int, T]]:
-        """Each item's number and `function(item, *common)`. Items are drawn only as workers need them."""
+        """Each item's number and `function(item, *common)`, or with `spread`, `function(*item, *common)`.
+
+        Items are drawn only as workers need them, and no more than `most` are under way.
+        """
         waiting, running = enumerate(items), dict[Task[T], int]()
         try:
             while True:
-                room = self.count + self.parallel * math.ceil(self.count / 2) - len(running)
+                wanted = self.count + self.parallel * math.ceil(self.count / 2)
+                room = min(wanted, most or wanted) - len(running)
                 for number, item in itertools.islice(waiting, max(room, 0)):
-                    running[self.submit(function, item, *common)] = number
+                    running[self.submit(function, *(item if spread else (item,)), *common)] = number
                 if not running:
                     return
                 for task in self.wait(running):

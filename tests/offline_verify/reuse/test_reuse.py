@@ -31,7 +31,7 @@ from offline_verify.reuse.settle import METHODS, Earlier, Plan, settle
 from offline_verify.solver.ranges import interval_bounds
 from offline_verify.solver.search import Effort
 from offline_verify.solver.solve import solve
-from offline_verify.solver.workers import Workers
+from offline_verify.workers import Workers
 
 
 def first_proof(problem, method=None, headroom=False):

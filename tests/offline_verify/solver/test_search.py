@@ -13,7 +13,7 @@ from offline_verify.network import Network, dense
 from offline_verify.solver.ranges import BOUNDS, interval_bounds
 from offline_verify.solver.search import Effort, Search
 from offline_verify.solver.solve import solve
-from offline_verify.solver.workers import Workers
+from offline_verify.workers import Workers
 
 seeds = st.integers(0, 2**32)
 
@@ -130,7 +130,7 @@ def test_an_unsafe_box_among_safe_ones_is_found():
 
 def test_workers_build_one_proof_together():
     with Workers(2) as workers:
-        assert workers.executor
+        assert list(workers.map(abs, [-1])) == [1]  # once started, they take part from the first batch
         assert verdict(hard_problem(share=0.05), workers=workers) == "proved"
 
 
@@ -178,4 +178,5 @@ def test_numbers_too_large_for_a_linear_programme_give_a_verdict():
     problem = problem_of(network, [0], [1], case([-1], -1))
     assert verdict(problem) == "proved"
     outcome = solve(dataclasses.replace(problem, float32=True), Effort())
-    assert (outcome.verdict, outcome.margin_at_least) == ("unknown", None)
+    assert outcome.verdict == "unknown"
+    assert outcome.margin_at_least < 0

@@ -1,0 +1,80 @@
+"""Handing a search's open nodes to workers, and joining what they grow to the tree."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from offline_verify.network import Indices
+from offline_verify.solver.implications import Implications
+from offline_verify.solver.step import Context, Examined
+from offline_verify.solver.subtree import Subtrees, Terms, grow
+from offline_verify.solver.tree import BATCH_S, GrowingTree
+from offline_verify.workers import Shared, Task, Workers
+
+_SLICE_SHARE = 1 / 12  # of the search so far, which bounds what waiting for the last task can cost
+_LONGEST_SLICE_S = 4.0
+_REMOTE_SLICE_S = 0.2  # at least: some ten round trips
+
+
+@dataclass(frozen=True, eq=False)
+class _Lent:
+    tree: GrowingTree
+    index: Indices
+    bound: float
+
+
+class Sharing:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._lent: dict[Task[Subtrees], _Lent] = {}
+        self._contexts: dict[GrowingTree, Shared[Context]] = {}
+        self._implications: dict[GrowingTree, tuple[float, int, Shared[Implications]]] = {}
+
+    def bounds(self, tree: GrowingTree) -> list[float]:
+        """The worst bound in each of the tree's tasks."""
+        return [lent.bound for lent in self._lent.values() if lent.tree is tree]
+
+    def hand_out(self, tree: GrowingTree, terms: Terms, lasted_s: float) -> bool:
+        """False if no worker needs more now."""
+        count, batch, remote = self._workers.count, tree.batch_size(), self._workers.remote
+        idle = count - len(self._lent)
+        if idle < -(count // 4) or (idle <= 0 and tree.open_count < batch):
+            return False  # a few tasks wait for the next free workers, but only full ones
+        if not (self._lent or remote) and tree.open_count < min(16, batch):
+            return False
+        nodes = tree.pop(min(batch, math.ceil(tree.open_count / max(idle, 1))))
+        slice_s = min(max(_SLICE_SHARE * lasted_s, remote * _REMOTE_SLICE_S), _LONGEST_SLICE_S)
+        if tree.open_count < batch:  # the others will soon need what this one opens
+            slice_s = remote * _REMOTE_SLICE_S / 2
+        if tree not in self._contexts:
+            self._contexts[tree] = self._workers.share(tree.context)
+        implications = self._known(tree, lasted_s) if slice_s > BATCH_S else None
+        terms = dataclasses.replace(terms, slice_s=slice_s)
+        task = self._workers.submit(grow, self._contexts[tree], implications, nodes, terms)
+        self._lent[task] = _Lent(tree, nodes.index, float(nodes.bound.min()))
+        return True
+
+    def take_back(self, timeout_s: float) -> list[tuple[GrowingTree, Examined]]:
+        """Join what has been grown, up to each task's last batch, which is for the caller to record."""
+        results = []
+        for task in self._workers.wait(self._lent, timeout_s):
+            lent, grown = self._lent.pop(task), task.result()
+            results.append((lent.tree, grown.last.renumbered(lent.tree.join(lent.index, grown.growth))))
+        return results
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._lent)
+
+    def cancel(self) -> None:
+        self._workers.cancel(self._lent)
+
+    def _known(self, tree: GrowingTree, lasted_s: float) -> Shared[Implications]:
+        """The tree's implications, sent anew when there are more and the search has aged by a quarter."""
+        at_s, count, shared = self._implications.get(tree, (0.0, 0, None))
+        if shared is None or (tree.implications.count > count and lasted_s > 1.25 * at_s):
+            shared = self._workers.share(tree.implications.snapshot())
+            self._implications[tree] = lasted_s, tree.implications.count, shared
+        return shared

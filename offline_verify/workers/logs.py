@@ -1,0 +1,58 @@
+"""Reading many logs at once, a task for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from monitor.log.reader import Log
+from monitor.log.segments import list_segments
+from offline_verify.workers.executor import Workers
+from offline_verify.workers.parcel import Parcel
+from vehicle.progress import Report, silent
+
+T = TypeVar("T")
+LARGEST_SENT_BYTES = 128 << 20  # the client reads a longer log itself, a segment at a time
+MOST_UNDER_WAY = 4  # to a cluster. A worker reads about as fast as a network brings it bytes
+_WORTH_PROCESSES_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class LogReading:
+    """A `monitor.enlargement.EachLog` that uses workers."""
+
+    workers: Workers
+    report: Report = silent
+
+    def __call__(
+        self, function: Callable[..., T], folders: Sequence[Path], *common: Any
+    ) -> Iterator[tuple[int, T]]:
+        for done, found in enumerate(self._results(function, folders, common), 1):
+            self.report("Reading logs", done, len(folders))
+            yield found
+
+    def _results(
+        self, function: Callable[..., T], folders: Sequence[Path], common: tuple[Any, ...]
+    ) -> Iterator[tuple[int, T]]:
+        workers, remote = self.workers, self.workers.remote
+        sizes = [sum(each.stat().st_size for each in list_segments(folder)) for folder in folders]
+        worth_it = remote or (len(folders) > 1 and sum(sizes) > _WORTH_PROCESSES_BYTES)
+        sent = []
+        for number, size in enumerate(sizes):
+            if worth_it and not (remote and size > LARGEST_SENT_BYTES):
+                sent.append(number)
+            else:
+                yield number, function(Log(folders[number]), *common)
+        parcels = (
+            Parcel.of(folders[k], list_segments(folders[k])) if remote else Parcel(folders[k]) for k in sent
+        )
+        shared, most = workers.share(common), MOST_UNDER_WAY if remote else None
+        for number, result in workers.as_finished(_read, parcels, function, shared, most=most):
+            yield sent[number], result
+
+
+def _read(parcel: Parcel, function: Callable[..., T], common: tuple[Any, ...]) -> T:
+    with parcel.opened() as folder:
+        return function(Log(folder), *common)
