@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +17,7 @@ from offline_verify.network import Array, Mask, Network
 from offline_verify.problem import Case, Problem, Region
 from offline_verify.properties import Limits, Property, parse_properties
 from vehicle.model import Model
+from vehicle.sessions import Session, open_head
 
 HEAD = "head.onnx"
 VACUOUS_BELOW = 0.02  # of the held-out frames
@@ -44,13 +44,8 @@ class Head:
         return np.concatenate([np.ravel(result) for result in results]).astype(np.float64)
 
     @cached_property
-    def _session(self) -> Any:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return onnxruntime.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])
+    def _session(self) -> Session:
+        return open_head(self.content)
 
 
 def try_head(content: bytes) -> Head | str:

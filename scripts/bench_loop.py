@@ -1,4 +1,4 @@
-"""Time the loop against bare onnxruntime and eager torch. See docs/benchmarks/loop.md.
+"""Time the loop against bare onnxruntime and eager torch. See docs/benchmarks.md.
 
     python scripts/bench_loop.py MODEL RECORDING
 
@@ -25,9 +25,10 @@ from offline_verify.training.resnet import resnet_backbone
 from vehicle.loop import run_loop, unsupervised
 from vehicle.model_folder import load_model
 from vehicle.pilot import Pilot
-from vehicle.providers import InferenceSettings, usable_cores
+from vehicle.providers import InferenceSettings
 from vehicle.recorder import Recorder
 from vehicle.recordings import Frame, open_recording
+from vehicle.sessions import usable_cores
 
 BLOCK = 100  # frames, of which ten in a row are flagged
 CAMERA_HZ = 30

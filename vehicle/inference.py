@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import onnxruntime
-from onnxruntime import OrtValue
+from numpy.typing import NDArray
 
 from monitor.box import Activations
+from monitor.errors import InputError
 from vehicle.preprocessing import Image, Preprocessing
-from vehicle.providers import NAMES, InferenceSettings, open_session, refusal
+from vehicle.providers import InferenceSettings, open_backbone, refusal
+from vehicle.sessions import Session, cause_of, open_head, runtime
 
 WARM_UP_RUNS = 3
 
@@ -29,20 +31,21 @@ class Backbone:
         self, onnx_bytes: bytes, preprocessing: Preprocessing, settings: InferenceSettings | None = None
     ) -> None:
         self.preprocessing, self.settings = preprocessing, settings or InferenceSettings()
-        self._session = open_session(onnx_bytes, self.settings)
+        self._session = open_backbone(onnx_bytes, self.settings)
         blank = np.zeros((preprocessing.height, preprocessing.width, 3), np.uint8)
         device = "cpu" if self.settings.provider == "cpu" else "cuda"
         offered = {output.name for output in self._session.get_outputs()}
         try:
             # The frame crosses to the device as uint8, into a buffer that is allocated once.
-            self._frame = OrtValue.ortvalue_from_numpy(blank[None].copy(), device)
             names = ["features", "early"] if "early" in offered else ["features"]
-            self._binding, self._outputs = _bind(self._session, "frame", self._frame, names)
+            self._frame, self._binding, self._outputs = _bind(
+                self._session, "frame", blank[None].copy(), device, names
+            )
             # The first runs choose kernels and build engines, and show whether the GPU works at all.
             for _ in range(WARM_UP_RUNS):
                 self(blank)
         except Exception as error:  # onnxruntime's errors share no base class
-            raise refusal(self.settings, str(error)) from error
+            raise refusal(self.settings, cause_of(error)) from error
 
     def __call__(self, image: Image) -> Taps:
         self._frame.update_inplace(np.ascontiguousarray(self.preprocessing.resize(image))[None])
@@ -56,13 +59,15 @@ class Head:
     """Maps Flatten activations to v, in the arithmetic that the proof covers: float32, node by node."""
 
     def __init__(self, onnx_bytes: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = onnxruntime.InferenceSession(onnx_bytes, options, [NAMES["cpu"]])
-        batch = np.zeros((1, self._session.get_inputs()[0].shape[1]), np.float32)
-        self._features, self._input = batch[0], OrtValue.ortvalue_from_numpy(batch)  # one buffer
-        self._binding, (self._v,) = _bind(self._session, "features", self._input, ["v"])
+        try:
+            self._session = open_head(onnx_bytes)
+            batch = np.zeros((1, self._session.get_inputs()[0].shape[1]), np.float32)
+            self._input, self._binding, (self._v,) = _bind(self._session, "features", batch, "cpu", ["v"])
+        except Exception as error:
+            raise InputError(
+                f"The head does not run: {cause_of(error)}. Upgrade onnxruntime, or make the model again."
+            ) from error
+        self._features = batch[0]  # on the CPU the input is this very buffer
 
     def __call__(self, features: Activations) -> float:
         self._features[:] = features  # bit for bit
@@ -71,12 +76,16 @@ class Head:
 
 
 def _bind(
-    session: onnxruntime.InferenceSession, name: str, value: OrtValue, outputs: Sequence[str]
-) -> tuple[onnxruntime.IOBinding, list[Activations]]:
-    """Bind an input and outputs once. Returns flat views of the buffers that each run fills."""
+    session: Session, name: str, example: NDArray[Any], device: str, outputs: Sequence[str]
+) -> tuple[Any, Any, list[Activations]]:
+    """Bind an input and outputs once. Returns the input's value, the binding and flat views of the outputs.
+
+    onnxruntime keeps only the addresses, so the caller must keep all three.
+    """
+    value = runtime().OrtValue.ortvalue_from_numpy(example, device)
     binding = session.io_binding()
     binding.bind_ortvalue_input(name, value)
-    buffers = [np.array(output, np.float32) for output in session.run(list(outputs), {name: value.numpy()})]
+    buffers = [np.array(output, np.float32) for output in session.run(list(outputs), {name: example})]
     for output, buffer in zip(outputs, buffers, strict=True):
         binding.bind_output(output, "cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
-    return binding, [buffer.reshape(-1) for buffer in buffers]
+    return value, binding, [buffer.reshape(-1) for buffer in buffers]

@@ -5,19 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, Literal
 
-import onnxruntime
 from pydantic import Field, model_validator
 
 from monitor.errors import InputError
+from vehicle.sessions import CPU, Session, cause_of, open_session, runtime, usable_cores
 from vehicle.settings import Settings
 
 NAMES = {
-    "cpu": "CPUExecutionProvider",
+    "cpu": CPU,
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
 }
@@ -48,32 +46,22 @@ class InferenceSettings(Settings):
         return self
 
 
-def open_session(onnx_bytes: bytes, settings: InferenceSettings) -> onnxruntime.InferenceSession:
-    """onnxruntime falls back to the CPU with only a warning, both here and later in `run`. This does not."""
+def open_backbone(onnx_bytes: bytes, settings: InferenceSettings) -> Session:
+    """onnxruntime leaves out, with only a warning, a provider whose libraries do not load. This does not."""
     wanted = NAMES[settings.provider]
-    if wanted not in onnxruntime.get_available_providers():
+    if wanted not in runtime().get_available_providers():
         raise refusal(settings, "this build of onnxruntime does not have it")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = settings.threads or usable_cores()
-    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(settings.spinning)))
     providers = provider_options(onnx_bytes, settings)
     try:
-        with redirect_stdout(sys.stderr):  # the wrapper prints its complaints
-            session = onnxruntime.InferenceSession(onnx_bytes, options, providers)
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise refusal(settings, str(error)) from error
-    session.disable_fallback()
+        session = open_session(onnx_bytes, settings.threads or usable_cores(), settings.spinning, providers)
+    except Exception as error:
+        raise refusal(settings, cause_of(error)) from error
     if session.get_providers()[0] != wanted:
         raise refusal(settings, f"onnxruntime fell back to {session.get_providers()[0]}")
     return session
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def refusal(settings: InferenceSettings, cause: str) -> InputError:
-    cause = " ".join(cause.split()).rstrip(".")
     if settings.provider == "cpu":
         return InputError(
             f"The backbone does not run: {cause}. Upgrade onnxruntime, or make the model again."
@@ -106,7 +94,7 @@ def provider_options(onnx_bytes: bytes, settings: InferenceSettings) -> list[tup
 
 def engine_key(onnx_bytes: bytes, precision: str, root: Path = Path("/")) -> str:
     """An engine is stale after any change of model, precision, onnxruntime, TensorRT or GPU."""
-    parts = [onnx_bytes, precision.encode(), onnxruntime.__version__.encode()]
+    parts = [onnx_bytes, precision.encode(), runtime().__version__.encode()]
     for pattern in PLATFORM_FILES:
         for file in sorted(root.glob(pattern)):
             parts.append(re.sub(rb"(?m)^IRQ:.*$", b"", file.read_bytes()))  # may change at each boot

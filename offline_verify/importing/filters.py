@@ -20,7 +20,7 @@ _MAP_SIDE = 32  # of the first layer, roughly, so that the cost does not grow wi
 def add_filters(graph: Graph, size: Preprocessing) -> list[str]:
     """Three convolutions on the frame. Returns the names of the logarithms of their channel means."""
     random = np.random.RandomState(0)  # this generator's stream never changes
-    value = graph.add("Cast", graph.add("Transpose", "frame", perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
+    value = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
     value = graph.add("Div", value, graph.constant(255))
     means, channels = [], 3
     for number, width in enumerate(WIDTHS):

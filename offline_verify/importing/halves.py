@@ -74,7 +74,7 @@ def cut_head(
 def _prepare_pixels(graph: Graph, original: Original, name: str) -> None:
     """What `Original.prepare` does, in operators that mean the same in every opset."""
     steps, channels = original.preprocessing, 1 if original.grey else 3
-    value = graph.add("Cast", graph.add("Transpose", "frame", perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
+    value = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
     if original.grey:
         value = graph.convolve(value, np.reshape(LUMA, (1, 3, 1, 1)), [0], stride=1)
     elif steps.channel_order == "rgb":

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 from onnx import helper, inliner, version_converter
 
 from monitor.errors import InputError
 from offline_verify.formats.reading import read_bytes, reading
+from vehicle import sessions
 from vehicle.preprocessing import Image, Preprocessing
+from vehicle.sessions import Session, cause_of, usable_cores
 
 MAX_BYTES = 1 << 30
 MAX_SIDE_PX = 4096
@@ -44,7 +45,7 @@ def load_onnx(path: Path) -> onnx.ModelProto:
                 model = version_converter.convert_version(model, OLDEST_OPSET)
             return inliner.inline_local_functions(model) if model.functions else model
         except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
-            raise InputError(f"cannot be loaded ({_cause(error)}). Export it again, as one file") from None
+            raise InputError(f"cannot be loaded ({cause_of(error)}). Export it again, as one file") from None
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -100,26 +101,17 @@ class Original:
         return np.concatenate([np.reshape(each, (self.batch, -1))[0] for each in results], dtype=np.float64)
 
 
-def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+def open_session(model: onnx.ModelProto) -> Session:
     try:
-        return onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-        )
+        return sessions.open_session(model.SerializeToString(), usable_cores())
     except Exception as error:  # onnxruntime's errors share no base class
-        raise InputError(f"onnxruntime cannot load it ({_cause(error)}). Export it again") from None
+        raise InputError(f"onnxruntime cannot load it ({cause_of(error)}). Export it again") from None
 
 
-def run(session: onnxruntime.InferenceSession, outputs: Sequence[str], feed: dict[str, Any]) -> list[Any]:
+def run(session: Session, outputs: Sequence[str], feed: dict[str, Any]) -> list[Any]:
     try:
         return list(session.run(list(outputs), feed))
     except Exception as error:
         raise InputError(
-            f"onnxruntime cannot run it ({_cause(error)}). If its input's size is open, give --size"
+            f"onnxruntime cannot run it ({cause_of(error)}). If its input's size is open, give --size"
         ) from None
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[-300:]

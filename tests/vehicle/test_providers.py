@@ -1,7 +1,6 @@
 import os
 
 import cv2
-import onnxruntime
 import pytest
 from tiny_model import backbone, grey, tiny_model
 
@@ -11,6 +10,7 @@ from vehicle.pilot import Pilot
 from vehicle.precision import require_agreement
 from vehicle.providers import NAMES, InferenceSettings, engine_key, provider_options
 from vehicle.recordings import open_recording
+from vehicle.sessions import runtime
 from vehicle.settings import parse_settings
 
 without_a_gpu = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
@@ -27,7 +27,7 @@ def _restore_environment(monkeypatch):
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_gpu_that_is_not_in_use_is_refused(provider, listed, monkeypatch, tmp_path):
     if listed:  # as onnxruntime-gpu does where there is no GPU
-        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: list(NAMES.values()))
+        monkeypatch.setattr(runtime(), "get_available_providers", lambda: list(NAMES.values()))
     with pytest.raises(InputError, match=f"'{provider}' was asked for and is not in use"):
         Pilot(tiny_model(), inference=InferenceSettings(provider=provider, engine_cache=str(tmp_path)))
 
@@ -58,7 +58,7 @@ def test_the_engine_key_follows_model_precision_runtime_tensorrt_and_gpu(tmp_pat
     keys = [engine_key(*each, tmp_path) for each in ((b"a", "fp32"), (b"b", "fp32"), (b"a", "fp16"))]
     keys += [key_after("usr/lib/aarch64-linux-gnu/libnvinfer.so.10.3.0", ""), key_after(gpu, "Orin\nIRQ: 1")]
     assert key_after(gpu, "Orin\nIRQ: 2") == keys[-1]
-    monkeypatch.setattr(onnxruntime, "__version__", "0")
+    monkeypatch.setattr(runtime(), "__version__", "0")
     assert len({*keys, engine_key(b"a", "fp32", tmp_path)}) == 6
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
+from vehicle.sessions import runtime
+
 LIBRARIES = ("numpy", "cv2", "onnxruntime", "mcap", "msgpack", "pydantic", "serial", "smbus2")
 RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
 
@@ -22,7 +24,7 @@ class Check:
 def check_imports() -> Check:
     for name in LIBRARIES:
         try:
-            importlib.import_module(name)
+            runtime() if name == "onnxruntime" else importlib.import_module(name)
         except Exception as error:  # a library built for another numpy raises all sorts
             remedy = "Install it; on a Jetson, follow docs/jetson.md"
             return Check("install", "failed", f"{name} does not import ({error}). {remedy}.")
