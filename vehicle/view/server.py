@@ -12,7 +12,9 @@ import re
 import secrets
 import socket
 import socketserver
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -26,6 +28,7 @@ OUR_HEADER = "X-Lapproof"  # a page of another site cannot send it without a pre
 LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 ADDRESS = re.compile(r"(?:(?P<port_only>[0-9]+)|(?P<host>\[[^\]]+\]|[^:\[\]]*)(?::(?P<port>[0-9]+))?)")
 IDLE_S = 5.0
+MOST_CONNECTIONS = 32  # each has a thread; a browser opens up to six
 
 # Takes the query and returns a JSON object. A KeyError or ValueError means that the request was bad.
 Route = Callable[[Mapping[str, str]], Mapping[str, Any]]
@@ -89,6 +92,24 @@ class PageServer(socketserver.ThreadingTCPServer):
             "default-src 'none'; img-src data:; style-src 'unsafe-inline'; connect-src 'self'; "
             f"script-src 'sha256-{digest}'; frame-ancestors 'none'"
         )
+        self._connections: list[socket.socket] = []  # oldest first
+        self._changed = threading.Condition()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        """When full, the oldest connection makes room, so that idle ones cannot shut out a Stop."""
+        with self._changed:
+            if len(self._connections) == MOST_CONNECTIONS:
+                with suppress(OSError):
+                    self._connections[0].shutdown(socket.SHUT_RDWR)  # which ends its thread's read or write
+            if admitted := self._changed.wait_for(lambda: len(self._connections) < MOST_CONNECTIONS, IDLE_S):
+                self._connections.append(request)
+        return admitted
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._changed:
+            super().shutdown_request(request)
+            self._connections = [each for each in self._connections if each is not request]
+            self._changed.notify()
 
 
 class _Handler(BaseHTTPRequestHandler):

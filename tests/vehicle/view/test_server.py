@@ -1,12 +1,13 @@
+import select
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from browser import OURS, ask
 
 from monitor.errors import InputError
-from vehicle.view.server import TOKEN_VARIABLE, PageServer, open_door, token_for
+from vehicle.view.server import MOST_CONNECTIONS, TOKEN_VARIABLE, PageServer, open_door, token_for
 
 TOKEN = "a-token-of-enough-letters"
 
@@ -96,3 +97,17 @@ def test_a_bad_or_busy_address_is_named():
             open_door(address, 0)
     with server() as (door, _), pytest.raises(InputError, match="already in use"):
         open_door(None, door.socket.getsockname()[1])
+
+
+def test_idle_connections_are_capped_and_cannot_shut_out_a_stop(monkeypatch):
+    monkeypatch.setattr("vehicle.view.server._Handler.timeout", 120)
+    with server() as (door, presses), ExitStack() as stack:
+        idle = [
+            stack.enter_context(socket.create_connection(door.socket.getsockname(), timeout=30))
+            for _ in range(3 * MOST_CONNECTIONS)
+        ]
+        assert ask(door.url, "POST", "/stop", OURS)[0] == 200
+        oldest, newest = idle[: 1 - MOST_CONNECTIONS], idle[1 - MOST_CONNECTIONS :]
+        assert {each.recv(1) for each in oldest} == {b""}
+        assert select.select(newest, [], [], 0)[0] == []
+    assert presses == [1]
