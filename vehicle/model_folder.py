@@ -6,6 +6,8 @@ import dataclasses
 import hashlib
 import io
 import json
+import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import numpy as np
 
 from monitor.bounds import Bounds
 from monitor.errors import InputError
+from monitor.files import read_file, require_no_zip_bomb
 from vehicle.model import Examples, Model, StoredProof
 from vehicle.preprocessing import Preprocessing
 from vehicle.settings import read_text
@@ -24,6 +27,9 @@ VERSION = 1
 MANIFEST = "model.json"
 PROPERTIES = "properties.toml"
 PROOF = "proof.bin"
+MAX_MANIFEST_BYTES = 256 << 20
+_MISSHAPEN = (KeyError, TypeError, ValueError, AttributeError, RecursionError, MemoryError)
+_BADLY_PACKED = (EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -70,7 +76,7 @@ def load_model(folder: Path) -> Model:
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder}: not a model: {cause}. Give a folder that 'lapproof train' wrote.")
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(read_file(folder / MANIFEST, MAX_MANIFEST_BYTES, "Copy the model again."))
         if (manifest["format"], manifest["version"]) != (FORMAT, VERSION):
             raise InputError(
                 f"{folder}: its format is {manifest['format']} version {manifest['version']}, and this "
@@ -82,7 +88,7 @@ def load_model(folder: Path) -> Model:
         # Edited properties change the digest too, but then the proof no longer counts.
         if model.proof_problem() is None and model.digest != manifest["digest"]:
             raise ValueError("it was changed after the model was written")
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except _MISSHAPEN + _BADLY_PACKED as error:
         raise InputError(f"{folder / MANIFEST}: damaged ({error}). Copy the model again.") from error
     return model
 
@@ -97,6 +103,8 @@ def _assemble(folder: Path, manifest: dict[str, Any]) -> Model:
             raise InputError(
                 f"{folder / name}: missing, or changed since it was written. Copy the model again."
             )
+        if name.endswith(".npz"):
+            require_no_zip_bomb(content, folder / name)
         return content
 
     if manifest["label_kind"] not in ("waypoint", "steering"):
