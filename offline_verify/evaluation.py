@@ -95,7 +95,7 @@ def run_trial(
     # The faults come afterwards: between the clean frames they would hide a freeze from the pilot.
     random, pictures = np.random.default_rng(0), []
     for row, frame in enumerate(filter(chosen, recording)):
-        step = pilot.step(frame.image, frame.time_s)
+        step = pilot.step(frame.image, frame.time_s, colours="bgr")
         labelled = frame.label is not None and recording.label_kind == pilot.model.label_kind
         trial.numbers.append(frame.number)
         trial.times_s.append(frame.time_s)

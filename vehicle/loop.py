@@ -33,9 +33,10 @@ def run_loop(
     for frame in frames:
         arrived_ns = time.perf_counter_ns()
         age_ns = round((clock() - frame.time_s) * 1e9) if clock else 0
-        step = pilot.step(frame.image, frame.time_s) if pilot else None
+        step = pilot.step(frame.image, frame.time_s, colours="bgr") if pilot else None
         sent = act(frame, step)
         fields = {"latency_ns": age_ns + time.perf_counter_ns() - arrived_ns, "label": frame.label, **sent}
+        fields["generated"] = frame.generated
         time_ns = round(frame.time_s * 1e9)
         if step:
             recorder.frame(step, frame.number, time_ns, **fields)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from monitor.check import EARLY, FLATTEN, FROZEN, NON_FINITE, Monitor
-from monitor.errors import InputError
 from monitor.frozen import Repeats
+from monitor.paths import PathName, as_path
 from vehicle.inference import Backbone, Head, Taps
 from vehicle.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX, Model
 from vehicle.model_folder import load_model
@@ -20,9 +20,14 @@ from vehicle.preprocessing import Image
 from vehicle.providers import InferenceSettings
 from vehicle.recordings import open_recording
 from vehicle.steering import SteeringLaw, SteeringSettings
+from vehicle.user_frames import Colours, UserFrame, as_frame
+
+# The frames of an opening run of flagged ones that are also tried with red and blue swapped. They are
+# spread out because a camera's first pictures may be dark, and few because each costs a second inference.
+COLOUR_TRIALS = (1, 4, 16, 64)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Step:
     v: float  # the head's output, from 0 (left) to 1 (right)
     steering: float  # from -1 (left) to 1 (right); 0 if v is not finite
@@ -55,11 +60,15 @@ class Step:
         """(x, y) in a 224 by 224 picture, or None if the network gave NaN."""
         return (int(WAYPOINT_WIDTH_PX * self.v), WAYPOINT_ROW_PX) if self.finite else None
 
+    def __repr__(self) -> str:
+        verdict = f"flagged: {', '.join(self.alarms)}" if self.flagged else "not flagged"
+        return f"<Step: waypoint {self.waypoint}, steering {self.steering:+.2f}, {verdict}>"
+
 
 class Pilot:
     """Turns camera frames into steering, and says whether each was like those the model knows.
 
-    It is warm when made, so the first frame is no slower than the rest. Use it from one thread.
+    It is warm when made, so the first frame is no slower than the rest. Threads take turns in it.
     """
 
     def __init__(
@@ -77,44 +86,55 @@ class Pilot:
             require_agreement(self.backbone, model, open_recording(Path(inference.compare_on).expanduser()))
         self._head = Head(model.head)
         self._steer = SteeringLaw(model.label_kind, self.steering_settings)
+        self._lock = threading.Lock()  # the sessions' buffers hold one frame
+        self._opening_flags: int | None = 0  # None once the colour order is known to be right, or wrong
+
+    def __repr__(self) -> str:
+        problem = self.model.proof_problem()
+        return f"<Pilot: model {self.model.digest[:8]}, {f'not proved: {problem}' if problem else 'proved'}>"
 
     @classmethod
     def load(
         cls,
-        folder: Path | str,
+        folder: PathName,
         steering: SteeringSettings | None = None,
         inference: InferenceSettings | None = None,
     ) -> Pilot:
-        return cls(load_model(Path(folder)), steering, inference)
+        return cls(load_model(as_path(folder)), steering, inference)
 
-    def step(self, image: Image, time_s: float | None = None) -> Step:
-        """`image` is uint8, (height, width, 3) of any size, blue first as OpenCV gives it.
+    def step(
+        self, image: UserFrame | None, time_s: float | None = None, *, colours: Colours | None = None
+    ) -> Step:
+        """`image` is of any size: a uint8 array, blue first unless `colours` says not, or a Pillow image.
 
         `time_s` is when it was taken, by default now. It tells a frozen camera from a brief repeat.
         """
-        started_ns = time.perf_counter_ns()
-        if not (
-            isinstance(image, np.ndarray)
-            and image.dtype == np.uint8
-            and image.shape[2:] == (3,)
-            and image.size
-        ):
-            found = (
-                f"{image.dtype} of shape {image.shape}"
-                if isinstance(image, np.ndarray)
-                else type(image).__name__
-            )
-            raise InputError(
-                f"The frame is {found}. Give a uint8 array of shape (height, width, 3), blue first."
-            )
-        resized = self.model.preprocessing.resize(image)
-        if resized is image:
-            resized = image.copy()  # a camera may reuse its buffer before the log has stored the picture
-        return self._decide(self.backbone(resized), resized, time_s, started_ns)
+        with self._lock:
+            started_ns = time.perf_counter_ns()
+            resized = self.model.preprocessing.resize(as_frame(image, colours))
+            if resized is image:
+                resized = resized.copy()  # a camera may reuse its buffer before the log has stored it
+            step = self._decide(self.backbone(resized), resized, time_s, started_ns)
+            if colours is None and self._opening_flags is not None:
+                self._doubt_colours(step, resized, self._opening_flags + 1)
+        return step
 
     def step_from(self, taps: Taps, time_s: float | None = None) -> Step:
         """The same step from activations that a log has stored."""
-        return self._decide(taps, None, time_s, time.perf_counter_ns())
+        with self._lock:
+            return self._decide(taps, None, time_s, time.perf_counter_ns())
+
+    def _doubt_colours(self, step: Step, image: Image, number: int) -> None:
+        self._opening_flags = number if step.flagged else None
+        if step.flagged and step.finite and number in COLOUR_TRIALS:
+            swapped = self.backbone(as_frame(image, "rgb"))
+            if not self.monitor.alarms(swapped.features, swapped.early):
+                self._opening_flags = None
+                warnings.warn(
+                    "This frame is flagged, and would not be with red and blue swapped. An array is taken "
+                    "to be blue first and a Pillow image red first; if not, pass colours='rgb' or 'bgr'.",
+                    stacklevel=3,
+                )
 
     def _decide(self, taps: Taps, image: Image | None, time_s: float | None, started_ns: int) -> Step:
         alarms = self.monitor.alarms(taps.features, taps.early)

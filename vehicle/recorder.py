@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import time
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from functools import partial
@@ -18,6 +21,7 @@ from pydantic import Field
 from monitor.incidents import LEAD_UP_NS, QUIET_NS
 from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
 from monitor.log.writer import RESERVE_BYTES, LogWriter
+from monitor.paths import PathName, as_path
 from vehicle.pilot import Pilot, Step
 from vehicle.preprocessing import Image
 from vehicle.settings import Settings
@@ -35,7 +39,8 @@ class LogSettings(Settings):
 
 
 class Recorder:
-    """A new log in `folder`. Use it in a `with` block, from one thread.
+    """A new log in `folder`. Any thread may use it. It is closed by `close`, at the end of a `with` block,
+    once nothing refers to it, or when Python exits.
 
     `about` goes into the log's header. With `lossless` a slow disk is waited for, which suits a replay
     and never a car. With no pilot, only `picture` and `event` can be used.
@@ -44,7 +49,7 @@ class Recorder:
     def __init__(
         self,
         pilot: Pilot | None,
-        folder: Path | str,
+        folder: PathName,
         settings: LogSettings | None = None,
         about: Mapping[str, Any] | None = None,
         lossless: bool = False,
@@ -54,35 +59,50 @@ class Recorder:
         self._keep_until_ns = self._number = -1
         self._clock_offset_ns = 0  # puts events on the clock of the frames, whichever that is
         header = {**(about or {}), **(_describe(pilot) if pilot else {}), "record": self._settings.record}
-        folder = Path(folder)
+        self.folder = folder = as_path(folder)
         require_new(folder)
         folder.mkdir(parents=True)
         try:
             reserve_bytes = self._settings.reserve_mb << 20
-            self.writer = LogWriter(
-                folder, pilot.model.backbone_digest if pilot else "", header, lossless, reserve_bytes
-            )
+            backbone = pilot.model.backbone_digest if pilot else ""
+            # Absolute, since a notebook may change its directory before the next segment is opened.
+            self.writer = LogWriter(folder.absolute(), backbone, header, lossless, reserve_bytes)
         except BaseException:
             for unfinished in folder.iterdir():
                 unfinished.unlink()
             folder.rmdir()
             raise
+        self._lock = threading.RLock()  # a signal handler may close the log in the middle of a frame
+        self._complete: bool | None = None  # once closed, whether that was in good order
+        self._when_forgotten = weakref.finalize(self, _close_aside, self.writer, True, 0.0)
 
-    def frame(self, step: Step, number: int | None = None, time_ns: int | None = None, **fields: Any) -> None:
-        """Log a step. By default frames are numbered as they come and stamped with the monotonic clock.
+    @classmethod
+    def next_in(
+        cls,
+        pilot: Pilot | None,
+        folder: PathName,
+        settings: LogSettings | None = None,
+        about: Mapping[str, Any] | None = None,
+    ) -> Recorder:
+        """A new log in `folder`: drive-0001, then drive-0002 and so on."""
+        return cls(pilot, next_log(as_path(folder)), settings, about)
+
+    def __repr__(self) -> str:
+        return f"<Recorder: {self.folder}, {'open' if self._complete is None else 'closed'}>"
+
+    def frame(self, step: Step, number: int | None = None, time_ns: int | None = None, **fields: Any) -> Step:
+        """Log a step and return it. By default frames are numbered as they come, on the monotonic clock.
 
         `fields` are those of `FrameRecord` that a step does not know: `throttle`, `latency_ns`, `mode`,
         `label`, `manual_steering`, `telemetry`, and `steering` if the command was not the step's.
         """
         if self._pilot is None:
             raise ValueError("this log was opened with no pilot")
-        number = self._number + 1 if number is None else int(number)
-        time_ns = time.monotonic_ns() if time_ns is None else int(time_ns)
         explanation = self._pilot.monitor.explain(step.taps.features, step.taps.early)
-        self._put(
-            FrameRecord(
-                number=number,
-                time_ns=time_ns,
+        with self._lock:
+            record = FrameRecord(
+                number=self._number + 1 if number is None else int(number),
+                time_ns=time.monotonic_ns() if time_ns is None else int(time_ns),
                 features=step.taps.features,
                 early=step.taps.early,
                 alarms=step.alarms,
@@ -93,26 +113,36 @@ class Recorder:
                 waypoint=step.waypoint,
                 inference_ns=step.inference_ns,
                 **{"steering": step.steering, "latency_ns": step.inference_ns, **_plain(fields)},
-            ),
-            step.image,
-        )
+            )
+            self._put(record, step.image)
+        return step
 
     def picture(self, image: Image, number: int, time_ns: int, **fields: Any) -> None:
         """Log a frame that no model saw. It is stored at the size given."""
-        self._put(
-            FrameRecord(int(number), int(time_ns), np.empty(0, np.float32), **_plain(fields)), image.copy()
-        )
+        record = FrameRecord(int(number), int(time_ns), np.empty(0, np.float32), **_plain(fields))
+        with self._lock:
+            self._put(record, image.copy())
 
     def event(self, kind: str, detail: str = "", time_ns: int | None = None) -> None:
         """A "fault" or a "mark" opens an incident. Other kinds, such as "mode", are only noted."""
-        time_ns = time.monotonic_ns() + self._clock_offset_ns if time_ns is None else int(time_ns)
-        self.writer.put(Event(max(self._number, 0), time_ns, str(kind), str(detail)))
-        if kind in TROUBLE:
-            self._keep_until_ns = time_ns + QUIET_NS
-            self._keep_recent(time_ns)
+        with self._lock:
+            if self._is_too_late():
+                return
+            time_ns = time.monotonic_ns() + self._clock_offset_ns if time_ns is None else int(time_ns)
+            self.writer.put(Event(max(self._number, 0), time_ns, str(kind), str(detail)))
+            if kind in TROUBLE:
+                self._keep_until_ns = time_ns + QUIET_NS
+                self._keep_recent(time_ns)
 
-    def close(self, complete: bool = True) -> None:
-        self.writer.close(complete)
+    def close(self, complete: bool = True, wait_s: float | None = None) -> None:
+        """Write what is left. After `wait_s` that goes on in a thread, which Python waits for at exit."""
+        with self._lock:
+            self._complete = complete = complete if self._complete is None else self._complete
+        if wait_s is None:
+            self.writer.close(complete)
+        else:
+            _close_aside(self.writer, complete, wait_s)
+        self._when_forgotten.detach()
 
     def __enter__(self) -> Recorder:
         return self
@@ -122,7 +152,15 @@ class Recorder:
     ) -> None:
         self.close(complete=not isinstance(error, Exception))  # Ctrl-C is how many drives end
 
+    def _is_too_late(self) -> bool:
+        """An error would end a camera's thread, and leave the car with its last command."""
+        if self._complete is not None:
+            warnings.warn(f"{self.folder} is closed and takes no more. Open a new Recorder.", stacklevel=1)
+        return self._complete is not None
+
     def _put(self, record: FrameRecord, image: Image | None) -> None:
+        if self._is_too_late():
+            return
         self._number, self._clock_offset_ns = record.number, record.time_ns - time.monotonic_ns()
         self.writer.put(record)
         if image is not None and self._settings.record != "none":
@@ -137,6 +175,22 @@ class Recorder:
             number, time_ns, image = self._recent.popleft()
             if now_ns - time_ns <= LEAD_UP_NS:
                 self.writer.put(partial(_encode, number, time_ns, image, self._settings.image_format))
+
+
+def next_log(folder: Path) -> Path:
+    """By a counter, since a car's clock may say 1970."""
+    numbers = [path.name.removeprefix("drive-") for path in folder.glob("drive-*")]
+    return folder / f"drive-{max(map(int, filter(str.isdecimal, numbers)), default=0) + 1:04}"
+
+
+def _close_aside(writer: LogWriter, complete: bool, wait_s: float) -> None:
+    """The garbage collector may call this in any thread: one that drives, or the writer's own."""
+    if not threading.main_thread().is_alive():  # Python is exiting, and would not wait for a new thread
+        writer.close(complete)
+        return
+    closing = threading.Thread(target=writer.close, args=(complete,), name="lapproof-close", daemon=False)
+    closing.start()
+    closing.join(wait_s)
 
 
 def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -52,12 +52,6 @@ def test_a_step_keeps_its_values_when_the_next_one_runs():
     assert (first.image == 51).all()
 
 
-@pytest.mark.parametrize("frame", [None, grey()[..., 0], grey() / 255, np.zeros((0, 4, 3), np.uint8)])
-def test_what_is_no_frame_is_refused(frame):
-    with pytest.raises(InputError, match="uint8 array"):
-        Pilot(tiny_model()).step(frame)
-
-
 def test_steering_laws():
     assert SteeringLaw("steering", SteeringSettings(gain=5, bias=0.5))(0.25) == -0.5
     assert SteeringLaw("waypoint", SteeringSettings(bias=0.1))(0.25) == pytest.approx(-0.275)

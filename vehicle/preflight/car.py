@@ -90,7 +90,7 @@ def _check_latency(car: CarSettings, pilot: Pilot, image: Image) -> Check:
     steps_ms: list[float] = []
     until_s = time.monotonic() + SAMPLE_S
     while time.monotonic() < until_s and len(steps_ms) < 100:
-        steps_ms.append(pilot.step(image).inference_ns / 1e6)
+        steps_ms.append(pilot.step(image, colours="bgr").inference_ns / 1e6)
     timeout_ms = car.safety.timeout_s * 1000
     detail = (
         f"p50 {np.median(steps_ms):.1f} ms, max {max(steps_ms):.1f} ms; the timeout is {timeout_ms:.0f} ms"
