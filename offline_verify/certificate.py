@@ -56,6 +56,8 @@ class Table:
     def is_consistent(self) -> bool:
         if self.width < 0 or self.present.shape[1] != (self.width + 7) // 8:
             return False
+        if len(self) and not self.width:  # such rows take no room in a file, however many it declares
+            return False
         spare_bits = self.present[:, -1:] & (0xFF >> (self.width % 8 or 8))
         return bool(self._starts[-1] == len(self.values) and not spare_bits.any())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+import operator
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import msgpack
 import numpy as np
 
 from monitor.errors import InputError
+from monitor.unpacking import unpack_bounded
 from offline_verify.certificate import Argument, Certificate, Claim, Lemmas, MergedLayer, Table, Tree
 from offline_verify.network import Array, Network
 from offline_verify.outcome import Outcome, Proved, Violated
@@ -59,13 +61,13 @@ def read_records(content: bytes, source: str) -> dict[str, Record]:
     try:
         if zlib.crc32(body).to_bytes(4, "little") != checksum:
             raise ValueError("its checksum is wrong")
-        stored = msgpack.unpackb(body)
-        if stored["version"] != VERSION:
+        stored = unpack_bounded(body)
+        if operator.index(stored["version"]) != VERSION:
             raise InputError(
                 f"{source}: proof format {stored['version']!r} is newer than this program. Upgrade lapproof."
             )
-        return {name: _record(record) for name, record in stored["records"].items()}
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, msgpack.UnpackException) as error:
+        return {_text(name): _record(record) for name, record in stored["records"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         raise DamagedProof(f"{source}: the proof is damaged: {error}. Prove it again.") from error
 
 
@@ -83,14 +85,12 @@ def _plain(value: Any) -> Any:
 
 
 def _array(stored: dict[str, Any], kind: str, dimensions: int) -> Any:
-    if stored["type"] != kind or len(stored["shape"]) != dimensions:
+    shape = [operator.index(size) for size in stored["shape"]]
+    if stored["type"] != kind or len(shape) != dimensions:
         raise ValueError("an array is of the wrong kind")
-    if (
-        math.prod(stored["shape"]) * np.dtype(kind).itemsize != len(stored["data"])
-        or max(stored["shape"]) > MAX_BYTES
-    ):
+    if math.prod(shape) * np.dtype(kind).itemsize != len(stored["data"]) or max(shape) > MAX_BYTES:
         raise ValueError("an array is of the wrong size")
-    array = np.frombuffer(stored["data"], kind).reshape(stored["shape"])
+    array = np.frombuffer(stored["data"], kind).reshape(shape)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise ValueError("a number is not finite")
     return array.astype(np.intp) if kind == "<i4" else array
@@ -104,7 +104,16 @@ def _record(stored: dict[str, Any]) -> Record:
         )
     if witness is not None:
         witness = _array(witness, "<f8", 1)
-    return Record(str(stored["network"]), certificate, witness, dict(stored["notes"]))
+    notes = dict(stored["notes"])
+    if (search_s := notes.get("search_s")) is not None and not math.isfinite(search_s):
+        raise ValueError("a time is no number")
+    return Record(_text(stored["network"]), certificate, witness, notes)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError("a name is no text")
+    return value
 
 
 def _argument(stored: dict[str, Any]) -> Argument:
@@ -117,7 +126,9 @@ def _argument(stored: dict[str, Any]) -> Argument:
         )
         for layer in stored["merged"]
     )
-    return Argument(str(stored["rule"]), tuple(map(_claim, stored["claims"])), merged, bool(stored["summed"]))
+    return Argument(
+        _text(stored["rule"]), tuple(map(_claim, stored["claims"])), merged, bool(stored["summed"])
+    )
 
 
 def _claim(stored: dict[str, Any]) -> Claim:

@@ -12,8 +12,11 @@ import pydantic
 import tomli
 
 from monitor.errors import InputError
+from monitor.files import require_file
 
 MAX_BYTES = 1 << 20
+MAX_KEY_PARTS = 32  # tomli's memory grows with the square of a dotted key's length
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{MAX_KEY_PARTS}}}""")
 
 
 class Settings(pydantic.BaseModel):
@@ -32,8 +35,7 @@ def preset_path(name: str) -> Path:
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MB. Give a TOML settings file.")
+        require_file(path, MAX_BYTES, "Give a TOML settings file.")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from error
@@ -46,6 +48,10 @@ def load_settings(path: Path, schema: type[S]) -> S:
 
 
 def parse_settings(text: str, schema: type[S], source: str) -> S:
+    if _LONG_KEY.search(text):
+        raise InputError(
+            f"{source}: a key has more than {MAX_KEY_PARTS} parts with dots between. Correct it."
+        )
     try:
         return schema.model_validate(tomli.loads(text))
     except tomli.TOMLDecodeError as error:
@@ -53,14 +59,18 @@ def parse_settings(text: str, schema: type[S], source: str) -> S:
         raise InputError(f"{source}: not valid TOML: {error}. Correct that line{unseen}.") from error
     except pydantic.ValidationError as error:
         raise InputError(f"{source}: {_explain(error, schema)}") from error
+    except (RecursionError, ValueError) as error:  # tomli's own limits, and Python's on an integer's digits
+        cause = "it nests too deep" if isinstance(error, RecursionError) else "a number has too many digits"
+        raise InputError(f"{source}: not a settings file: {cause}. Correct it.") from error
 
 
 def _explain(error: pydantic.ValidationError, schema: type[Settings]) -> str:
     # A misspelt key also makes the right one "missing"; the misspelling is the cause.
     problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])[1:]
+    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    place = place[1:200]
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), _known_keys(schema), n=1)
+        close = difflib.get_close_matches(str(problem["loc"][-1])[:200].lower(), _known_keys(schema), n=1)
         return f"unknown setting '{place}'. " + (f"Did you mean '{close[0]}'?" if close else "Remove it.")
     if problem["type"] == "missing":
         return f"setting '{place}' is missing. Add it."

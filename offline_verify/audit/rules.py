@@ -19,7 +19,8 @@ def audit(problem: Problem, certificate: Certificate) -> None:
     for region, argument in zip(problem.regions, certificate.arguments, strict=True):
         require(argument.rule in _RULES, f"it uses a rule that this version does not know: {argument.rule!r}")
         require(
-            len(argument.claims) == 1 or (argument.claims and argument.rule == "chain"), "claims are missing"
+            len(argument.claims) == 1 or (len(argument.claims) > 1 and argument.rule == "chain"),
+            "claims are missing",
         )
         network, region = summed(problem.network, region) if argument.summed else (problem.network, region)
         with np.errstate(all="ignore"):

@@ -11,12 +11,14 @@ from typing import Literal
 import pydantic
 
 from monitor.errors import InputError
+from monitor.files import read_file
 from vehicle.model import LabelKind
 from vehicle.recordings.clicked import NAME, UUID_TICKS_PER_S
-from vehicle.recordings.donkey import IMAGE_KEY
+from vehicle.recordings.donkey import IMAGE_KEY, MAX_RECORD_BYTES
 from vehicle.recordings.image_files import read_image
 
 FILE = "selection.json"
+MAX_BYTES = 16 << 20  # 2,000 frames take 200 kB
 CLICKS = "apex"
 ANGLE_KEY = "user/angle"
 APART_S = 2  # between the frames' times: they are no neighbours, and training drops none as a near copy
@@ -44,7 +46,7 @@ class Labels:
         if not (folder / FILE).is_file():
             raise InputError(f"{folder}: not a selection of frames, since it has no {FILE}. {remedy}")
         try:
-            content = (folder / FILE).read_bytes().removeprefix(b"\xef\xbb\xbf")
+            content = read_file(folder / FILE, MAX_BYTES, remedy).removeprefix(b"\xef\xbb\xbf")
             self.selection = Selection.model_validate_json(content)
         except pydantic.ValidationError as error:
             raise InputError(f"{folder / FILE}: damaged, or from a later release. {remedy}") from error
@@ -108,8 +110,9 @@ class Labels:
 
     def _angle(self, index: int) -> float | None:
         try:
-            angle = float(json.loads(self._record(index).read_bytes())[ANGLE_KEY])
-        except (OSError, ValueError, KeyError, TypeError):
+            content = read_file(self._record(index), MAX_RECORD_BYTES, "No record is. Remove it.")
+            angle = float(json.loads(content)[ANGLE_KEY])
+        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
             return None
         return angle if abs(angle) <= 1 else None
 

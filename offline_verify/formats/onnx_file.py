@@ -18,6 +18,7 @@ from monitor.errors import InputError
 
 MAX_BYTES = 256 << 20
 MAX_OPERATORS = 10_000
+MAX_FIELDS = 1_000_000  # in one message. A tensor's numbers are packed into a single field
 
 Tensor = NDArray[Any]
 DTYPES = {1: "<f4", 2: "u1", 3: "i1", 6: "<i4", 7: "<i8", 9: "?", 11: "<f8"}
@@ -78,7 +79,9 @@ class _Message:
     def __init__(self, content: bytes | memoryview) -> None:
         self.fields: dict[int, list[Any]] = {}
         data, at = memoryview(content), 0
-        while at < len(data):
+        for _ in range(MAX_FIELDS):
+            if at >= len(data):
+                return
             key, at = _varint(data, at)
             value: int | memoryview
             if key & 7 == 0:
@@ -91,6 +94,9 @@ class _Message:
             if key < 8:
                 raise ValueError("a field has no number")
             self.fields.setdefault(key >> 3, []).append(value)
+        raise InputError(
+            f"has a part with over {MAX_FIELDS:,} fields, which no exporter writes. Export it again"
+        )
 
     def each(self, field: int) -> list[_Message]:
         return [_Message(part) for part in self.fields.get(field, [])]
@@ -126,12 +132,12 @@ class _Message:
 def decode_graph(content: bytes, folder: Path | None) -> Graph:
     """`folder` is where weights that are stored outside the file may lie."""
     try:
-        return _graph(_Message(content).one(7), folder)
+        return _graph(_Message(content).one(7), _Folder(folder))
     except (IndexError, KeyError, OverflowError, TypeError, ValueError):
         raise InputError("is not an ONNX file, or is damaged or cut short. Export or copy it again") from None
 
 
-def _graph(graph: _Message, folder: Path | None) -> Graph:
+def _graph(graph: _Message, folder: _Folder) -> Graph:
     if len(graph.fields.get(1, [])) > MAX_OPERATORS:
         raise InputError(f"has more than {MAX_OPERATORS} operators. Verify a smaller part of the network")
     constants = [(tensor.text(8), _tensor(tensor, folder)) for tensor in graph.each(5)]
@@ -157,14 +163,14 @@ def _graph(graph: _Message, folder: Path | None) -> Graph:
     return Graph(names[0], fixed, DTYPES[declared.integer(1)], stored, dict(producers), outputs)
 
 
-def _operator(node: _Message, folder: Path | None) -> Operator:
+def _operator(node: _Message, folder: _Folder) -> Operator:
     domain = node.text(7)
     kind = node.text(4) if domain in ("", "ai.onnx") else f"{domain}.{node.text(4)}"
     attributes = {attribute.text(1): _attribute(attribute, folder) for attribute in node.each(5)}
     return Operator(kind, node.texts(1), node.texts(2), attributes)
 
 
-def _attribute(attribute: _Message, folder: Path | None) -> Any:
+def _attribute(attribute: _Message, folder: _Folder) -> Any:
     match attribute.integer(20):
         case 1:
             return float(np.frombuffer(bytes(4) + attribute.joined(2), "<f4")[-1])
@@ -181,7 +187,7 @@ def _attribute(attribute: _Message, folder: Path | None) -> Any:
     return NotImplemented  # a subgraph or the like, which no supported operator takes
 
 
-def _tensor(tensor: _Message, folder: Path | None) -> Tensor:
+def _tensor(tensor: _Message, folder: _Folder) -> Tensor:
     code, shape = tensor.integer(2), tensor.integers(1)
     if code not in DTYPES:
         kind = {10: "float16", 16: "bfloat16"}.get(code, f"ONNX type {code}")
@@ -190,7 +196,7 @@ def _tensor(tensor: _Message, folder: Path | None) -> Tensor:
         raise ValueError("a negative size")
     dtype = np.dtype(DTYPES[code])
     if tensor.integer(14):
-        raw = _external(tensor, folder, math.prod(shape) * dtype.itemsize)
+        raw = folder.read(tensor, math.prod(shape) * dtype.itemsize)
     elif 9 in tensor.fields:
         raw = tensor.fields[9][-1]
     elif code in FLOATS:
@@ -200,16 +206,25 @@ def _tensor(tensor: _Message, folder: Path | None) -> Tensor:
     return np.frombuffer(raw, dtype).reshape(shape)
 
 
-def _external(tensor: _Message, folder: Path | None, size: int) -> bytes:
-    entries = {entry.text(1): entry.text(2) for entry in tensor.each(13)}
-    location = entries["location"]
-    if folder is None:
-        raise InputError(f"keeps weights in {location!r}. Save it as one file")
-    path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()):
-        raise InputError(f"keeps weights in {location!r}, outside its own folder. Save it as one file")
-    if not path.is_file():
-        raise InputError(f"keeps weights in {location!r}, which is missing. Put that file beside it")
-    if max(size, path.stat().st_size) > MAX_BYTES:
-        raise InputError(f"has over {MAX_BYTES >> 20} MB of weights. Verify a smaller part of the network")
-    return np.fromfile(path, np.uint8, count=size, offset=int(entries.get("offset", 0))).tobytes()
+class _Folder:
+    """Where weights that are stored outside the file lie. Many tensors may name the same bytes."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._bytes_read = path, 0
+
+    def read(self, tensor: _Message, size: int) -> bytes:
+        entries = {entry.text(1): entry.text(2) for entry in tensor.each(13)}
+        location = entries["location"]
+        if self._path is None:
+            raise InputError(f"keeps weights in {location!r}. Save it as one file")
+        path = (self._path / location).resolve()
+        if not path.is_relative_to(self._path.resolve()):
+            raise InputError(f"keeps weights in {location!r}, outside its own folder. Save it as one file")
+        if not path.is_file():
+            raise InputError(f"keeps weights in {location!r}, which is missing. Put that file beside it")
+        self._bytes_read += size
+        if max(self._bytes_read, path.stat().st_size) > MAX_BYTES:
+            raise InputError(
+                f"has over {MAX_BYTES >> 20} MB of weights. Verify a smaller part of the network"
+            )
+        return np.fromfile(path, np.uint8, count=size, offset=int(entries.get("offset", 0))).tobytes()

@@ -46,6 +46,9 @@ def read_onnx(content: bytes, source: str, outputs: Sequence[str] | None = None)
 def fold_graph(graph: Graph, outputs: Sequence[str] | None = None) -> Network:
     names = graph.outputs if outputs is None else outputs
     values = _interpret(graph, names)
+    for name in names:
+        if not isinstance(value := values[name], Signal) and value.dtype.kind != "f":
+            raise InputError(f"its output {name!r} is of whole numbers. Export it with outputs of float32")
     result = signals.concatenate([as_signal(values[name]).moved(np.ravel) for name in names], axis=0)
     return chain(as_signal(values[graph.input]), result)
 

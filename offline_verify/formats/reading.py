@@ -12,9 +12,11 @@ from typing import BinaryIO
 import numpy as np
 
 from monitor.errors import InputError
+from monitor.files import require_file
 from offline_verify.formats.onnx_file import MAX_BYTES
 
 MAX_TEXT_BYTES = 64 << 20
+_SMALLER = "Give a smaller network or property"
 
 
 @contextmanager
@@ -32,10 +34,11 @@ def is_packed(path: Path) -> bool:
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    require_file(path, limit, _SMALLER + ".")
     with reading(path), path.open("rb") as file:
-        content = _unpack(file, limit + 1) if is_packed(path) else file.read(limit + 1)
+        content = _unpack(file, limit + 1) if is_packed(path) else file.read()
         if len(content) > limit:
-            raise InputError(f"holds more than {limit >> 20} MB. Verify a smaller network or property")
+            raise InputError(f"holds more than {limit >> 20} MB. {_SMALLER}")
         if content.startswith(b"version https://git-lfs"):
             raise InputError("is a Git LFS pointer. Get the file itself with `git lfs pull`")
         return content

@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 
 from monitor.errors import InputError
+from monitor.files import require_no_zip_bomb
 from offline_verify.formats.reading import read_bytes, reading
 from offline_verify.importing.original import MAX_BYTES
 from offline_verify.training.graph import Graph
@@ -28,6 +29,7 @@ def is_checkpoint(path: Path) -> bool:
 
 def load_checkpoint(path: Path) -> onnx.ModelProto:
     content = read_bytes(path, MAX_BYTES)
+    require_no_zip_bomb(content, path)
     with reading(path):
         weights = _weights(content)
         stages = stages_of(weights)

@@ -47,8 +47,9 @@ class Vesc(SerialActuator):
         for payload in payloads:
             if payload[0] == Id.FW_VERSION and len(payload) >= 3:
                 self._firmware = payload[1]
-            elif payload[0] == Id.GET_VALUES:
-                self.telemetry, answered = read_values(payload), True
+            # A port that echoes gives back our own question, which has a right checksum and no values.
+            elif payload[0] == Id.GET_VALUES and "fault" in (values := read_values(payload)):
+                self.telemetry, answered = values, True
         question = (packet(Id.FW_VERSION) if self._firmware is None else b"") + packet(Id.GET_VALUES)
         return self._ask(question, answered, now_s, timeout_s) or self._complaint()
 

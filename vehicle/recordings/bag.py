@@ -45,7 +45,7 @@ def bag_parts(path: Path) -> list[Path]:
     """What there is to open, if `path` is a bag. A power cut leaves a ROS 2 folder with no metadata.yaml."""
     if not path.is_dir():
         return [path] * (path.suffix.lower() in SUFFIXES and path.is_file())
-    files = [file for file in path.iterdir() if not file.name.startswith(".")]
+    files = [file for file in path.iterdir() if not file.name.startswith(".") and file.is_file()]
     if (path / "metadata.yaml").is_file() and any(set(file.suffixes) & {".db3", ".mcap"} for file in files):
         return [path]
     return sorted((file for file in files if file.suffix in SUFFIXES), key=natural_order)
@@ -133,6 +133,10 @@ def _opened(path: Path) -> Iterator[Any]:
         with AnyReader([path], default_typestore=get_typestore(Stores.ROS2_HUMBLE)) as reader:
             yield reader
     except Exception as error:  # each storage format and each compression has errors of its own
+        if "Profile is not ros2" in str(error):  # an MCAP file may hold anything
+            raise InputError(
+                f"{path}: an MCAP file, but no ROS 2 bag. Give a ROS 1 bag as .bag, and a log as its folder."
+            ) from error
         raise InputError(
             f"{path}: cannot be read as a ROS bag ({str(error).rstrip('.')}). If it was cut short, "
             "mend it with 'rosbag reindex', 'ros2 bag reindex' or 'mcap recover'."

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from monitor.errors import InputError
+from monitor.files import read_file
 from vehicle.recordings.image_files import Entry, ImageFiles, natural_order
+from vehicle.recordings.recording import MAX_FRAMES
 
 IMAGE_KEY = "cam/image_array"
+MAX_BYTES = 256 << 20  # of a catalog or the manifest
+MAX_RECORD_BYTES = 1 << 20
 
 
 def is_tub_v2(folder: Path) -> bool:
@@ -21,10 +28,12 @@ def is_tub_v2(folder: Path) -> bool:
 def open_tub_v2(folder: Path) -> ImageFiles:
     catalogs, deleted, notes = _catalog_state(folder)
     entries: dict[int, Entry] = {}
-    index = -1
+    index, count = -1, 0
     for catalog in catalogs:
-        for line in filter(bytes.strip, catalog.read_bytes().splitlines()):
-            record = _parse(line)
+        for line in _lines(catalog):
+            if (count := count + 1) > MAX_FRAMES:
+                raise InputError(f"{folder}: lists more than {MAX_FRAMES:,} records. Split the tub.")
+            record = _parse(line) if len(line) <= MAX_RECORD_BYTES else None
             if (
                 isinstance(record, dict)
                 and type(record.get("_index")) is int
@@ -42,10 +51,15 @@ def open_tub_v2(folder: Path) -> ImageFiles:
     return recording
 
 
+def _lines(file: Path) -> Iterator[bytes]:
+    content = read_file(file, MAX_BYTES, "No file of a tub is. Copy the tub again.")
+    return filter(bytes.strip, io.BytesIO(content.replace(b"\r", b"\n")))
+
+
 def _catalog_state(folder: Path) -> tuple[list[Path], set[int], list[str]]:
     """The catalogs that the manifest lists, the records that the user deleted, and what is amiss."""
     manifest = folder / "manifest.json"
-    lines = list(filter(bytes.strip, manifest.read_bytes().splitlines())) if manifest.is_file() else []
+    lines = list(islice(_lines(manifest), 5)) if manifest.is_file() else []
     try:
         state = json.loads(lines[4])
         catalogs = [folder / _file_name(name) for name in state["paths"]]
@@ -64,14 +78,17 @@ def is_tub_v1(folder: Path) -> bool:
 
 def open_tub_v1(folder: Path) -> ImageFiles:
     exclusions = folder / "exclude.json"
-    excluded = _parse(exclusions.read_bytes()) if exclusions.is_file() else []
+    excluded = (
+        _parse(read_file(exclusions, MAX_BYTES, "Correct or remove it.")) if exclusions.is_file() else []
+    )
     if not isinstance(excluded, list):
         raise InputError(f"{exclusions}: not a JSON list of record numbers. Correct or remove it.")
+    left_out = {index for index in excluded if isinstance(index, int | float)}
     names = (re.fullmatch(r"record_([0-9]{1,15})\.json", file.name) for file in folder.iterdir())
     entries = []
     for index, name in sorted((int(match[1]), match[0]) for match in names if match):
-        if index not in excluded:
-            record = _parse((folder / name).read_bytes())
+        if index not in left_out:
+            record = _parse(read_file(folder / name, MAX_RECORD_BYTES, "No record is. Remove it."))
             entries.append(_entry(index, record if isinstance(record, dict) else {}, folder, "milliseconds"))
     return ImageFiles(folder, "tub v1", "steering", entries)
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import csv
-import io
 import math
 import os
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -16,11 +15,17 @@ from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 
 from monitor.errors import InputError
+from monitor.files import require_file
 from vehicle.model import WAYPOINT_WIDTH_PX, LabelKind
 from vehicle.recordings.image_files import IMAGE_SUFFIXES, Entry, ImageFiles, read_image
+from vehicle.recordings.recording import MAX_FRAMES
 
 SUFFIXES = (".csv", ".tsv")
 MAX_BYTES = 256 << 20
+MAX_CELLS = 20_000_000
+MAX_LINE = 1 << 20  # characters
+DEEPEST_TAIL = 32  # folders of a path from another machine
+LONGEST_NAME = 200  # of a column; the rest is ignored
 UDACITY = ("center", "left", "right", "steering", "throttle", "brake", "speed")
 UDACITY_CLOCK = re.compile(r"\d{4}(_\d\d){5}_\d{3}$")
 IMAGE_FOLDERS = ("IMG", "images")
@@ -34,7 +39,7 @@ _CLOCKS = ("time", "timestamp", "times", "timems", "timestampms", "timens", "tim
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Row:
     line: int
     cells: list[str]
@@ -68,24 +73,13 @@ def open_table(path: Path) -> ImageFiles:
 
 def _read_rows(path: Path) -> tuple[list[str], list[_Row]]:
     """The columns' names, and each row from the first that names a picture. Titles above are passed over."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MB. Split the recording.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    splits = [_split(path, text, delimiter) for delimiter in "\t;|,"]
-    starts = [
-        next((n for n, row in enumerate(rows) if any(map(_is_picture, row.cells))), None) for rows in splits
-    ]
-    found = [(rows, start) for rows, start in zip(splits, starts, strict=True) if start is not None]
-    if not found:
-        raise InputError(f"{path}: no cell names a picture. List a path such as images/0.jpg in each row.")
-    rows, start = next((each for each in found if len(each[0][each[1]].cells) > 1), found[0])
+    rows = _split(path)
+    start = next(index for index, row in enumerate(rows) if any(map(_is_picture, row.cells)))
     headers = [row.cells for row in reversed(rows[:start]) if _is_header(row, rows[start])]
     # A row of units may stand between the header and the data.
     header = max(headers, key=lambda cells: any(name in _LABELS for name in _plain(cells)), default=None)
     names = _plain(header) if header else _guess(rows[start].cells)
+    _require_room(path, len(names) * len(rows))
     kept = []
     for row in rows[start:]:
         if any(row.cells[len(names) :]):
@@ -96,21 +90,56 @@ def _read_rows(path: Path) -> tuple[list[str], list[_Row]]:
         if row.cells != header and not (
             row.cells[0].startswith("#") and not any(map(_is_picture, row.cells))
         ):
-            kept.append(_Row(row.line, row.cells + [""] * (len(names) - len(row.cells))))
+            row.cells.extend([""] * (len(names) - len(row.cells)))
+            kept.append(row)
     return names, kept
 
 
-def _split(path: Path, text: str, delimiter: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text.replace("\0", "")), delimiter=delimiter, skipinitialspace=True)
+def _split(path: Path) -> list[_Row]:
+    """By the first separator that finds a picture beside other cells, or else one that finds it alone."""
+    require_file(path, MAX_BYTES, "Split the recording.")
+    chosen = None
+    for delimiter in "\t;|,":
+        first = next((row for row in _rows(path, delimiter) if any(map(_is_picture, row.cells))), None)
+        if first and len(first.cells) > 1:
+            return list(_rows(path, delimiter))
+        chosen = chosen or (delimiter if first else None)
+    if not chosen:
+        raise InputError(f"{path}: no cell names a picture. List a path such as images/0.jpg in each row.")
+    return list(_rows(path, chosen))
+
+
+def _rows(path: Path, delimiter: str) -> Iterator[_Row]:
+    reader, cells = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=True), 0
     try:
-        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for row in reader:
+            _require_room(path, cells := cells + len(row))
+            if any(stripped := [cell.strip() for cell in row]):
+                yield _Row(reader.line_num, stripped)
     except csv.Error as error:
         raise InputError(f"{path}: line {reader.line_num} cannot be read ({error}). Correct it.") from None
-    return [row for row in rows if any(row.cells)]
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise InputError(f"{path}: line {number} is over {MAX_LINE >> 20} MB long. Correct it.")
+                if number > MAX_FRAMES:
+                    raise InputError(f"{path}: has more than {MAX_FRAMES:,} lines. Split the recording.")
+                yield line.replace("\0", "")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+
+
+def _require_room(path: Path, cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"{path}: has more than {MAX_CELLS:,} cells. Remove the columns that are not read.")
 
 
 def _plain(names: Sequence[str]) -> list[str]:
-    return [re.sub(r"\(.*\)|\[.*\]|[\W_]", "", name.lower()) for name in names]
+    return [re.sub(r"\(.*\)|\[.*\]|[\W_]", "", name[:LONGEST_NAME].lower()) for name in names]
 
 
 def _is_header(row: _Row, first: _Row) -> bool:
@@ -150,7 +179,7 @@ def _locate(path: Path, names: list[str]) -> list[Path | None]:
 
 
 def _search(folder: Path, name: PureWindowsPath) -> Path | None:
-    tails = [folder.joinpath(*name.parts[start:]) for start in range(1, len(name.parts))]
+    tails = [folder.joinpath(*name.parts[start:]) for start in range(1, len(name.parts))[-DEEPEST_TAIL:]]
     return next(
         filter(os.path.isfile, [*tails, *(folder / each / name.name for each in IMAGE_FOLDERS)]), None
     )

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from monitor.errors import InputError
-from vehicle.recordings.recording import ASSUMED_PERIOD_S, Frame, Recording
+from vehicle.recordings.recording import ASSUMED_PERIOD_S, MAX_PIXELS, Frame, Recording
 
 # FFmpeg would also take a text file for a video, and follow a playlist to other files.
 COUNTED_SUFFIXES = (".avi", ".m4v", ".mov", ".mp4")  # these state how many frames they hold
@@ -47,7 +47,10 @@ class Video(Recording):
         rate_hz = capture.get(cv2.CAP_PROP_FPS)
         self.period_s = 1 / rate_hz if 0 < rate_hz <= 1000 else ASSUMED_PERIOD_S
         self._listed = max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
+        pixels = capture.get(cv2.CAP_PROP_FRAME_WIDTH) * capture.get(cv2.CAP_PROP_FRAME_HEIGHT)
         capture.release()
+        if pixels > MAX_PIXELS:
+            raise InputError(f"{path}: its frames are over {MAX_PIXELS // 10**6} megapixels. Scale it down.")
 
     def __len__(self) -> int:
         return self._listed

@@ -70,7 +70,7 @@ def test_unreadable_files_are_refused(files, monkeypatch):
         load_problem(prop, prop)
     cut = packed(prop)
     monkeypatch.setattr(reading, "MAX_TEXT_BYTES", 100)
-    with pytest.raises(InputError, match="holds more than"):
+    with pytest.raises(InputError, match="larger than"):
         load_problem(network, cut)
     monkeypatch.undo()
     cut.write_bytes(cut.read_bytes()[:-4])
