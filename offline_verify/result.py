@@ -57,7 +57,7 @@ class PropertyVerdict(Result):
     def __str__(self) -> str:
         state = "true by construction" if self.facts["by_construction"] else self.verdict
         reason = f" ({self.reason})" if self.reason else ""
-        return f"{self.name}: {state}{reason}" + ", but vacuous" * self.facts["vacuous"]
+        return f"{self.name}: {state}{reason}{', but vacuous' * self.facts['vacuous']}"
 
     def __repr__(self) -> str:
         return f"<{self}>"
