@@ -109,6 +109,7 @@ def _drive(arguments: argparse.Namespace) -> Output:
     from monitor.log.summary import summarise
     from vehicle.driving import DriveOptions, prepare_drive
     from vehicle.model_folder import load_model
+    from vehicle.recorder import next_log
 
     if arguments.shadow and arguments.model is None:
         raise InputError("--shadow needs a MODEL to watch with. Name one, or use --manual.")
@@ -116,7 +117,7 @@ def _drive(arguments: argparse.Namespace) -> Output:
         if arguments.record not in (None, "all"):
             raise InputError("--manual keeps every image, for training. Remove --record, or use --shadow.")
         arguments.record = "all"
-    car, out = _car(arguments), arguments.out or _next_log(arguments.out_in)
+    car, out = _car(arguments), arguments.out or next_log(arguments.out_in)
     if arguments.manual and not car.operator.offered():
         raise InputError("--manual has nothing to steer with. Run it in a terminal, or give --gamepad.")
     if arguments.manual and "image_format" not in car.log.model_fields_set:
@@ -134,12 +135,6 @@ def _drive(arguments: argparse.Namespace) -> Output:
     ):
         drive.run(view)
     return summary_output(summarise(out), out)
-
-
-def _next_log(folder: Path) -> Path:
-    """By a counter, since a car's clock may say 1970."""
-    numbers = [path.name.removeprefix("drive-") for path in folder.glob("drive-*")]
-    return folder / f"drive-{max(map(int, filter(str.isdecimal, numbers)), default=0) + 1:04}"
 
 
 def _calibrate(arguments: argparse.Namespace) -> Output:

@@ -76,6 +76,7 @@ def _export_model(folder: Path, out: Path) -> Output:
 
 
 def _export_logs(sources: list[Path], out: Path, select: int | None) -> Output:
+    from lapproof.progress import progress_bars
     from monitor.log.summary import summarise
     from offline_verify.drive_table import distinct
     from offline_verify.export.foxglove import export_mcap
@@ -84,18 +85,18 @@ def _export_logs(sources: list[Path], out: Path, select: int | None) -> Output:
 
     logs, suffix = distinct(sources), out.suffix.lower()
     writer = {".mcap": export_mcap, ".csv": export_csv, ".npz": export_npz}.get(suffix)
-    if writer and not select:
-        frames = writer(logs, out)
-        data, text = {"format": suffix[1:], "frames": frames}, f"Wrote {frames} frames to {out}."
-    elif select and not writer:
-        frames, flagged = export_selection(logs, out, select)
-        data = {"format": "selection", "frames": frames, "candidates": flagged}
-        text = f"Chose {frames} of {flagged} flagged frames. Next: lapproof label {shlex.quote(str(out))}"
-    else:
-        raise InputError(
-            f"{out}: name a .mcap, .csv or .npz file, or else a folder together with --select N."
-        )
-    incomplete = [str(log) for log in logs if not summarise(log).complete]
+    with progress_bars() as report:
+        if writer and not select:
+            frames = writer(logs, out, report)
+            data, text = {"format": suffix[1:], "frames": frames}, f"Wrote {frames} frames to {out}."
+        elif select and not writer:
+            frames, flagged = export_selection(logs, out, select, report)
+            data = {"format": "selection", "frames": frames, "candidates": flagged}
+            text = f"Chose {frames} of {flagged} flagged frames. Next: lapproof label {shlex.quote(str(out))}"
+        else:
+            remedy = "name a .mcap, .csv or .npz file, or else a folder together with --select N"
+            raise InputError(f"{out}: {remedy}.")
+        incomplete = [str(log) for log in logs if not summarise(log, report).complete]
     lines = [f"{log} is incomplete; 'lapproof inspect' says what is missing." for log in incomplete]
     return Output({"out": str(out), **data, "incomplete": incomplete}, "\n".join([*lines, text]))
 

@@ -113,7 +113,8 @@ def _replay(arguments: argparse.Namespace) -> Output:
 
 
 def _inference(arguments: argparse.Namespace) -> InferenceSettings:
-    from vehicle.providers import InferenceSettings, usable_cores
+    from vehicle.providers import InferenceSettings
+    from vehicle.sessions import usable_cores
 
     threads = arguments.threads and min(arguments.threads, usable_cores())
     return InferenceSettings(provider=arguments.provider, threads=threads)
@@ -141,6 +142,9 @@ def _simulation(arguments: argparse.Namespace) -> Simulation | None:
 
 def _inspect(arguments: argparse.Namespace) -> Output:
     from lapproof.log_summary import summary_output
+    from lapproof.progress import progress_bars
     from monitor.log.summary import summarise
 
-    return summary_output(summarise(arguments.log), arguments.log)
+    with progress_bars() as report:
+        summary = summarise(arguments.log, report)
+    return summary_output(summary, arguments.log)

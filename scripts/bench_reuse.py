@@ -37,7 +37,7 @@ from offline_verify.proof_file import Record, read_records, write_records
 from offline_verify.reuse.settle import Earlier, Plan, settle
 from offline_verify.solver.ranges import linear_bounds
 from offline_verify.solver.search import Effort
-from offline_verify.solver.workers import Workers
+from offline_verify.workers import Workers
 from vehicle.model import Examples
 from vehicle.model_folder import load_model
 

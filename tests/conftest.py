@@ -1,6 +1,7 @@
 import os
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads spin, which is ruinous beside other tests
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 
 import json
 import signal
