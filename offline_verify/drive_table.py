@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from monitor.box import Activations
+from monitor.errors import InputError
 from monitor.log.reader import Log
 from monitor.log.records import FrameRecord
 from monitor.log.summary import Summary, summarise
+from vehicle.progress import Report, silent
 
 Column = NDArray[np.float64]  # NaN where a frame has no value
 MEASURES = ("score", "v", "steering", "throttle", "label", "manual_steering", "latency_ms", "inference_ms")
@@ -46,14 +49,14 @@ def distinct(folders: Sequence[Path]) -> list[Path]:
     return list({folder.resolve(): folder for folder in folders}.values())
 
 
-def read_table(folder: Path) -> DriveTable:
+def read_table(folder: Path, report: Report = silent) -> DriveTable:
     numbers, times_ns, alarms, modes, rows = [], [], [], [], []
     readings: dict[str, dict[int, float]] = defaultdict(dict)
-    for row, frame in enumerate(Log(folder).frames()):
+    for row, frame in enumerate(Log(folder).frames(report)):
         numbers.append(frame.number)
         times_ns.append(frame.time_ns)
         alarms.append(frame.alarms)
-        modes.append(str(frame.mode or ""))
+        modes.append(frame.mode or "")
         rows.append(measures_of(frame))
         for name, value in readings_of(frame).items():
             if name in readings or len(readings) < MAX_READINGS:
@@ -75,12 +78,27 @@ def read_table(folder: Path) -> DriveTable:
     )
 
 
+def taps_of(frames: Iterable[FrameRecord], folders: Sequence[Path]) -> tuple[Activations, Activations]:
+    """The Flatten and the early activations, each with a row for each frame."""
+    features, early = [], []
+    for frame in frames:
+        features.append(frame.features)
+        early.append(np.empty(0, np.float32) if frame.early is None else frame.early)
+        if (len(features[-1]), len(early[-1])) != (len(features[0]), len(early[0])):
+            raise InputError(
+                f"{', '.join(map(str, folders))}: frame {frame.number} has another number of activations "
+                "than the first. Copy the log again, or export it as CSV."
+            )
+    return np.array(features, np.float32), np.array(early, np.float32)
+
+
 def measures_of(frame: FrameRecord) -> list[float]:
     """In the order of `MEASURES`. A drive with no model has no score, which is not a score of 0."""
     watched = len(frame.features) > 0
+    given = (frame.v, frame.steering, frame.throttle, frame.label, frame.manual_steering)
     return [
         frame.score if watched else math.nan,
-        *map(_number, (frame.v, frame.steering, frame.throttle, frame.label, frame.manual_steering)),
+        *(math.nan if value is None else float(value) for value in given),
         frame.latency_ns / 1e6,
         frame.inference_ns / 1e6 if watched else math.nan,
     ]
@@ -90,7 +108,3 @@ def readings_of(frame: FrameRecord) -> dict[str, float]:
     """The telemetry that is numbers. A caller's own loop may log anything there."""
     readings = frame.telemetry.items() if isinstance(frame.telemetry, dict) else ()
     return {str(name): float(value) for name, value in readings if isinstance(value, int | float)}
-
-
-def _number(value: object) -> float:
-    return float(value) if isinstance(value, int | float) else math.nan

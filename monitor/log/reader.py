@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import reprlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from monitor.errors import InputError
+from monitor.files import read_file
 from monitor.log import records
 from monitor.log.records import FORMAT, VERSION, Channel, Event, FrameRecord, ImageRecord, Status
-from monitor.log.segments import intact_chunks, is_finished, list_segments, messages_in
+from monitor.log.segments import COMPRESSED_CHUNK, intact_chunks, is_finished, list_segments, messages_in
+from monitor.paths import PathName, as_path
 
 MAX_SEGMENT_BYTES = 256 << 20  # the writer starts a new one at 16 MB
+_MALFORMED = (KeyError, TypeError, ValueError, struct.error)
+
+Report = Callable[[str, int, int], None]  # a stage's name, how much of it is done, and its size
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ Item = FrameRecord | Event | ImageRecord | Loss
 class _Chunk:
     status: Status
     header: dict[str, Any] | None
-    items: list[FrameRecord | Event | ImageRecord]
+    items: list[FrameRecord | Event | ImageRecord | Channel]  # a channel, for a record that makes no sense
 
 
 def is_log(folder: Path) -> bool:
@@ -41,8 +47,8 @@ def is_log(folder: Path) -> bool:
 
 
 class Log:
-    def __init__(self, folder: Path) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: PathName) -> None:
+        self.folder = as_path(folder)
         self._segments = list_segments(self.folder)
         if not self._segments:
             cause = "it is no folder of segments" if self.folder.exists() else "there is no such folder"
@@ -65,15 +71,15 @@ class Log:
                 f"{self.folder}: made with {maker}, so it has no activations for this one. {remedy}"
             )
 
-    def frames(self) -> Iterator[FrameRecord]:
-        return (item for item in self.read() if isinstance(item, FrameRecord))
+    def frames(self, report: Report | None = None) -> Iterator[FrameRecord]:
+        return (item for item in self.read(report=report) if isinstance(item, FrameRecord))
 
-    def read(self, images: bool = False) -> Iterator[Item]:
+    def read(self, images: bool = False, report: Report | None = None) -> Iterator[Item]:
         """Everything intact, in the order written, with a `Loss` wherever something is missing."""
         latest: int | None = None
         next_chunk = frames = 0
         closed = False
-        for chunk in self._chunks(images):
+        for chunk in self._chunks(images, report):
             status = chunk.status
             if status.chunk < next_chunk:
                 continue  # a second copy
@@ -86,50 +92,67 @@ class Log:
             for item in chunk.items:
                 if isinstance(item, FrameRecord):
                     latest, frames = item.number, frames + 1
-                yield item
+                if isinstance(item, Channel):
+                    frames += item is Channel.FRAME
+                    yield Loss(latest, int(item is Channel.FRAME), f"a malformed {item.name.lower()}")
+                else:
+                    yield item
         if not closed:
             yield Loss(latest, None, "the log was cut short or never closed")
         elif not self._finished:
             yield Loss(latest, 0, "the last segment's index is cut short", records=False)
 
-    def _chunks(self, images: bool) -> Iterator[_Chunk]:
-        for segment in self._segments:
+    def _chunks(self, images: bool, report: Report | None = None) -> Iterator[_Chunk]:
+        for done, segment in enumerate(self._segments, 1):
             yield from self._chunks_of(segment, images)
+            if report:
+                report(f"Reading {self.folder.name}", done, len(self._segments))
 
     def _chunks_of(self, segment: Path, images: bool) -> Iterator[_Chunk]:
-        if not segment.is_file() or segment.stat().st_size > MAX_SEGMENT_BYTES:
-            raise InputError(
-                f"{segment}: not a segment, which is a file under {MAX_SEGMENT_BYTES >> 20} MB. Move it."
-            )
-        content = segment.read_bytes()
-        self._finished = is_finished(content)
-        for body in intact_chunks(content):
+        content = read_file(segment, MAX_SEGMENT_BYTES, "No segment is. Move it.")
+        self._finished, body = is_finished(content), None
+        for body in intact_chunks(content, segment):
             try:
                 chunk = _parse(body, images, segment)
-            except (KeyError, TypeError, ValueError, StopIteration, struct.error):
+            except _MALFORMED:
                 continue  # shows as a gap in the chunks' numbers
             if self.id and (chunk.status.log, chunk.status.backbone) != (self.id, self.backbone_digest):
                 raise InputError(f"{segment}: belongs to another log. Keep each log in its own folder.")
             yield chunk
+        if body is None and COMPRESSED_CHUNK.search(content):
+            raise _rewritten(segment)
+
+
+def _rewritten(segment: Path) -> InputError:
+    return InputError(
+        f"{segment}: another MCAP tool has compressed or regrouped it. Give the file that lapproof wrote, "
+        "which needs no recovery even if it is cut short."
+    )
 
 
 def _parse(body: memoryview, images: bool, segment: Path) -> _Chunk:
-    messages = messages_in(body)
-    fields = records.unpack(next(messages)[1])
+    (_, status), *messages = messages_in(body)
+    if any(channel == Channel.STATUS for channel, _ in messages):
+        raise _rewritten(segment)
+    fields = records.unpack(status)
     if (fields["format"], fields["version"]) != (FORMAT, VERSION):
+        found = f"{reprlib.repr(fields['format'])} version {reprlib.repr(fields['version'])}"
         raise InputError(
-            f"{segment}: its format is {fields['format']} version {fields['version']}, and this lapproof "
-            f"reads {FORMAT} version {VERSION}. Upgrade lapproof."
+            f"{segment}: its format is {found}, and this lapproof reads {FORMAT} version {VERSION}. "
+            "Upgrade lapproof."
         )
     header = None
-    items: list[FrameRecord | Event | ImageRecord] = []
+    items: list[FrameRecord | Event | ImageRecord | Channel] = []
     for channel, data in messages:
-        if channel == Channel.FRAME:
-            items.append(records.frame_from(records.unpack(data)))
-        elif channel == Channel.EVENT:
-            items.append(records.event_from(records.unpack(data)))
-        elif channel == Channel.IMAGE and images:
-            items.append(records.image_from(records.unpack(data)))
-        elif channel == Channel.HEADER:
-            header = records.unpack(data)
+        try:
+            if channel == Channel.FRAME:
+                items.append(records.frame_from(records.unpack(data)))
+            elif channel == Channel.EVENT:
+                items.append(records.event_from(records.unpack(data)))
+            elif channel == Channel.IMAGE and images:
+                items.append(records.image_from(records.unpack(data)))
+            elif channel == Channel.HEADER:
+                header = records.header_from(records.unpack(data))
+        except _MALFORMED:
+            items.append(Channel(channel))
     return _Chunk(records.status_from(fields), header, items)

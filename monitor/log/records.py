@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from monitor.box import Activations
 from monitor.check import FLATTEN, Excursion
+from monitor.unpacking import unpack_bounded
 
 FORMAT = "lapproof-log"
 VERSION = 1
@@ -21,6 +22,12 @@ VERSION = 1
 FAULT = "fault"
 MARK = "mark"
 TROUBLE = (FAULT, MARK)
+
+# What `explore` made of a frame. Each opens an incident. Only a harmless one can ever be taken in.
+HARMLESS = "generated"
+FAILURE = "generated failure"
+
+MAX_HEADER_DEPTH = 100  # Python's own printing and copying fail at a few hundred
 
 T = TypeVar("T")
 
@@ -55,6 +62,7 @@ class FrameRecord:
     label: float | None = None  # the recording's own v
     manual_steering: float | None = None  # what a person was steering
     telemetry: Mapping[str, Any] | None = None
+    generated: str | None = None  # HARMLESS or FAILURE, if no camera took the frame
 
     @property
     def outside_domain(self) -> bool:
@@ -112,40 +120,52 @@ def _plain(value: object) -> object:
 
 def unpack(data: bytes | memoryview) -> dict[str, Any]:
     """This and the functions below raise KeyError, TypeError or ValueError on a malformed message."""
-    return _typed(msgpack.unpackb(data, strict_map_key=False), dict)
+    return _typed(unpack_bounded(data), dict)
+
+
+def header_from(fields: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [fields]
+    for _ in range(MAX_HEADER_DEPTH):
+        groups = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for group in groups for value in group if isinstance(value, dict | list)]
+    if level:
+        raise ValueError("the header nests too deep")
+    return fields
 
 
 def frame_from(fields: dict[str, Any]) -> FrameRecord:
-    waypoint = fields.get("waypoint")
+    """A caller's own loop may log anything as an optional value. One of the wrong kind is left out."""
+    waypoint = _optional(fields.get("waypoint"), list)
     return FrameRecord(
-        number=_typed(fields["number"], int),
-        time_ns=_typed(fields["time_ns"], int),
+        number=_integer(fields["number"]),
+        time_ns=_integer(fields["time_ns"]),
         features=_floats(fields["features"]),
         early=_floats(fields["early"]) if "early" in fields else None,
-        alarms=tuple(map(str, fields["alarms"])),
+        alarms=tuple(_typed(alarm, str) for alarm in fields["alarms"]),
         score=float(fields["score"]),
         flatten_out=_excursion(fields.get("flatten_out")),
         early_out=_excursion(fields.get("early_out")),
-        v=fields.get("v"),
+        v=_number(fields.get("v")),
         waypoint=None if waypoint is None else tuple(waypoint),
         steering=float(fields["steering"]),
         throttle=float(fields["throttle"]),
         inference_ns=_typed(fields["inference_ns"], int),
         latency_ns=_typed(fields["latency_ns"], int),
-        mode=fields.get("mode"),
-        label=fields.get("label"),
-        manual_steering=fields.get("manual_steering"),
+        mode=_optional(fields.get("mode"), str),
+        label=_number(fields.get("label")),
+        manual_steering=_number(fields.get("manual_steering")),
         telemetry=fields.get("telemetry"),
+        generated=_typed(fields["generated"], str) if "generated" in fields else None,
     )
 
 
 def event_from(fields: dict[str, Any]) -> Event:
-    frame, time_ns = _typed(fields["frame"], int), _typed(fields["time_ns"], int)
+    frame, time_ns = _integer(fields["frame"]), _integer(fields["time_ns"])
     return Event(frame, time_ns, _typed(fields["kind"], str), _typed(fields["detail"], str))
 
 
 def image_from(fields: dict[str, Any]) -> ImageRecord:
-    frame, time_ns = _typed(fields["frame"], int), _typed(fields["time_ns"], int)
+    frame, time_ns = _integer(fields["frame"]), _integer(fields["time_ns"])
     return ImageRecord(frame, time_ns, _typed(fields["format"], str), _typed(fields["data"], bytes))
 
 
@@ -170,6 +190,20 @@ def _excursion(fields: dict[str, bytes] | None) -> Excursion | None:
 
 def _floats(data: bytes) -> NDArray[np.float32]:
     return np.frombuffer(data, "<f4")
+
+
+def _integer(value: object) -> int:
+    if not (isinstance(value, int) and -(2**63) <= value < 2**63):
+        raise TypeError("expected a 64-bit integer")
+    return value
+
+
+def _number(value: object) -> float | None:
+    return value if isinstance(value, int | float) else None
+
+
+def _optional(value: object, kind: type[T]) -> T | None:
+    return value if isinstance(value, kind) else None
 
 
 def _typed(value: object, kind: type[T]) -> T:

@@ -14,12 +14,15 @@ from typing import NamedTuple
 from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC, CompressionType, Writer
 
+from monitor.errors import InputError
 from monitor.log.records import FORMAT, Channel
 
 NAME = re.compile(r"segment-([0-9]+)\.mcap")
 
 # An uncompressed chunk: opcode, length, two times, size, CRC, an empty compression name, the size again.
 CHUNK_START = re.compile(rb"\x06.{24}(?P<size>.{4})\0{4}(?P<crc>.{4})\0{4}(?P=size)\0{4}", re.DOTALL)
+COMPRESSED_CHUNK = re.compile(rb"\x06.{36}(\x04\0{3}zstd|\x03\0{3}lz4)", re.DOTALL)
+MOST_PASSES = 8  # over a segment, in chunks that prove false. Real damage costs one, as chunks do not overlap
 RECORD_START = struct.Struct("<BQ")  # opcode, length
 MESSAGE_START = struct.Struct("<HIQQ")  # channel, sequence, log time, publish time
 
@@ -80,13 +83,13 @@ def is_finished(content: bytes) -> bool:
     return content.rstrip(b"\0").endswith(MCAP0_MAGIC, len(MCAP0_MAGIC))
 
 
-def intact_chunks(content: bytes) -> Iterator[memoryview]:
+def intact_chunks(content: bytes, source: Path) -> Iterator[memoryview]:
     """The records of each chunk whose CRC is right.
 
     The mcap package's readers stop at the first damage. Searching for each chunk's start relies on no
     other byte of the file.
     """
-    position = 0
+    position = wasted = 0
     while start := CHUNK_START.search(content, position):
         size = int.from_bytes(start["size"], "little")
         records = memoryview(content)[start.end() : start.end() + size]
@@ -94,7 +97,9 @@ def intact_chunks(content: bytes) -> Iterator[memoryview]:
             yield records
             position = start.end() + size
         else:
-            position = start.start() + 1
+            position, wasted = start.start() + 1, wasted + size * (size == len(records))
+            if wasted > MOST_PASSES * len(content):
+                raise InputError(f"{source}: not a segment, since it is full of false chunks. Move it.")
 
 
 def messages_in(records: memoryview) -> Iterator[tuple[int, memoryview]]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from monitor.incidents import Incident, IncidentTracker
-from monitor.log.reader import Log, Loss
+from monitor.log.reader import Log, Loss, Report
 from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
 from monitor.log.writer import ORDINARY
+from monitor.paths import PathName
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,19 @@ class Summary:
     header: dict[str, Any]
 
 
-def summarise(folder: Path) -> Summary:
+def summarise(folder: PathName, report: Report | None = None) -> Summary:
     log = Log(folder)
     tracker = IncidentTracker(log.id)
     flagged, events, losses = [], [], []
     latencies: Counter[float] = Counter()  # a histogram, so that memory does not grow with the drive
     images = outside_domain = start_ns = end_ns = 0
-    for item in log.read(images=True):
+    for item in log.read(images=True, report=report):
         if isinstance(item, FrameRecord):
             start_ns, end_ns = (start_ns if latencies else item.time_ns), item.time_ns
             latencies[float(f"{item.latency_ns / 1e6:.3g}")] += 1
             tracker.frame(item.number, item.time_ns, item.alarms)
+            if item.generated:
+                tracker.trouble(item.number, item.time_ns, item.generated)
             outside_domain += item.outside_domain
             if item.alarms:
                 flagged.append(item.number)

@@ -14,13 +14,15 @@ from mcap.writer import Writer
 from monitor.log.reader import Log, Loss
 from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
 from offline_verify.drive_table import MEASURES, measures_of, read_table, readings_of
+from vehicle.progress import Report, silent
 from vehicle.recordings.image_files import decode_image
-from vehicle.staged_file import staged_file
+from vehicle.staging import staged_file
 from vehicle.view.overlay import RADIUS_PX, RED, WHITE, Colour, monitor_state, waypoint_in
 from vehicle.view.pictures import Pictures
 
 Json = dict[str, Any]
 BETWEEN_LOGS_NS = 1_000_000_000
+LAST_NS = (2**32 - 1) * 1_000_000_000  # a Foxglove time has 32 bits for its seconds
 INFO, WARNING, ERROR = 2, 3, 4  # of foxglove.LogLevel
 CLEAR = {"r": 0, "g": 0, "b": 0, "a": 0}
 
@@ -62,7 +64,7 @@ def _topics(readings: Sequence[str]) -> dict[str, tuple[str, Json]]:
     }
 
 
-def export_mcap(logs: Sequence[Path], out: Path) -> int:
+def export_mcap(logs: Sequence[Path], out: Path, report: Report = silent) -> int:
     """Time starts at 0, and several logs follow one another."""
     with staged_file(out) as draft, draft.open("wb") as file:
         drives = [read_table(log) for log in logs]
@@ -80,13 +82,13 @@ def export_mcap(logs: Sequence[Path], out: Path) -> int:
             }
             log = Log(drive.folder)
             pictures = Pictures(log)
-            for item in log.read():
+            for item in log.read(report=report):
                 if not isinstance(item, Loss):
-                    now_ns = max(now_ns, begin_ns + item.time_ns - drive.start_ns)
+                    now_ns = min(max(now_ns, begin_ns + item.time_ns - drive.start_ns), LAST_NS)
                 for topic, message in _messages(item, _stamp(now_ns), drive.name, pictures, starts):
                     content = json.dumps(message, allow_nan=False).encode()
                     writer.add_message(channels[topic], log_time=now_ns, data=content, publish_time=now_ns)
-            begin_ns = now_ns + BETWEEN_LOGS_NS
+            begin_ns = min(now_ns + BETWEEN_LOGS_NS, LAST_NS)
         writer.finish()  # type: ignore[no-untyped-call]
     return sum(len(drive.numbers) for drive in drives)
 
@@ -129,7 +131,7 @@ def _frame(frame: FrameRecord, name: str) -> Json:
         "flagged": bool(frame.alarms),
         "outside_domain": frame.outside_domain,
         "alarms": " ".join(frame.alarms),
-        "mode": str(frame.mode or ""),
+        "mode": frame.mode or "",
         **finite(dict(zip(MEASURES, measures_of(frame), strict=True))),
         "telemetry": finite(readings_of(frame)),
     }

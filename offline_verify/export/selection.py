@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,26 +13,28 @@ from monitor.check import NON_FINITE
 from monitor.errors import InputError
 from monitor.log.reader import Log
 from monitor.log.records import FrameRecord
+from offline_verify.drive_table import taps_of
 from offline_verify.export.labels import FILE, Chosen, Selection
+from vehicle.progress import Report, silent
 from vehicle.recordings.image_files import decode_image
 from vehicle.staging import require_new, staged_folder
 from vehicle.view.pictures import Pictures
 
 
-def export_selection(folders: Sequence[Path], out: Path, most: int) -> tuple[int, int]:
+def export_selection(
+    folders: Sequence[Path], out: Path, most: int, report: Report = silent
+) -> tuple[int, int]:
     """Returns how many frames were chosen, and from how many."""
     require_new(out)
     logs = [Log(folder) for folder in folders]
     _require_alike(logs)
-    candidates = [(log, frame) for log in logs for frame in _flagged_with_image(log)]
+    candidates = [(log, frame) for log in logs for frame in _flagged_with_image(log, report)]
     if not candidates:
         raise InputError(
             f"{', '.join(map(str, folders))}: no flagged frame has an image, so there is nothing to label. "
             "Give a log with incidents, recorded without '--record none'."
         )
-    points = np.array(
-        [np.append(f.features, () if f.early is None else f.early) for _, f in candidates], "f4"
-    )
+    points = np.hstack(taps_of([frame for _, frame in candidates], folders))
     picked = sorted(spread_out(points, int(np.argmax([frame.score for _, frame in candidates])), most))
     pictures = {log: Pictures(log) for log in logs}
     chosen: list[Chosen] = []
@@ -42,7 +45,8 @@ def export_selection(folders: Sequence[Path], out: Path, most: int) -> tuple[int
                 file = f"{len(chosen):04}.{'png' if picture.format == 'png' else 'jpg'}"
                 (draft / file).write_bytes(picture.data)
                 name = log.folder.resolve().name.encode(errors="replace").decode()
-                chosen.append(Chosen(file=file, log=name, frame=frame.number, v=frame.v))
+                v = frame.v if frame.v is not None and math.isfinite(frame.v) else None
+                chosen.append(Chosen(file=file, log=name, frame=frame.number, v=v))
         selection = Selection(label_kind=logs[0].header["label_kind"], frames=chosen)
         (draft / FILE).write_text(selection.model_dump_json(indent=1), "utf-8")
     return len(chosen), len(candidates)
@@ -73,7 +77,7 @@ def _require_alike(logs: Sequence[Log]) -> None:
             )
 
 
-def _flagged_with_image(log: Log) -> list[FrameRecord]:
+def _flagged_with_image(log: Log, report: Report) -> list[FrameRecord]:
     pictures = Pictures(log)
-    flagged = (frame for frame in log.frames() if frame.alarms and NON_FINITE not in frame.alarms)
-    return [frame for frame in flagged if pictures.at(frame.number)]
+    flagged = (frame for frame in log.frames(report) if frame.alarms and NON_FINITE not in frame.alarms)
+    return [frame for frame in flagged if not frame.generated and pictures.at(frame.number)]

@@ -15,28 +15,29 @@ from numpy.typing import NDArray
 from monitor.check import FLATTEN
 from monitor.errors import InputError
 from monitor.log.reader import Log
-from offline_verify.drive_table import DriveTable, read_table
-from vehicle.staged_file import staged_file
+from offline_verify.drive_table import DriveTable, read_table, taps_of
+from vehicle.progress import Report, silent
+from vehicle.staging import staged_file
 
 VERSION = 1
 # Where a formula could start. In many countries a spreadsheet splits the line at semicolons, and not commas.
 FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+@-])")
 
 
-def export_csv(logs: Sequence[Path], out: Path) -> int:
+def export_csv(logs: Sequence[Path], out: Path, report: Report = silent) -> int:
     """Returns the number of frames, as the other exports do."""
     with staged_file(out) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        columns = _columns([read_table(log) for log in logs])
+        columns = _columns([read_table(log, report) for log in logs])
         writer = csv.writer(file)
         writer.writerow(columns)
         writer.writerows(zip(*(map(_cell, column) for column in columns.values()), strict=True))
     return len(columns["frame"])
 
 
-def export_npz(logs: Sequence[Path], out: Path) -> int:
+def export_npz(logs: Sequence[Path], out: Path, report: Report = silent) -> int:
     with staged_file(out) as draft:
         taps = _activations([Log(log) for log in logs])
-        columns = _columns([read_table(log) for log in logs])
+        columns = _columns([read_table(log, report) for log in logs])
         arrays: dict[str, Any] = {name: np.array(column) for name, column in columns.items()}
         arrays.update(taps, version=VERSION)
         np.savez(draft, **arrays)
@@ -83,14 +84,11 @@ def _cell(value: object) -> object:
 
 
 def _activations(logs: Sequence[Log]) -> dict[str, NDArray[np.float32]]:
-    taps: dict[str, list[NDArray[np.float32]]] = {"features": [], "early": []}
     for log in logs:
         if log.backbone_digest != logs[0].backbone_digest:
             raise InputError(
                 f"{log.folder}: made with another backbone than {logs[0].folder}, so their activations "
                 "do not fit in one array. Export them one by one."
             )
-        for frame in log.frames():
-            taps["features"].append(frame.features)
-            taps["early"].append(np.empty(0, np.float32) if frame.early is None else frame.early)
-    return {name: np.array(rows, np.float32) for name, rows in taps.items()}
+    features, early = taps_of((frame for log in logs for frame in log.frames()), [log.folder for log in logs])
+    return {"features": features, "early": early}

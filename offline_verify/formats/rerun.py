@@ -13,6 +13,7 @@ import numpy as np
 from monitor.errors import InputError
 from offline_verify.network import Array, Network
 from offline_verify.problem import Region
+from vehicle.sessions import Session, cause_of, open_session
 
 POINTS = 8
 
@@ -33,22 +34,14 @@ class OnnxRun:
         try:
             results = self._session.run(None, feed)
         except Exception as error:  # onnxruntime's errors have no other common base
-            cause = " ".join(str(error).split())[-300:]
             raise InputError(
-                f"{self.source}: onnxruntime cannot run it ({cause}). Export it again."
+                f"{self.source}: onnxruntime cannot run it ({cause_of(error)}). Export it again."
             ) from None
         return np.concatenate([np.ravel(result) for result in results]).astype(np.float64)
 
     @functools.cached_property
-    def _session(self) -> Any:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 4
-        return onnxruntime.InferenceSession(
-            self.model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
+    def _session(self) -> Session:
+        return open_session(self.model)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker process starts a session of its own."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import cv2
@@ -12,6 +13,7 @@ import numpy as np
 
 from vehicle.model import LabelKind
 from vehicle.preprocessing import Image
+from vehicle.recordings.marks import mark_of
 from vehicle.recordings.recording import ASSUMED_PERIOD_S, Frame, Recording
 
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
@@ -33,6 +35,8 @@ class ImageFiles(Recording):
         labelled = any(entry.label is not None for entry in entries)
         super().__init__(path, format_name, kind if labelled else None)
         self._entries = entries
+        steps_s = (step_s(before.clock_s, now.clock_s) for before, now in pairwise(entries))
+        self._times_s = list(accumulate(steps_s, initial=0.0))
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -41,13 +45,17 @@ class ImageFiles(Recording):
         return next(entry.file for entry in self._entries if entry.number == frame.number)
 
     def _read(self) -> Iterator[Frame | None]:
-        time_s = 0.0
-        for position, entry in enumerate(self._entries):
-            if position:
-                time_s += step_s(self._entries[position - 1].clock_s, entry.clock_s)
-            image = read_image(entry.file) if entry.file else None
+        return self.frames_at(range(len(self)))
+
+    def frames_at(self, positions: Iterable[int]) -> Iterator[Frame | None]:
+        """Those frames alone, with None for a damaged one."""
+        for position in positions:
+            entry = self._entries[position]
+            if entry.file is None or (image := read_image(entry.file)) is None:
+                yield None
+                continue
             label = None if entry.label is None else min(max(entry.label, 0.0), 1.0)
-            yield None if image is None else Frame(entry.number, image, time_s, label)
+            yield Frame(entry.number, image, self._times_s[position], label, generated=mark_of(entry.file))
 
 
 def step_s(before_s: float | None, now_s: float | None) -> float:

@@ -22,6 +22,7 @@ class LoggedImages(Recording):
     def __init__(self, path: Path) -> None:
         self._log = Log(path)
         self._trouble_ns: list[int] = []
+        self._generated: dict[int, str] = {}
         images = [(record.time_ns, label is not None) for record, label in self._images(self._trouble_ns)]
         self._trouble_ns.sort()
         labelled = [has_label and not self._is_troubled(time_ns) for time_ns, has_label in images]
@@ -43,11 +44,8 @@ class LoggedImages(Recording):
             start_ns = record.time_ns if start_ns is None else start_ns
             image = decode_image(record.data)
             time_s, troubled = (record.time_ns - start_ns) / 1e9, self._is_troubled(record.time_ns)
-            yield (
-                None
-                if image is None
-                else Frame(record.frame, image, time_s, None if troubled else label, troubled)
-            )
+            label, generated = None if troubled else label, self._generated.get(record.frame)
+            yield None if image is None else Frame(record.frame, image, time_s, label, troubled, generated)
 
     def _is_troubled(self, time_ns: int) -> bool:
         first = bisect_left(self._trouble_ns, time_ns - LEAD_UP_NS)
@@ -62,6 +60,8 @@ class LoggedImages(Recording):
             elif isinstance(item, Event) and item.kind in TROUBLE:
                 trouble_ns.append(item.time_ns)
             elif isinstance(item, FrameRecord):
+                if item.generated:
+                    self._generated[item.number] = item.generated
                 if item.manual_steering is None:  # a person who steers vouches for a strange scene
                     trouble_ns += [item.time_ns] * bool({EARLY, FROZEN, NON_FINITE} & set(item.alarms))
                 elif abs(item.manual_steering) <= 1:

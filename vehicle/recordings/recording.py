@@ -12,6 +12,8 @@ from vehicle.model import LabelKind
 from vehicle.preprocessing import Image
 
 ASSUMED_PERIOD_S = 0.05  # between frames whose times are missing or run backwards
+MAX_FRAMES = 2_000_000  # that a tub or a table may list: 27 hours at 20 a second
+MAX_PIXELS = 1 << 26  # OpenCV takes its cap for pictures from the environment, where the command line puts it
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,7 @@ class Frame:
     time_s: float  # on a clock that never runs backwards; a recording's starts at 0
     label: float | None = None  # v, from 0 (left) to 1 (right)
     troubled: bool = False  # near a fault or the operator's mark, so nothing is to be learnt from it
+    generated: str | None = None  # the mark of a picture that `explore` made
 
 
 class Recording(ABC):
@@ -50,4 +53,7 @@ class Recording(ABC):
                 intact += 1
                 yield frame
         if not intact:
-            raise InputError(f"{self.path}: none of its frames can be read. Copy the recording again.")
+            raise InputError(
+                f"{self.path}: none of its frames can be read: they are missing, damaged or over "
+                f"{MAX_PIXELS // 10**6} megapixels. Copy the recording again."
+            )
