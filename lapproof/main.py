@@ -19,7 +19,7 @@ GROUPS = {  # under each heading of --help, the modules that declare its command
     "on the car": ("car",),
     "review drives": ("replay", "report", "export"),
     "prove": ("verify", "models", "check", "robust"),
-    "test": ("sample",),
+    "test": ("explore", "sample"),
 }
 ENDING = """\
 example:

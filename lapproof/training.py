@@ -98,11 +98,13 @@ def _check_ready(out: Path) -> None:
     require_training_extra()
 
 
-def require_training_extra() -> None:
-    for package in ("torch", "huggingface_hub", "safetensors"):
+def require_training_extra(
+    job: str = "Training", packages: tuple[str, ...] = ("torch", "huggingface_hub", "safetensors")
+) -> None:
+    for package in packages:
         if not importlib.util.find_spec(package):
             raise InputError(
-                f"Training needs {package}, which is not installed. Install lapproof with its 'train' extra: "
+                f"{job} needs {package}, which is not installed. Install lapproof with its 'train' extra: "
                 "pip install '.[train]' in the checkout."
             )
 

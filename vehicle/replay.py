@@ -27,6 +27,7 @@ from vehicle.view.pictures import Pictures
 
 SIMULATOR_THROTTLE = 0.15
 OFF_LANE_S = 2.0  # after this long outside its lane, the simulated car has crashed
+CARRIED_OVER = ("label", "manual_steering", "telemetry", "generated")  # when a log is replayed
 STAGE = "Replaying"
 
 
@@ -147,7 +148,7 @@ def replay_log(
         for item in _gaps_as_faults(log.read(images)):
             if isinstance(item, FrameRecord):
                 step = pilot.step_from(Taps(item.features, item.early), item.time_ns / 1e9)
-                kept = {name: getattr(item, name) for name in ("label", "manual_steering", "telemetry")}
+                kept = {name: getattr(item, name) for name in CARRIED_OVER}
                 recorder.frame(step, item.number, item.time_ns, **kept)
                 report(STAGE, item.number + 1, None)
                 picture = pictures.at(item.number) if pictures else None

@@ -30,7 +30,7 @@ class Trace:
 
     def between(self, starts: Collection[str], ends: Iterable[str]) -> list[onnx.NodeProto]:
         """The nodes that make `ends`, going no further back than `starts`."""
-        return _upstream(self.nodes, ends, starts)
+        return upstream(self.nodes, ends, starts)
 
     def constants_of(self, nodes: Sequence[onnx.NodeProto]) -> list[onnx.TensorProto]:
         names = dict.fromkeys(name for node in nodes for name in reads(node))
@@ -46,7 +46,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 def trace(original: Original) -> Trace:
     model = compose.add_prefix(_for_one_frame(original), PREFIX)
     graph, entry = model.graph, PREFIX + original.input
-    nodes = _upstream(graph.node, [each.name for each in graph.output], ())
+    nodes = upstream(graph.node, [each.name for each in graph.output], ())
     used = {name for node in nodes for name in reads(node)} | {each.name for each in graph.output}
     names = [name for node in nodes for name in node.output if name in used]
     del graph.output[:]
@@ -86,7 +86,7 @@ def _for_one_frame(original: Original) -> onnx.ModelProto:
     return model
 
 
-def _upstream(
+def upstream(
     nodes: Iterable[onnx.NodeProto], ends: Iterable[str], starts: Collection[str]
 ) -> list[onnx.NodeProto]:
     """The nodes need not be in order: some converters leave them unsorted."""

@@ -20,6 +20,14 @@ def labelling_command(logs: Sequence[Path]) -> str:
     return f"lapproof export {words(*logs)} --select 50 --out {out} && lapproof label {out}"
 
 
+def gallery_command(explored: Path) -> str:
+    return f"lapproof report {words(explored)} --out {_first_free('report', '.html')}"
+
+
+def tuning_command(model: Path, explored: Path) -> str:
+    return f"lapproof tune {words(model, explored)} --out {words(next_name(model))}"
+
+
 def words(*paths: Path) -> str:
     """Text that neither a shell nor our own parser takes for anything but these paths."""
     return shlex.join(f"./{path}" if str(path).startswith("-") else str(path) for path in paths)

@@ -116,24 +116,24 @@ class Camera:
 
     def _play(self, first: Frame, rest: Iterator[Frame]) -> None:
         """Show the first frame, and start the clock when the loop is ready for it."""
-        self._publish(first.number, first.image)
+        self._publish(first.number, first.image, first.generated)
         self._taking.wait()
         origin_s = time.monotonic() - first.time_s
         try:
             for frame in itertools.chain([first], rest):
                 if self._closing.wait(max(0.0, origin_s + frame.time_s - time.monotonic())):
                     return
-                self._publish(frame.number, frame.image)
+                self._publish(frame.number, frame.image, frame.generated)
         finally:
             with self._change:
                 self._played = True
                 self._change.notify()
 
-    def _publish(self, number: int, image: Image) -> None:
+    def _publish(self, number: int, image: Image, generated: str | None = None) -> None:
         with self._change:
             self.dropped += self._waiting is not None
             self._arrived_s, self.problem = time.monotonic(), None
-            self._waiting = Frame(number, image, self._arrived_s)
+            self._waiting = Frame(number, image, self._arrived_s, generated=generated)
             self._change.notify()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from monitor.errors import InputError
 from monitor.log.reader import is_log
-from vehicle.recordings import clicked, donkey, table
+from vehicle.recordings import clicked, donkey, explored, table
 from vehicle.recordings.bag import Bag, bag_parts
 from vehicle.recordings.image_files import Entry, ImageFiles, list_images
 from vehicle.recordings.logged import LoggedImages
@@ -42,6 +42,8 @@ def open_recording(path: Path) -> Recording:
 def _open_folder(folder: Path) -> Recording:
     if is_log(folder):
         return LoggedImages(folder)
+    if explored.is_exploration(folder):
+        return explored.open_failures(folder)
     if donkey.is_tub_v2(folder):
         return donkey.open_tub_v2(folder)
     if donkey.is_tub_v1(folder):

@@ -1,0 +1,163 @@
+"""Gradient ascent on a batch of seeds. The objective is difference + coverage - the monitor's notice."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from monitor.errors import InputError
+from offline_verify.exploring.batch import Batch, Outcome
+from offline_verify.exploring.neurons import Covered, Levels, Meter, covered_by
+from offline_verify.exploring.oracle import Oracle
+from offline_verify.exploring.pursuit import Pursuit
+from offline_verify.exploring.settings import Search
+from offline_verify.exploring.subjects import Deployed, Item, Reading, Subject
+from offline_verify.exploring.twin import Response, Twin
+from offline_verify.formats.reading import reading
+
+ROUNDING = 1e-3  # by which a twin's outputs and scaled neurons may differ from onnxruntime's
+HALF_ROUNDING = 0.02  # for a network in float16
+TARGETS = 4  # neurons that a seed tries to switch on
+NEAREST = 8  # they are drawn from this many of those not covered, the nearest to the threshold
+
+
+class Ascent:
+    def __init__(self, subjects: Sequence[Subject], oracle: Oracle, search: Search, sample: Item) -> None:
+        torch.set_num_threads(1)
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+        self._oracle, self._search = oracle, search
+        self._deployed, self._meters = (
+            [Deployed(each) for each in subjects],
+            [Meter(each) for each in subjects],
+        )
+        self._rounding = HALF_ROUNDING if any(map(_has_halves, subjects)) else ROUNDING
+        self._twins: list[Twin] = []
+        for subject, deployed, meter in zip(subjects, self._deployed, self._meters, strict=True):
+            with reading(subject.path):
+                self._twins.append(self._checked_twin(subject, deployed, meter, sample))
+
+    def __call__(self, batch: Batch, deadline: float) -> list[Outcome]:
+        everyone = [Pursuit(seed, self._oracle, self._search, self._confirm) for seed in batch.seeds]
+        active, targets = everyone, dict[Pursuit, Levels]()
+        # By the id of each item that may be saved: the item, which keeps its id its own, and its neurons.
+        levels: dict[int, tuple[Item, Levels]] = {}
+        while active and (not targets or time.monotonic() < deadline):
+            items = [each.item for each in active]
+            leaves = [self._tensor(item).requires_grad_() for item in items]
+            responses = [twin(items, leaves) for twin in self._twins]
+            now = torch.cat([each.levels for each in responses], dim=1).detach().cpu().numpy()
+            if not targets:
+                covered = batch.by_any | (now > self._search.threshold).any(axis=0)
+                targets = {
+                    each: self._targets(row, covered, each.random)
+                    for each, row in zip(active, now, strict=True)
+                }
+            for row, each in enumerate(active):
+                readings = [
+                    twin.reading(said, row) for twin, said in zip(self._twins, responses, strict=True)
+                ]
+                each.observe(readings, min(said.strangeness[row].item() for said in responses))
+                if any(each.item is kept.item for kept in (each.seed, each.failure, each.harmless) if kept):
+                    levels[id(each.item)] = each.item, now[row]
+            self._step(active, leaves, responses, np.array([targets[each] for each in active]))
+            active = [each for each in active if not each.done]
+        return [self._outcome(each, batch, levels) for each in everyone if each.done]
+
+    def _step(
+        self,
+        active: Sequence[Pursuit],
+        leaves: Sequence[Tensor],
+        responses: Sequence[Response],
+        targets: Levels,
+    ) -> None:
+        if all(each.done for each in active):
+            return
+        wariness = self._tensor(np.array([each.monitor_weight for each in active]))
+        terms = [-(wariness * each.strangeness).sum() for each in responses]
+        for network, response in enumerate(responses):
+            scores = response.scores.detach().cpu().numpy()
+            weights = [
+                0 * row if each.done else each.weights(network, row)
+                for each, row in zip(active, scores, strict=True)
+            ]
+            terms.append((response.scores * self._tensor(np.array(weights))).sum())
+        if targets.any():
+            # A neuron that is on has nothing more to give.
+            levels = torch.cat([each.levels for each in responses], dim=1).clamp(
+                max=1.1 * self._search.threshold + 1e-3
+            )
+            terms.append((levels * self._tensor(targets)).sum())
+        gradients = torch.autograd.grad(torch.stack(terms).sum(), leaves)
+        for each, gradient in zip(active, gradients, strict=True):
+            if not each.done:
+                each.advance(gradient.cpu().numpy())
+
+    def _targets(self, levels: Levels, covered: Covered, random: np.random.Generator) -> Levels:
+        """A weight for each neuron. A small change cannot reach most, so it aims at those nearly on."""
+        order = np.argsort(-levels, kind="stable")
+        chosen = random.permutation(order[~covered[order]][:NEAREST])[:TARGETS]
+        weights = np.zeros_like(levels)
+        weights[chosen] = self._search.coverage_weight / max(self._search.threshold, 0.05)
+        return weights
+
+    def _outcome(self, pursuit: Pursuit, batch: Batch, levels: dict[int, tuple[Item, Levels]]) -> Outcome:
+        def covered(items: Sequence[Item], known: Covered) -> Covered:
+            """onnxruntime decides. The twins only say which items cannot hold anything new."""
+            floor = self._search.threshold - self._rounding
+            new = [item for item in items if not (levels[id(item)][1] <= floor)[~known].all()]
+            return covered_by(self._meters, new, self._search.threshold)
+
+        seed, failure, harmless = pursuit.seed, pursuit.failure, pursuit.confirmed_harmless()
+        by_seed = covered([seed.item], batch.by_seeds)
+        by_any = by_seed | covered(
+            [each.item for each in (failure, harmless) if each], batch.by_any | by_seed
+        )
+        return Outcome(
+            seed.number,
+            pursuit.before,
+            tuple(pursuit.tried),
+            pursuit.steps,
+            failure,
+            harmless,
+            by_seed,
+            by_any,
+        )
+
+    def _confirm(self, item: Item) -> list[Reading]:
+        return [each(item) for each in self._deployed]
+
+    def _checked_twin(self, subject: Subject, deployed: Deployed, meter: Meter, sample: Item) -> Twin:
+        twin, leaf = Twin(subject, meter.layers, self.device), self._tensor(sample).requires_grad_()
+        try:
+            response = twin([sample], [leaf])
+            torch.autograd.grad(response.scores.sum(), leaf)
+        except (RuntimeError, IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(
+                f"cannot be differentiated in torch ({cause}). Export it again, simplified"
+            ) from None
+        pairs = (response.outputs, deployed(sample).outputs), (response.levels, meter.levels(sample))
+        for ours, theirs in pairs:
+            scale = max(1.0, float(np.nan_to_num(np.abs(theirs)).max()))
+            difference = np.abs(ours[0].detach().cpu().numpy() - theirs)[np.isfinite(theirs)] / scale
+            if not (difference <= self._rounding).all():
+                raise InputError(
+                    f"gives other numbers in torch than in onnxruntime (by {difference.max():.2g}), so its "
+                    "gradients cannot be trusted. Export it in float32"
+                )
+        return twin
+
+    def _tensor(self, values: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(values.astype(np.float32)).to(self.device)
+
+
+def _has_halves(subject: Subject) -> bool:
+    graphs = (onnx.load_from_string(stage.content).graph for stage in subject.stages)
+    return any(each.data_type == onnx.TensorProto.FLOAT16 for graph in graphs for each in graph.initializer)

@@ -1,0 +1,71 @@
+"""One task of an exploration: a few seeds in, and what became of each out. The client needs no torch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from monitor.errors import InputError
+from offline_verify.exploring.neurons import Covered
+from offline_verify.exploring.oracle import Judgement, Oracle
+from offline_verify.exploring.seeds import Seed
+from offline_verify.exploring.settings import Search
+from offline_verify.exploring.subjects import Item, Reading, Subject
+
+if TYPE_CHECKING:
+    from offline_verify.exploring.ascent import Ascent
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    seeds: Sequence[Seed]
+    by_seeds: Covered  # by earlier batches
+    by_any: Covered
+    seconds: float  # after which the seeds that are not done are given up
+
+
+@dataclass(frozen=True, eq=False)
+class Generated:
+    item: Item
+    constraint: str
+    readings: Sequence[Reading]
+    judgement: Judgement
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Everything in it was read from the deployed networks."""
+
+    number: int
+    readings: Sequence[Reading]  # on the seed
+    constraints: tuple[str, ...]
+    steps: int
+    failure: Generated | None
+    harmless: Generated | None
+    by_seed: Covered  # neurons that the batch was told of may be left out
+    by_any: Covered
+
+
+class Searcher:
+    """What a worker keeps between tasks. `sample` is an input on which torch must agree with onnxruntime."""
+
+    def __init__(self, subjects: Sequence[Subject], oracle: Oracle, search: Search, sample: Item) -> None:
+        self._made_s: float | None = time.monotonic()
+        try:
+            from offline_verify.exploring.ascent import Ascent
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"A worker lacks {error.name}. Install lapproof's 'train' extra there."
+            ) from None
+        self._ascent: Ascent = Ascent(subjects, oracle, search, sample)
+
+    def __call__(self, batch: Batch) -> tuple[list[Outcome], str]:
+        """Also names the device. The first batch's time includes the worker's start."""
+        started_s, self._made_s = self._made_s or time.monotonic(), None
+        return self._ascent(batch, started_s + batch.seconds), self._ascent.device.type
+
+
+def search_batch(batch: Batch, searcher: Searcher) -> tuple[list[Outcome], str]:
+    return searcher(batch)

@@ -1,0 +1,133 @@
+"""The search from one seed: which change to try next, what to aim at, and when to stop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offline_verify.exploring.batch import Generated
+from offline_verify.exploring.constraints import WALKS, Gradient, Walk
+from offline_verify.exploring.oracle import Oracle
+from offline_verify.exploring.seeds import Seed
+from offline_verify.exploring.settings import Search
+from offline_verify.exploring.subjects import Item, Reading
+from vehicle.model import WAYPOINT_WIDTH_PX
+
+PAST_THE_LIMIT = 0.2  # of the weight on the difference, once only the monitor is left to get past
+PATIENCE = 2  # steps in which a flagged failure's strangeness must fall to this share, unless it is small
+LEAST_FALL = 0.7
+NEAR_SILENCE = 0.3
+LEAST_ROOM = 1.5  # limits, between the waypoint and the edge that it is pushed towards
+
+Confirm = Callable[[Item], list[Reading]]
+
+
+class Pursuit:
+    """Call `observe` with the twins' readings of `item`, then `advance` with the gradient, until `done`.
+
+    The constraints are tried in a random order, and the first that gives a failure is the last.
+    """
+
+    def __init__(self, seed: Seed, oracle: Oracle, search: Search, confirm: Confirm) -> None:
+        self.seed, self.item, self.before = seed, seed.item, confirm(seed.item)
+        self.random = np.random.default_rng([search.seed, seed.number])
+        self.done, self.steps, self.tried = not oracle.agree(self.before), 0, list[str]()
+        self._oracle, self._search, self._confirm = oracle, search, confirm
+        self._waiting = [search.constraints[k] for k in self.random.permutation(len(search.constraints))]
+        self._target = int(self.random.integers(len(self.before)))
+        self._direction = 0.0 if self.done else self._choose_direction()
+        self._wants_silence = self.before[0].alarms is not None and search.monitor_weight > 0
+        self._walk: Walk | None = None
+        self._at_seed: Gradient | None = None
+        self._left, self._failing = 0, False
+        self._strangeness: list[float] = []  # since the first failure
+        self.failure: Generated | None = None
+        self.harmless: Generated | None = None
+
+    def weights(self, network: int, scores: NDArray[np.float32]) -> NDArray[np.float32]:
+        """What to multiply that network's scores by. One is pushed off its answer, and the rest back."""
+        oracle, weights = self._oracle, np.zeros_like(scores)
+        if oracle.kind != "classifier":
+            unit = oracle.limit / (WAYPOINT_WIDTH_PX if oracle.kind == "waypoint" else 1)
+            weights[oracle.index] = self._direction / unit
+        elif len(scores) == 1:
+            weights[0] = -1 if oracle.answer(self.before[0]) else 1
+        else:
+            own = int(oracle.answer(self.before[0]))
+            rival = np.where(np.arange(len(scores)) == own, -np.inf, scores).argmax()
+            weights[own], weights[rival] = -1, 1
+        share = self._search.difference_weight if network == self._target else -1 / (len(self.before) - 1)
+        eased = self._failing and not self._search.worst
+        return weights * np.float32(share * (PAST_THE_LIMIT if eased else 1))
+
+    @property
+    def monitor_weight(self) -> float:
+        """The monitor counts once there is a failure to hide from it. Before, it would only prevent one."""
+        return self._search.monitor_weight if self.failure else 0.0
+
+    def observe(self, readings: Sequence[Reading], strangeness: float) -> None:
+        if not self.tried:
+            return
+        made = Generated(self.item, self.tried[-1], readings, self._oracle.judge(self.before, readings))
+        self._failing = made.judgement.failed
+        if made.judgement.harmless and not np.array_equal(made.item, self.seed.item):
+            self.harmless = made
+        if self._failing and self._is_better(made) and self._is_better(made := self._confirmed(made)):
+            self.failure = made
+        if self.failure and not self._search.worst:
+            self._strangeness.append(strangeness)
+            earlier = self._strangeness[-1 - PATIENCE :]
+            if len(earlier) > PATIENCE and min(earlier[1:]) > max(LEAST_FALL * earlier[0], NEAR_SILENCE):
+                self._left = 0
+        enough = self.failure and (self.failure.judgement.silent or not self._wants_silence)
+        spent = not self._left and bool(self.failure or not self._waiting)
+        self.done = spent or bool(enough and not self._search.worst)
+
+    def advance(self, gradient: Gradient) -> None:
+        gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
+        self._at_seed = gradient if self._at_seed is None else self._at_seed
+        item = self._next(gradient) if self._left else None
+        while item is None and self._waiting and not self.failure:
+            self.tried.append(self._waiting.pop())
+            self._walk = WALKS[self.tried[-1]](self.seed.item, self._at_seed, self._search, self.random)
+            item, self._left = next(self._walk, None), self._search.steps
+        if item is None:
+            self.done = True
+        else:
+            self.item, self._left, self.steps = item, self._left - 1, self.steps + 1
+
+    def confirmed_harmless(self) -> Generated | None:
+        made = self.harmless and self._confirmed(self.harmless)
+        return made if made and made.judgement.harmless else None
+
+    def _next(self, gradient: Gradient) -> Item | None:
+        try:
+            return self._walk.send(gradient) if self._walk else None
+        except StopIteration:
+            return None
+
+    def _confirmed(self, made: Generated) -> Generated:
+        readings = self._confirm(made.item)
+        return Generated(made.item, made.constraint, readings, self._oracle.judge(self.before, readings))
+
+    def _is_better(self, made: Generated) -> bool:
+        """Unless the worst is sought, one flagged failure is as good as another, and not worth confirming."""
+        new, old = made.judgement, self.failure and self.failure.judgement
+        if not (new.failed and old):
+            return new.failed
+        if self._wants_silence and new.silent != old.silent:
+            return new.silent
+        return self._search.worst and new.moved > old.moved
+
+    def _choose_direction(self) -> float:
+        """Away from the other networks, or at random; but not off the edge of the picture."""
+        answers = np.array([self._oracle.answer(each) for each in self.before])
+        own = answers[self._target]
+        direction = float(np.sign(own - answers.mean()) or self.random.choice([-1, 1]))
+        room_px = WAYPOINT_WIDTH_PX * (1 - own if direction > 0 else own)
+        cramped = self._oracle.kind == "waypoint" and room_px < min(
+            LEAST_ROOM * self._oracle.limit, WAYPOINT_WIDTH_PX / 2
+        )
+        return -direction if cramped else direction

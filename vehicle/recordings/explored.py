@@ -1,0 +1,131 @@
+"""What `explore` stores, and its failures as a recording. See docs/formats/exploration.md."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from monitor.errors import InputError
+from monitor.files import read_file
+from vehicle.model import LabelKind
+from vehicle.recordings.image_files import Entry, ImageFiles
+
+FORMAT = "lapproof-exploration"
+VERSION = 1
+MANIFEST = "explore.json"
+MAX_BYTES = 256 << 20
+
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+# No path can lead out of the folder.
+Picture = Annotated[str, pydantic.Field(pattern=r"^(seeds|failures|harmless)/[0-9]+\.png$")]
+
+
+class _Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Answer(_Record):
+    value: float | None  # v, the output or the class; None if it is not finite
+    alarms: tuple[str, ...] | None  # None for a network with no monitor
+
+
+class Made(_Record):
+    file: Picture | None  # None for a row of features
+    added: tuple[int, ...] = ()  # the features that went from 0 to 1
+    constraint: str
+    moved: float
+    silent: bool
+    answers: tuple[Answer, ...]  # one for each network
+
+
+class Tried(_Record):
+    number: int  # of the frame in its recording, or of the row
+    file: Picture | None
+    place: Share  # how far along the recording it is
+    label: Share | None
+    label_source: Literal["seed", "vote"] | None
+    answers: tuple[Answer, ...]
+    constraints: tuple[str, ...]  # those that were tried; none if the networks disagreed already
+    steps: int
+    failure: Made | None
+    harmless: Made | None
+
+
+class Network(_Record):
+    path: str
+    digest: str
+    neurons: int
+    coverage_before: Share
+    coverage_after: Share
+
+
+class Exploration(_Record):
+    format: str = FORMAT
+    version: int = VERSION
+    kind: Literal["waypoint", "regression", "classifier"]
+    limit: float  # on the move of an answer
+    label_kind: LabelKind | None
+    source: str
+    settings: dict[str, Any]
+    models: tuple[Network, ...] = pydantic.Field(min_length=1)
+    coverage_before: Share
+    coverage_after: Share
+    seeds: tuple[Tried, ...]
+
+    @pydantic.model_validator(mode="after")
+    def _each_network_answers(self) -> Exploration:
+        parts = (part for seed in self.seeds for part in (seed, seed.failure, seed.harmless) if part)
+        if any(len(part.answers) != len(self.models) for part in parts):
+            raise ValueError("a frame needs one answer from each network")
+        return self
+
+    @property
+    def failures(self) -> list[tuple[Tried, Made]]:
+        return [(seed, seed.failure) for seed in self.seeds if seed.failure]
+
+    def counts(self, constraint: str | None = None) -> dict[str, int]:
+        """Of all the seeds that were searched, or of those on which this constraint was tried."""
+        found = [made for _, made in self.failures if constraint in (None, made.constraint)]
+        return {
+            "searched": sum(bool(s.constraints) and constraint in (None, *s.constraints) for s in self.seeds),
+            "found": len(found),
+            "silent": sum(made.silent for made in found),
+        }
+
+    @property
+    def by_constraint(self) -> dict[str, dict[str, int]]:
+        names = sorted({name for seed in self.seeds for name in seed.constraints})
+        return {name: self.counts(name) for name in names}
+
+
+def is_exploration(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def read_exploration(folder: Path) -> Exploration:
+    path, remedy = folder / MANIFEST, "Copy the folder again, or run 'lapproof explore' again."
+    try:
+        fields = json.loads(read_file(path, MAX_BYTES, remedy))
+        if (fields["format"], fields["version"]) != (FORMAT, VERSION):
+            raise InputError(
+                f"{path}: its format is {fields['format']} version {fields['version']}, and this lapproof "
+                f"reads {FORMAT} version {VERSION}. Upgrade lapproof."
+            )
+        return Exploration.model_validate(fields)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: damaged. {remedy}") from error
+
+
+def open_failures(folder: Path) -> ImageFiles:
+    stored = read_exploration(folder)
+    entries = [
+        Entry(seed.number, folder / made.file, label=seed.label)
+        for seed, made in stored.failures
+        if made.file
+    ]
+    if not entries:
+        raise InputError(f"{folder}: 'explore' found no failing picture there. Explore for longer.")
+    return ImageFiles(folder, "failures of explore", stored.label_kind, entries)
