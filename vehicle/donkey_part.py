@@ -87,7 +87,7 @@ class _Lookout:
 class DonkeyMonitor:
     """Watches and logs while a person or another pilot drives. It never changes a command.
 
-    Inputs: 'cam/image_array', 'user/mode', 'steering', 'throttle'. Output: 'lapproof/flagged'.
+    Inputs: 'cam/image_array', 'user/mode', 'steering', 'throttle'. Output: 'pilot/flagged'.
     """
 
     def __init__(
