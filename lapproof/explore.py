@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import signal
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -138,6 +139,7 @@ def _explore(arguments: argparse.Namespace) -> Output:
     limit_s = arguments.seconds or (math.inf if arguments.count else DEFAULT_SECONDS)
     budget = Budget(limit_s, arguments.count or MOST_SEEDS, started_s)
     subjects = load_subjects(arguments.models, arguments.preset)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # 'timeout' and 'kill' keep the findings too
     with open_workers(arguments, fresh=True) as workers, progress_bars() as report:
         explored = explore(subjects, arguments.seeds, arguments.out, Search(**given), budget, workers, report)
     data = explored.as_json() | {"out": str(arguments.out)}

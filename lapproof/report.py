@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from lapproof.command import Commands, Output, add_command, positive
+from lapproof.arguments import add_timeout
+from lapproof.command import Commands, Output, add_command
 from lapproof.solver_options import use_one_blas_thread
 from monitor.errors import InputError
 
@@ -13,8 +14,9 @@ from monitor.errors import InputError
 def register(commands: Commands) -> None:
     summary = "write one page on what the car saw, whether it is still proved, and what to do next"
     example = "lapproof report crash day2 --model m1 --out report.html"
-    add = add_command(commands, "report", _report, summary, example).add_argument
-    add("logs", type=Path, nargs="+", metavar="LOG")
+    parser = add_command(commands, "report", _report, summary, example)
+    add = parser.add_argument
+    add("logs", type=Path, nargs="+", metavar="LOG", help="drive logs, or folders that 'explore' wrote")
     add("--model", type=Path, metavar="MODEL", help="for the verdict, the domain and the heat maps")
     add("--out", type=Path, required=True, metavar="FILE.html", help="the file to create")
     add(
@@ -26,7 +28,7 @@ def register(commands: Commands) -> None:
         metavar="FILE.json",
         help="the saved --json output of 'sample' or 'robust'",
     )
-    add("--timeout", type=positive, default=10.0, metavar="S", help="seconds for each search (default 10)")
+    add_timeout(parser, 10)
 
 
 def _report(arguments: argparse.Namespace) -> Output:

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lapproof.command import Commands, Output, add_command, positive
+from lapproof.arguments import add_model, add_seed, positive
+from lapproof.command import Commands, Output, add_command
 from lapproof.monitoring import monitor_lines
 from monitor.errors import InputError
 
@@ -32,11 +33,11 @@ def register(commands: Commands) -> None:
         "fine-tune a model's head on new labelled drives, and prove it again",
         "lapproof tune m1 mycar/day2 --out m2",
     )
-    tune.add_argument("model", type=Path, metavar="MODEL", help="the model to start from")
-    for parser in (train, tune):
-        parser.add_argument("data", type=Path, nargs="+", metavar="DATA", help="labelled recordings")
+    add_model(tune, "the model to start from")
+    for parser, also in ((train, ""), (tune, ", or folders that 'explore' wrote")):
+        parser.add_argument("data", type=Path, nargs="+", metavar="DATA", help=f"labelled recordings{also}")
         parser.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the folder to create")
-        parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="the random seed (default 0)")
+        add_seed(parser)
     train.add_argument(
         "--preset",
         choices=("default", "paper"),
@@ -55,13 +56,13 @@ def register(commands: Commands) -> None:
         action="store_true",
         help="train the convolutions too, on the GPU if there is one",
     )
-    tune.add_argument("--learning-rate", type=positive, default=1e-3, metavar="RATE", help="default 0.001")
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number from 0, not {text}")
-    return int(text)
+    tune.add_argument(
+        "--learning-rate",
+        type=positive,
+        default=1e-3,
+        metavar="RATE",
+        help="the size of a step (default: 0.001)",
+    )
 
 
 def _train(arguments: argparse.Namespace) -> Output:
@@ -125,7 +126,8 @@ def _prove_and_save(trained: Trained, previous: Model | None, out: Path, lines: 
         f"{facts['held_out_frames']} are held out, from the end of each recording."
     )
     text = [
-        read,
+        *[read] * bool(facts["frames"]),
+        *_findings_lines(facts.get("findings")),
         *(f"Note: {note}" for note in facts["notes"]),
         "",
         *error_table(facts),
@@ -172,10 +174,28 @@ def training_lines(facts: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def _findings_lines(found: Mapping[str, Any] | None) -> list[str]:
+    if not found:
+        return []
+    lines = [
+        f"Learnt from {found['trained_on']} failures of 'explore': {found['labels']['seed']} have their "
+        f"seed's label, and {found['labels']['vote']} the models' vote."
+    ]
+    if moved := found["left_out_moved_px"]:
+        lines.append(
+            f"Left out {found['left_out']} whose seeds are held out. These moved the waypoint by "
+            f"{moved['before']:.1f} px before, and by {moved['after']:.1f} px after. Explore again."
+        )
+    return lines + [f"Note: failures skipped as missing or damaged: {found['damaged']}"] * bool(
+        found["damaged"]
+    )
+
+
 def _tuning_lines(facts: Mapping[str, Any]) -> list[str]:
     lines = [
         f"Error on {name} held-out frames: {errors['before']:.1f} px before, {errors['after']:.1f} px after."
         for name, errors in (("the new", facts["new_mae_px"]), ("earlier", facts["old_mae_px"]))
+        if errors
     ]
     if facts["frames_outside_domain"]:
         lines.append(

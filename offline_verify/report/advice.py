@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from offline_verify.drive_table import DriveTable
-from offline_verify.report.commands import next_name, words
+from offline_verify.report.commands import next_name, tuning_command, words
+from offline_verify.report.gallery import Gallery
 from offline_verify.report.outlook import Outlook
 
 
@@ -50,6 +52,26 @@ def advise(drives: Sequence[DriveTable], outlook: Outlook | None, incidents: int
         look = f"Review {count(incidents, 'incident')} below. " if incidents else ""
         return Advice(verdict, headline, f"{look}There is nothing new to take in: drive on.", command, False)
     return Advice(verdict, headline, step, command, True)
+
+
+def advise_on(galleries: Sequence[Gallery], outlook: Outlook | None) -> Advice:
+    """For a report with no logs."""
+    verdict = outlook.standing.verdict if outlook else None
+    searched, found, silent = (
+        sum(g.stored.counts()[key] for g in galleries) for key in ("searched", "found", "silent")
+    )
+    monitored = [each for each in galleries if each.stored.kind == "waypoint" and each.stored.failures]
+    headline = f"{count(found, 'failure')} from {count(searched, 'seed')}"
+    headline += f", and the monitor missed {silent:,}." if monitored else "."
+    if outlook and verdict != "proved":
+        step = "Do not let this model drive, since it is not proved. Run this for the details."
+        return Advice(verdict, headline, step, f"lapproof verify {words(outlook.folder)}", True)
+    if not monitored:
+        step = "Look through them below." if found else "Explore for longer, or allow larger changes."
+        return Advice(verdict, headline, step, "", False)
+    model = outlook.folder if outlook else Path(monitored[0].stored.models[0].path)
+    step = "Look at the worst below. To tune the head on them, run this. Then explore the new model."
+    return Advice(verdict, headline, step, tuning_command(model, *(each.folder for each in monitored)), True)
 
 
 def _unchecked(drives: Sequence[DriveTable], logs: str, incidents: int) -> Advice:

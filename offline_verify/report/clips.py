@@ -86,9 +86,9 @@ def _clip(finding: Finding, images: Mapping[int, Image], heat: Heat | None, most
     if heat and finding.neurons and finding.frame in images:
         plain = with_waypoint(images[finding.frame], None, SIZE)
         if (found := heat(images[finding.frame], finding.neurons, SIZE)) is not None:
-            glow = _url(jpeg(painted(plain, found), QUALITY))
+            glow = jpeg_url(jpeg(painted(plain, found), QUALITY))
     return Clip(
-        strip=_url(strip),
+        strip=jpeg_url(strip),
         frames=[
             (n, round(float(drive.times_s[rows[n]]), 2), incident.first <= n <= incident.last)
             for n in numbers
@@ -98,5 +98,5 @@ def _clip(finding: Finding, images: Mapping[int, Image], heat: Heat | None, most
     )
 
 
-def _url(content: bytes) -> str:
+def jpeg_url(content: bytes) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(content).decode()

@@ -24,8 +24,8 @@ def gallery_command(explored: Path) -> str:
     return f"lapproof report {words(explored)} --out {_first_free('report', '.html')}"
 
 
-def tuning_command(model: Path, explored: Path) -> str:
-    return f"lapproof tune {words(model, explored)} --out {words(next_name(model))}"
+def tuning_command(model: Path, *explored: Path) -> str:
+    return f"lapproof tune {words(model, *explored)} --out {words(next_name(model))}"
 
 
 def words(*paths: Path) -> str:

@@ -9,12 +9,12 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 
 from offline_verify.report.review import Neuron
 from vehicle.model import Model
 from vehicle.preprocessing import Image
+from vehicle.sessions import open_session
 
 Map = NDArray[np.float32]
 LOOK_BACK = 6  # operators before a tap, among which its map is sought
@@ -34,11 +34,7 @@ class Heat:
         }
         self._names = sorted({name for parts in self._chains.values() for chain in parts for name in chain})
         network.graph.output.extend(onnx.ValueInfoProto(name=n) for n in self._names if n not in offered)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        self._session = onnxruntime.InferenceSession(
-            network.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        self._session = open_session(network.SerializeToString())
 
     def __call__(self, image: Image, neurons: Sequence[Neuron], size: tuple[int, int]) -> Map | None:
         """From 0 to 1, at this (width, height). None if these neurons have no place in the image."""

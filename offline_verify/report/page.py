@@ -14,18 +14,20 @@ from typing import Any
 import jinja2
 
 from monitor.check import FLATTEN, PATTERN
-from monitor.enlargement import REASONS
 from monitor.errors import InputError
+from monitor.holding_back import REASONS
 from offline_verify.drive_table import distinct, read_table
 from offline_verify.report import charts, clips
-from offline_verify.report.advice import Advice, advise, count
+from offline_verify.report.advice import Advice, advise, advise_on, count
 from offline_verify.report.commands import labelling_command
+from offline_verify.report.gallery import MAX_GALLERIES, make_gallery
 from offline_verify.report.heat import Heat
 from offline_verify.report.outlook import Outlook, look_ahead
 from offline_verify.report.results import read_result
 from offline_verify.report.review import Finding, review
 from vehicle.model_folder import load_model
 from vehicle.progress import Report, silent
+from vehicle.recordings.explored import is_exploration
 from vehicle.staging import require_new, write_new
 
 TIMEOUT_S = 10.0
@@ -51,10 +53,10 @@ def write_report(
     timeout_s: float = TIMEOUT_S,
     report: Report = silent,
 ) -> Written:
+    """`logs` may include folders that `explore` wrote."""
     require_new(out)
-    logs, extra = distinct(logs), [read_result(path) for path in results]
-    if len(logs) > MAX_LOGS:
-        raise InputError(f"{len(logs)} logs were given, and a report takes {MAX_LOGS}. Make several reports.")
+    logs, explored = _sorted_out(logs)
+    extra, galleries = [read_result(path) for path in results], [make_gallery(each) for each in explored]
     report("Reporting", 0, len(logs) + 2)
     outlook = look_ahead(load_model(model_folder), model_folder, logs, timeout_s) if model_folder else None
     findings, pictured = [], {}
@@ -66,22 +68,40 @@ def write_report(
     fates = {finding: _fate(finding, outlook) for finding in findings}
     findings.sort(key=lambda finding: (FATES.index(fates[finding]), not finding.notes, -finding.score))
     made = clips.make_clips(findings, pictured, Heat(outlook.model) if outlook and findings else None)
-    advice = advise(list(pictured), outlook, len(findings))
+    advice = advise(list(pictured), outlook, len(findings)) if logs else advise_on(galleries, outlook)
     page = _render(
         advice=advice,
         drives=list(pictured),
-        score_span=charts.score_span(list(pictured)),
+        score_span=charts.score_span(list(pictured)) if logs else None,
         to_label=labelling_command(logs),
         outlook=outlook,
         findings=findings,
+        by_drive={
+            drive: [each for each in enumerate(findings) if each[1].drive is drive] for drive in pictured
+        },
         fates=fates,
         clips=made,
         results=extra,
+        galleries=galleries,
         timeout_s=timeout_s,
     )
     write_new(out, page)
     report("Reporting", len(logs) + 2, len(logs) + 2)
     return Written(advice, len(findings), list(outlook.held_back if outlook else ()), len(made), len(page))
+
+
+def _sorted_out(folders: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The logs, and the explorations."""
+    folders = distinct(folders)
+    logs, explored = (
+        [each for each in folders if is_exploration(each) == wanted] for wanted in (False, True)
+    )
+    for given, most, name in ((logs, MAX_LOGS, "logs"), (explored, MAX_GALLERIES, "explorations")):
+        if len(given) > most:
+            raise InputError(
+                f"{len(given)} {name} were given, and a report takes {most}. Make several reports."
+            )
+    return logs, explored
 
 
 def _fate(finding: Finding, outlook: Outlook | None) -> str:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from monitor.errors import InputError
+from monitor.files import read_file
 
 MAX_BYTES = 16 << 20
 
@@ -54,10 +55,9 @@ Result = Annotated[Sampled | Robust, pydantic.Field(discriminator="command")]
 
 def read_result(path: Path) -> Sampled | Robust:
     remedy = "Save the output of 'lapproof sample --json' or 'lapproof robust --json'."
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MB. {remedy}")
+    content = read_file(path, MAX_BYTES, remedy)
     try:
-        fields = {**json.loads(path.read_bytes()), "file": path.name}
+        fields = {**json.loads(content), "file": path.name}
         result: Sampled | Robust = pydantic.TypeAdapter(Result).validate_python(fields)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: not the JSON of a result. {remedy}") from error

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from monitor.bounds import Bounds
 from monitor.box import neuron_scale
 from monitor.check import EARLY, NON_FINITE, Monitor
-from monitor.enlargement import ORDINARY
+from monitor.holding_back import ORDINARY
 from monitor.incidents import Incident, IncidentTracker
 from monitor.log.reader import Log
-from monitor.log.records import TROUBLE, Event, FrameRecord
+from monitor.log.records import FAILURE, TROUBLE, Event, FrameRecord
 from offline_verify.drive_table import DriveTable
 from vehicle.view.pictures import Pictures
 
@@ -68,13 +68,15 @@ def review(drive: DriveTable, bounds: Bounds | None) -> tuple[list[Finding], lis
         if isinstance(item, FrameRecord):
             alarms = monitor.alarms(item.features, item.early) if monitor else ()
             tracker.frame(item.number, item.time_ns, alarms + item.alarms)
+            if item.generated:
+                tracker.trouble(item.number, item.time_ns, item.generated)
             if has_image := pictures.at(item.number) is not None:
                 pictured.append(item.number)
             score = monitor.explain(item.features, item.early).score if monitor and alarms else item.score
             latest = _Worst(has_image, score, item, bool(alarms))
-            if not (alarms or item.alarms):
+            if not (alarms or item.alarms or item.generated):
                 continue
-            if alarms and NON_FINITE not in alarms:
+            if alarms and NON_FINITE not in alarms and item.generated != FAILURE:
                 novel.add(tracker.incidents[-1].id)
         elif isinstance(item, Event) and item.kind in TROUBLE:
             tracker.trouble(item.frame, item.time_ns, item.kind)

@@ -19,6 +19,7 @@ from vehicle.model import Examples, LabelKind
 from vehicle.preprocessing import Image, Preprocessing
 from vehicle.progress import Report
 from vehicle.recordings import Frame, Recording, open_recording
+from vehicle.recordings.explored import is_exploration
 
 GAP_S = 1.0  # frames this close before the held-out ones are near copies of them, and are not trained on
 MAX_GAP_SHARE = 0.05
@@ -41,6 +42,11 @@ class Dataset:
     unlabelled: int
     notes: tuple[str, ...] = ()  # what the readers had to assume
     rehearsals: tuple[Rehearsal, ...] = ()
+
+    @classmethod
+    def empty(cls, kind: LabelKind, neurons: int) -> Dataset:
+        nothing, no_frame = np.zeros((0, neurons), np.float32), np.zeros(0, np.bool_)
+        return cls((), kind, nothing, None, nothing[:, 0], no_frame, no_frame, np.zeros(0), 0, 0)
 
     @property
     def training(self) -> Examples:
@@ -81,6 +87,8 @@ class Stills:
 def open_each(paths: Sequence[Path]) -> list[Recording]:
     recordings = [open_recording(path) for path in paths]
     for index, each in enumerate(recordings):
+        if is_exploration(each.path):
+            raise _generated(each)
         if any(each.path.samefile(earlier.path) for earlier in recordings[:index]):
             raise InputError(f"{each.path}: given twice. Give each recording once.")
     return recordings
@@ -127,7 +135,7 @@ def extract(
     rehearser, clock_s = Rehearser(backbone, sum(map(len, recordings))), [0.0]
     for recording in recordings:
         times_s = []
-        for frame in recording:
+        for frame in _from_camera(recording):
             if not frame.troubled and (any_frame_as or frame.label is not None):
                 taps.append(backbone(frame.image))
                 labels.append(np.nan if frame.label is None else frame.label)
@@ -165,7 +173,7 @@ def training_stills(
     """The frames that `extract` will mark for training, thinned evenly to `most`."""
 
     def labelled(recording: Recording) -> Iterator[Frame]:
-        return (frame for frame in recording if frame.label is not None and not frame.troubled)
+        return (frame for frame in _from_camera(recording) if frame.label is not None and not frame.troubled)
 
     splits = [split_by_time([f.time_s for f in labelled(each)], held_out_share)[0] for each in recordings]
     is_training = np.concatenate(splits)
@@ -180,6 +188,21 @@ def training_stills(
             images[len(labels)] = steps.resize(frame.image)
             labels.append(frame.label)
     return Stills(images[: len(labels)], np.array(labels, np.float32), recordings[0].label_kind)
+
+
+def _from_camera(recording: Recording) -> Iterator[Frame]:
+    """A dataset sets the monitor's bounds and holds frames out, and no generated frame may do either."""
+    for frame in recording:
+        if frame.generated:
+            raise _generated(recording)
+        yield frame
+
+
+def _generated(recording: Recording) -> InputError:
+    return InputError(
+        f"{recording.path}: holds frames that 'explore' generated, which must not pass for a camera's. "
+        "Leave them out here. To learn from them, give 'tune' the whole folder that 'explore' wrote."
+    )
 
 
 def _too_few(recordings: Sequence[Recording], found: str, least: int) -> InputError:

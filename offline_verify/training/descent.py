@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear, smooth_l1_loss
 
 from offline_verify.network import Array
+from offline_verify.training.findings import Pairs
 from offline_verify.training.goal import Goal
 from offline_verify.training.head import Dense, HeadWeights
 from offline_verify.training.probe import standardisation
@@ -33,6 +34,7 @@ def descend(
     recipe: Recipe,
     random: np.random.Generator,
     report: Report,
+    pairs: Pairs | None = None,
 ) -> tuple[Dense, ...]:
     """The branch after `recipe.steps` of Adam. Each batch draws equally from each of the sets."""
     branch = _Branch(head.branch, guide, sets[0], goal, recipe)
@@ -40,25 +42,41 @@ def descend(
     noise = _tensor(
         _noise_size(guide, sets[0], recipe) * random.standard_normal((32 * BATCH, len(goal.middle)))
     )
+
+    def steer(layers: Layers, features: Tensor) -> Tensor:
+        v = _run(layers, features - branch.mean)
+        if not head.probe:
+            return v
+        v = v + linear(features, _tensor(head.probe.weight), _tensor(head.probe.bias))[:, 0]
+        return v + (v.clamp(0, 1) - v).detach()  # the clamp's error, without its dead gradient
+
     for step in range(recipe.steps):
         optimiser.param_groups[0]["lr"] = recipe.learning_rate * min(1, 2 * (1 - step / recipe.steps)) ** 2
         picks = [(each, random.integers(len(each.labels), size=BATCH // len(sets))) for each in sets]
         features = _tensor(np.concatenate([each.features[rows] for each, rows in picks]))
         labels = _tensor(np.concatenate([each.labels[rows] for each, rows in picks]))
-        features = features + noise[random.integers(len(noise), size=len(labels))]
         layers = branch.layers()
-        v = _run(layers, features - branch.mean)
-        if head.probe:
-            v = v + linear(features, _tensor(head.probe.weight), _tensor(head.probe.bias))[:, 0]
-            v = v + (v.clamp(0, 1) - v).detach()  # the clamp's error, without its dead gradient
+        v = steer(layers, features + noise[random.integers(len(noise), size=len(labels))])
         low, high = _bounds(layers, branch.middle, branch.radius)
         excess = (goal.low - low).relu() + (high - goal.high).relu()
-        loss = smooth_l1_loss(v, labels, beta=HUBER_WIDTH) + recipe.bound_weight * excess.sum()
+        loss = _error(v, labels) + recipe.bound_weight * excess.sum()
+        if pairs:
+            rows = random.integers(len(pairs.labels), size=BATCH)
+            shared = noise[random.integers(len(noise), size=BATCH)]
+            on_seed, on_failure = (
+                steer(layers, _tensor(x[rows]) + shared) for x in (pairs.seeds, pairs.failures)
+            )
+            loss = loss + recipe.failure_weight * _error(on_failure, _tensor(pairs.labels[rows]))
+            loss = loss + recipe.pairing_weight * _error(on_failure, on_seed)
         optimiser.zero_grad()
         torch.autograd.backward(loss)
         optimiser.step()
         report("Fitting the head", step + 1, recipe.steps)
     return branch.folded()
+
+
+def _error(v: Tensor, wanted: Tensor) -> Tensor:
+    return smooth_l1_loss(v, wanted, beta=HUBER_WIDTH)
 
 
 class _Branch:

@@ -14,6 +14,7 @@ from monitor.box import Box
 from monitor.errors import InputError
 from offline_verify.properties import output_range, parse_properties, turn_contracts
 from offline_verify.training.descent import descend, unit_direction
+from offline_verify.training.findings import Pairs
 from offline_verify.training.goal import Goal, enforce, make_goal
 from offline_verify.training.head import Dense, HeadWeights
 from offline_verify.training.probe import Turns, choose_turns, fit_probe, standardisation
@@ -62,13 +63,18 @@ def tune_head(
     learning_rate: float = 1e-3,
     seed: int = 0,
     report: Report = silent,
+    pairs: Pairs | None = None,
 ) -> HeadWeights:
-    """Go on training the branch, with half of each batch from the old examples. The probe stays."""
+    """Go on training the branch, with half of each batch from the old examples. The probe stays.
+
+    With `pairs`, v on a failure is also drawn to its label, and to v on its seed. `new` may then be empty.
+    """
     parsed = parse_properties(properties, "properties.toml")
     goal = make_goal(parsed, bool(head.probe), domain, recipe.bound_width)
     recipe = recipe.model_copy(update={"steps": recipe.tuning_steps, "learning_rate": learning_rate})
     guide = head.probe or fit_probe(old)
-    return _train(head, guide, [old, new], goal, recipe, np.random.default_rng(seed), report)
+    sets = [old, new] if len(new.labels) else [old]
+    return _train(head, guide, sets, goal, recipe, np.random.default_rng(seed), report, pairs)
 
 
 def _train(
@@ -79,11 +85,11 @@ def _train(
     recipe: Recipe,
     random: np.random.Generator,
     report: Report,
+    pairs: Pairs | None = None,
 ) -> HeadWeights:
-    with threadpool_limits(
-        1
-    ):  # the matrices are too small to share, and results stay the same on any core count
-        branch = descend(head, guide, sets, goal, recipe, random, report)
+    # The matrices are too small to share, and results stay the same on any core count.
+    with threadpool_limits(1):
+        branch = descend(head, guide, sets, goal, recipe, random, report, pairs)
     if not all(np.isfinite(layer.weight).all() and np.isfinite(layer.bias).all() for layer in branch):
         raise InputError("Training diverged. Lower the learning rate.")
     if recipe.enforce_bound:

@@ -72,7 +72,8 @@ class Graph:
 def start_backbone(preprocessing: Preprocessing) -> tuple[Graph, str]:
     """A graph that takes a uint8 frame, and the name of its scaled (1, 3, height, width) form."""
     graph = Graph("frame", onnx.TensorProto.UINT8, (1, preprocessing.height, preprocessing.width, 3))
-    planes = graph.add("Cast", graph.add("Transpose", "frame", perm=[0, 3, 1, 2]), to=onnx.TensorProto.FLOAT)
+    # TensorRT takes uint8 only straight into a Cast.
+    planes = graph.add("Transpose", graph.add("Cast", "frame", to=onnx.TensorProto.FLOAT), perm=[0, 3, 1, 2])
     # One 1x1 convolution both reorders and scales the channels.
     order = np.eye(3)[::-1] if preprocessing.channel_order == "rgb" else np.eye(3)
     mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)

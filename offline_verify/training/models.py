@@ -15,14 +15,16 @@ from offline_verify.properties import parse_properties
 from offline_verify.training.accuracy import measure
 from offline_verify.training.backbones import make_backbone
 from offline_verify.training.dataset import Dataset, extract, open_labelled
+from offline_verify.training.findings import Findings, extract_findings, open_findings
 from offline_verify.training.fitting import fit_head, tune_head
-from offline_verify.training.head import export_head, read_head
+from offline_verify.training.head import HeadWeights, export_head, read_head
 from offline_verify.training.monitoring import calibrate_on
 from offline_verify.training.recipe import PRESETS, HeadKind, Recipe, stored_recipe
 from vehicle.inference import Backbone
 from vehicle.model import Examples, Model
 from vehicle.preprocessing import Preprocessing
 from vehicle.progress import Report, silent
+from vehicle.recordings.explored import is_exploration
 
 MIN_TRAINING_FRAMES = 20
 MIN_TUNING_FRAMES = 5
@@ -91,61 +93,65 @@ def complete_model(
 def tune_model(
     model: Model, paths: Sequence[Path], learning_rate: float = 1e-3, seed: int = 0, report: Report = silent
 ) -> Trained:
-    recordings = open_labelled(paths, model.label_kind)
-    parse_properties(model.properties, "properties.toml")  # refuse a mistake there before the long work
-    backbone = Backbone(model.backbone, model.preprocessing)
-    data = extract(
-        recordings,
-        backbone,
-        stored_recipe(model.recipe).held_out_share,
-        MIN_TUNING_FRAMES,
-        report,
-        rehearse=False,
-    )
-    return tune_on(model, data, learning_rate, seed, report)
+    """`paths` are labelled recordings, and folders that `explore` wrote."""
+    explored = open_findings([path for path in paths if is_exploration(path)], model)
+    drives = [path for path in paths if not is_exploration(path)]
+    recordings = open_labelled(drives, model.label_kind) if drives else []
+    # Refuse a mistake in the properties, or a head that cannot be tuned, before the long work.
+    parse_properties(model.properties, "properties.toml")
+    read_head(model.head)
+    backbone, size = Backbone(model.backbone, model.preprocessing), model.bounds.flatten.size
+    data, share = Dataset.empty(model.label_kind, size), stored_recipe(model.recipe).held_out_share
+    if recordings:
+        data = extract(recordings, backbone, share, MIN_TUNING_FRAMES, report, rehearse=False)
+    findings = extract_findings(explored, backbone, size, report) if explored else None
+    return tune_on(model, data, learning_rate, seed, report, findings)
 
 
 def tune_on(
-    model: Model, data: Dataset, learning_rate: float = 1e-3, seed: int = 0, report: Report = silent
+    model: Model,
+    data: Dataset,
+    learning_rate: float = 1e-3,
+    seed: int = 0,
+    report: Report = silent,
+    findings: Findings | None = None,
 ) -> Trained:
-    """Tune the head on activations of the model's backbone. Probe, bounds and properties stay."""
-    before, domain = read_head(model.head), model.bounds.flatten
+    """Tune the head on activations of the model's backbone. Probe, bounds and properties stay.
+
+    Findings are not kept among the model's examples, so nothing that is later fitted to those sees them.
+    """
+    before, recipe = read_head(model.head), stored_recipe(model.recipe)
     # A tub that has grown since training holds the old held-out frames, which must stay unseen.
     new = _without(data.training, model.held_out)
-    if not len(new.labels):
-        raise InputError(f"{', '.join(data.names)}: has only frames that the model holds out. Record more.")
-    head = export_head(
-        tune_head(
-            before,
-            model.properties,
-            model.trained_on,
-            new,
-            domain,
-            stored_recipe(model.recipe),
-            learning_rate,
-            seed,
-            report,
-        )
-    )
-    after = read_head(head)
     trained_on, held_out = _joined(model.trained_on, new), _joined(model.held_out, data.held_out)
-    centre = float(np.median(trained_on.labels))
+    unseen = (
+        findings.unseen(trained_on, held_out, recipe.held_out_share) if findings else np.ones(0, np.bool_)
+    )
+    pairs = findings.pairs[~unseen] if findings and not unseen.all() else None
+    if not (len(new.labels) or pairs):
+        names = ", ".join(data.names + (findings.names if findings else ()))
+        if findings:
+            raise InputError(
+                f"{names}: has no failure to learn from, but those of held-out seeds. Explore for longer."
+            )
+        raise InputError(f"{names}: has only frames that the model holds out. Record more.")
+    old, domain = model.trained_on, model.bounds.flatten
+    head = export_head(
+        tune_head(before, model.properties, old, new, domain, recipe, learning_rate, seed, report, pairs)
+    )
+    after, centre = read_head(head), float(np.median(trained_on.labels))
+    inside = np.any([box.holds(data.features) for box in model.bounds.domain], axis=0)
     facts = {
         **data.describe(),
         "seed": seed,
         "learning_rate": learning_rate,
         **measure(after, held_out, centre),
-        **{
-            f"{name}_mae_px": {
-                when: measure(each, examples, centre)["held_out_mae_px"]
-                for when, each in (("before", before), ("after", after))
-            }
-            for name, examples in (("new", data.held_out), ("old", model.held_out))
-        },
-        "frames_outside_domain": int(
-            (~np.any([box.holds(data.features) for box in model.bounds.domain], axis=0)).sum()
-        ),
+        "new_mae_px": _change(before, after, data.held_out, centre),
+        "old_mae_px": _change(before, after, model.held_out, centre),
+        "frames_outside_domain": int((~inside).sum()),
+        "findings": findings and findings.describe(unseen, before, after),
     }
+    history = (*model.history, {"step": "tune", **facts})
     tuned = dataclasses.replace(
         model,
         head=head,
@@ -153,9 +159,18 @@ def tune_on(
         held_out=held_out,
         proof=None,
         parent=model.digest,
-        history=(*model.history, {"step": "tune", **facts}),
+        history=history,
     )
     return Trained(tuned, facts)
+
+
+def _change(
+    before: HeadWeights, after: HeadWeights, examples: Examples, centre: float
+) -> dict[str, float | None] | None:
+    if not len(examples.labels):
+        return None
+    heads = {"before": before, "after": after}
+    return {when: measure(head, examples, centre)["held_out_mae_px"] for when, head in heads.items()}
 
 
 def _joined(old: Examples, new: Examples) -> Examples:
