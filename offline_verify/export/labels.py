@@ -57,6 +57,7 @@ class Labels:
                 self.sizes[index] = image.shape[1], image.shape[0]
         if not self.sizes:
             raise InputError(f"{folder}: none of its images can be read. {remedy}")
+        self._clicked = self._clicks()  # listing the folder for every label would take quadratic time
 
     def image(self, index: int) -> Path:
         return self.folder / self.selection.frames[index].file
@@ -65,11 +66,11 @@ class Labels:
         if self.selection.label_kind == "steering":
             angles = {index: self._angle(index) for index in self.sizes}
             return {index: ((angle + 1) / 2, 0.5) for index, angle in angles.items() if angle is not None}
-        clicks = self._clicks()
+        self._clicked = self._clicks()
         return {
             index: (int(name["x"]) / width, int(name["y"]) / height)
             for index, (width, height) in self.sizes.items()
-            if (file := clicks.get(_identity(index))) and (name := NAME.fullmatch(file.stem))
+            if (file := self._clicked.get(_identity(index))) and (name := NAME.fullmatch(file.stem))
         }
 
     def write(self, index: int, label: tuple[float, float] | None) -> None:
@@ -78,7 +79,7 @@ class Labels:
         if label and not all(0 <= share <= 1 for share in label):
             raise ValueError("a label lies inside the image")
         image, steering = self.image(index), self.selection.label_kind == "steering"
-        old = self._record(index) if steering else self._clicks().get(_identity(index))
+        old = self._record(index) if steering else self._clicked.get(_identity(index))
         if label is None:
             if old:
                 old.unlink(missing_ok=True)
@@ -91,11 +92,12 @@ class Labels:
             self._put(self._record(index), json.dumps(record).encode())
         else:
             name = f"{round(label[0] * width)}_{round(label[1] * height)}_{_identity(index)}{image.suffix}"
-            if old:
+            if old and old.exists():
                 old.rename(old.with_name(name))
             else:
                 (self.folder / CLICKS).mkdir(exist_ok=True)
                 self._put(self.folder / CLICKS / name, image.read_bytes())
+            self._clicked[_identity(index)] = self.folder / CLICKS / name
 
     def _put(self, path: Path, content: bytes) -> None:
         draft = self.folder / ".label.partial"

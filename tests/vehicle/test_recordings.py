@@ -185,3 +185,9 @@ def test_a_camera_alarm_is_trouble_unless_a_person_was_steering(tmp_path, steeri
         writer.put(ImageRecord(number, number * PERIOD_NS, "png", picture))
     writer.close()
     assert sum(frame.troubled for frame in open_recording(tmp_path / "log")) == troubled
+
+
+def test_a_catalog_whose_numbers_became_floats_or_text_reads_the_same(tmp_path):
+    tub = open_recording(make_tub(tmp_path, [line(1.0, "-0.5", "1.jpg"), line("3", 1, "3.jpg", "150")]))
+    assert [(frame.number, frame.label) for frame in tub] == [(1, 0.25), (3, 1)]
+    assert [frame.time_s for frame in tub] == pytest.approx([0, 0.1])

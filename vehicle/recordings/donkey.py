@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -34,17 +34,19 @@ def open_tub_v2(folder: Path) -> ImageFiles:
             if (count := count + 1) > MAX_FRAMES:
                 raise InputError(f"{folder}: lists more than {MAX_FRAMES:,} records. Split the tub.")
             record = _parse(line) if len(line) <= MAX_RECORD_BYTES else None
-            if (
-                isinstance(record, dict)
-                and type(record.get("_index")) is int
-                and 0 <= record["_index"] < 2**53
-            ):
-                index = record["_index"]
+            number = _number(record.get("_index")) if isinstance(record, dict) else None
+            if isinstance(record, dict) and number is not None and number.is_integer() and number >= 0:
+                index = int(number)
                 # A stale line may repeat an index; the last one wins.
                 entries[index] = _entry(index, record, folder / "images", "_timestamp_ms")
             else:
                 index += 1
                 entries.setdefault(index, Entry(index, None))
+    if entries and not any(entry.file for entry in entries.values()):
+        raise InputError(
+            f"{folder}: no line of its catalogs is a JSON record with '_index' and '{IMAGE_KEY}'. "
+            "Write one record on each line, as DonkeyCar does."
+        )
     kept = [entries[index] for index in sorted(entries.keys() - deleted)]
     recording = ImageFiles(folder, "tub v2", "steering", kept)
     recording.notes += notes
@@ -113,8 +115,10 @@ def _file_name(name: str) -> str:
 
 
 def _number(value: object) -> float | None:
-    if isinstance(value, int | float) and abs(value) < 1e18 and math.isfinite(value):
-        return float(value)
+    """A catalog that went through pandas or a spreadsheet may hold 3.0 or "3" for 3."""
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, int | float | str) and abs(float(value)) < 2**53:
+            return float(value)
     return None
 
 
