@@ -15,14 +15,17 @@ from monitor.paths import PathName
 from vehicle.pilot import Pilot, Step
 from vehicle.recorder import LogSettings, Recorder
 from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
-from vehicle.user_frames import Colours, UserFrame, as_frame
+from vehicle.user_frames import Colours, UserFrame, as_frame, require_colours
 
 BY_HAND, STEERING_ONLY, AUTOPILOT = "user", "local_angle", "local"  # the values of 'user/mode'
-REMEMBERED_FRAMES = 8  # a stuck driver may go round its ring of buffers
-CLOSE_WAIT_S = 0.25  # parts are shut down in order, and the throttle's turn comes after ours
+REMEMBERED_FRAMES = 32  # a stuck driver may go round its ring of buffers, and V4L2 allows this many
 
 Clock = Callable[[], float]
 _logger = logging.getLogger("lapproof")
+
+
+class _OurThrottle(float):
+    """The loop hands an output back as the next input, unless an earlier part has written over it."""
 
 
 class _Lookout:
@@ -100,6 +103,7 @@ class DonkeyMonitor:
         colours: Colours = "rgb",
         clock: Clock = time.monotonic,
     ) -> None:
+        require_colours(colours)
         self.log = Recorder.next_in(pilot, logs, log_settings, {"source": "donkeycar", "by_hand": True})
         self._lookout, self._clock = _Lookout(pilot, self.log, colours, timeout_s, clock), clock
 
@@ -112,7 +116,7 @@ class DonkeyMonitor:
         return trouble is not None or step is None or step.flagged
 
     def shutdown(self) -> None:
-        self.log.close(wait_s=CLOSE_WAIT_S)
+        self.log.close(wait=False)  # parts are shut down in order, and the throttle's turn comes after ours
 
 
 class DonkeyPilot:
@@ -139,6 +143,7 @@ class DonkeyPilot:
                 f"The model is not proved, since {problem}. Run 'lapproof verify' on it, or pass "
                 "allow_unproved=True."
             )
+        require_colours(colours)
         about = {"source": "donkeycar", "safety": safety.model_dump(), "allow_unproved": allow_unproved}
         self.log = Recorder.next_in(pilot, logs, log_settings, about)
         self.state = State()
@@ -160,7 +165,8 @@ class DonkeyPilot:
             command, driver = (_number(steering), _number(throttle)), "manual"
         else:
             self.state = advance(before, self._inputs(now_s, mode, trouble), self._safety)
-            command, driver = (self.state.steering, self._throttle(mode, throttle)), self.state.mode
+            command = self.state.steering, _OurThrottle(self._throttle(mode, throttle))
+            driver = self.state.mode
         self._mode, self._ticked_s = mode, now_s
         self._lookout.record(*command, driver, trouble)
         self._note_changes(before, trouble)
@@ -168,7 +174,7 @@ class DonkeyPilot:
 
     def shutdown(self) -> None:
         self._ended = True
-        self.log.close(wait_s=CLOSE_WAIT_S)
+        self.log.close(wait=False)
 
     def _inputs(self, now_s: float, mode: str | None, trouble: Stop | None) -> Inputs:
         arm, step = self._mode == BY_HAND, self._lookout.step
@@ -209,8 +215,8 @@ class DonkeyPilot:
 
 
 def _number(value: Any) -> float:
-    """A key that no part has written is None."""
+    """A key that no part has written is None, or holds what we sent. Neither is a person's command."""
     try:
-        return float(value) if math.isfinite(value) else 0.0
+        return float(value) if math.isfinite(value) and not isinstance(value, _OurThrottle) else 0.0
     except TypeError:
         return 0.0

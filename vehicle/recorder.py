@@ -74,7 +74,7 @@ class Recorder:
             raise
         self._lock = threading.RLock()  # a signal handler may close the log in the middle of a frame
         self._complete: bool | None = None  # once closed, whether that was in good order
-        self._when_forgotten = weakref.finalize(self, _close_aside, self.writer, True, 0.0)
+        self._when_forgotten = weakref.finalize(self, _close_aside, self.writer, True)
 
     @classmethod
     def next_in(
@@ -134,14 +134,14 @@ class Recorder:
                 self._keep_until_ns = time_ns + QUIET_NS
                 self._keep_recent(time_ns)
 
-    def close(self, complete: bool = True, wait_s: float | None = None) -> None:
-        """Write what is left. After `wait_s` that goes on in a thread, which Python waits for at exit."""
+    def close(self, complete: bool = True, wait: bool = True) -> None:
+        """Write what is left. Without `wait` that is done in a thread, which Python waits for at exit."""
         with self._lock:
             self._complete = complete = complete if self._complete is None else self._complete
-        if wait_s is None:
+        if wait:
             self.writer.close(complete)
         else:
-            _close_aside(self.writer, complete, wait_s)
+            _close_aside(self.writer, complete)
         self._when_forgotten.detach()
 
     def __enter__(self) -> Recorder:
@@ -183,20 +183,27 @@ def next_log(folder: Path) -> Path:
     return folder / f"drive-{max(map(int, filter(str.isdecimal, numbers)), default=0) + 1:04}"
 
 
-def _close_aside(writer: LogWriter, complete: bool, wait_s: float) -> None:
+def _close_aside(writer: LogWriter, complete: bool) -> None:
     """The garbage collector may call this in any thread: one that drives, or the writer's own."""
     if not threading.main_thread().is_alive():  # Python is exiting, and would not wait for a new thread
         writer.close(complete)
-        return
-    closing = threading.Thread(target=writer.close, args=(complete,), name="lapproof-close", daemon=False)
-    closing.start()
-    closing.join(wait_s)
+    else:
+        threading.Thread(target=writer.close, args=(complete,), name="lapproof-close", daemon=False).start()
 
 
 def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A caller's tensor or fractional time would otherwise make a record that cannot be read back."""
     given = {name: value for name, value in fields.items() if value is not None}
-    return {name: NUMBERS[name](value) if name in NUMBERS else value for name, value in given.items()}
+    return {name: NUMBERS.get(name, _snapshot)(value) for name, value in given.items()}
+
+
+def _snapshot(value: Any) -> Any:
+    """The writer's thread packs a record later, when the caller may have refilled its dict or array."""
+    if isinstance(value, Mapping):
+        return {key: _snapshot(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_snapshot(each) for each in value]
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _encode(number: int, time_ns: int, image: Image, image_format: str) -> ImageRecord:

@@ -29,8 +29,8 @@ UserFrame = NDArray[Any] | PillowImage
 
 def as_frame(image: UserFrame | None, colours: Colours | None = None) -> Image:
     """Unless `colours` says otherwise, an array is blue first and a Pillow image red first."""
-    if colours is not None and colours not in _CONVERSIONS:
-        raise InputError(f"colours is {colours!r}. Give 'bgr', 'rgb' or 'grey'.")
+    if colours is not None:
+        require_colours(colours)
     if not isinstance(image, np.ndarray) and isinstance(image, PillowImage):
         image = np.asarray(image if image.mode.partition(";")[0] in _GREY_MODES else image.convert("RGB"))
         colours = colours or "rgb"
@@ -41,6 +41,11 @@ def as_frame(image: UserFrame | None, colours: Colours | None = None) -> Image:
         raise _refusal(f"{image.dtype} of shape {image.shape}", _advice_on(image))
     conversion = _CONVERSIONS[colours or "bgr"]
     return image if conversion is None else np.asarray(cv2.cvtColor(image, conversion), np.uint8)
+
+
+def require_colours(colours: str) -> None:
+    if colours not in _CONVERSIONS:
+        raise InputError(f"colours is {colours!r}. Give 'bgr', 'rgb' or 'grey'.")
 
 
 def _refusal(found: str, advice: str) -> InputError:

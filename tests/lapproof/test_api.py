@@ -92,6 +92,17 @@ def test_the_examples_run(capsys):
     assert lapproof.Pilot.load("m2").step(spotted()).in_domain
 
 
+def test_the_notebooks_callback_stops_the_car_whatever_ends_the_cameras_thread():
+    (cell,) = [block for block in blocks("docs/api.md", "python") if "def drive" in block]
+    pilot, car = lapproof.Pilot.load("m1"), SimpleNamespace()
+    exec(cell, names := {"pilot": pilot, "car": car, "camera": mock.Mock(), "Recorder": mock.Mock()})
+    for image, log_error in ((None, None), (grey(), TypeError)):
+        names["log"].frame.side_effect, car.throttle = log_error, 0.15
+        with pytest.raises(log_error or lapproof.InputError):
+            names["drive"]({"new": image})
+        assert car.throttle == 0
+
+
 def test_a_users_type_checker_knows_every_name(tmp_path):
     """With --strict, an `ignore` that is not needed fails too. Copies, since mypy asks them for py.typed."""
     for package in ("lapproof", "monitor", "offline_verify", "vehicle"):

@@ -1,5 +1,6 @@
 """The parts in the real donkeycar package's loop, between its own DriveMode and its own ESC driver."""
 
+import contextlib
 import itertools
 import math
 import sys
@@ -85,7 +86,7 @@ def test_a_camera_that_refills_one_array_is_not_frozen(car):
     ("failure", "moving", "cause"),
     [
         ([(new(), "local")] * 40, 3, "silent or frozen"),
-        (fresh(4) * 10, 6, "silent or frozen"),
+        (fresh(32) * 3, 34, "silent or frozen"),
         ([(None, "local")] * 40, 2, "silent or frozen"),
         ([(grey() / 255, "local")], 0, "float64"),
         (fresh(40, image=grey(0)), 4, "picture in doubt"),
@@ -139,6 +140,13 @@ def test_what_another_pilot_left_in_memory_never_overrules_a_stop(model, tmp_pat
     assert (car.sent[21], car.sent[-1]) == (pytest.approx((0, 0.3), abs=0.01), (0, 0))
 
 
+@pytest.mark.parametrize("mode", ["user", "local_angle"])
+def test_its_own_throttle_left_in_memory_is_not_taken_for_a_persons(model, tmp_path, mode):
+    car = Car()
+    car.vehicle.parts.pop()  # DriveMode, so that no other part writes 'throttle'
+    assert car.piloted(model, tmp_path).run(set_off() + fresh(3, mode))[21:] == [0.3, 0, 0, 0]
+
+
 def test_a_persons_throttle_is_capped_slowed_and_cut_while_the_model_steers(car):
     script = fresh(2, "user") + fresh(1, "local_angle") + fresh(6, "local_angle", grey(0))
     assert car.run(script)[2:] == [0.4, 0.2, 0.2, 0.2, 0.2, 0, 0]
@@ -167,6 +175,24 @@ def test_an_unproved_model_is_refused_and_each_run_has_its_own_log(tmp_path):
         assert car.run(set_off())[-1] == 0.3
     assert sorted(log.name for log in tmp_path.iterdir()) == ["drive-0001", "drive-0002"]
     assert car.summary().header["proof_problem"] == "it has no proof"
+
+
+def test_misspelt_colours_are_refused_before_a_drive_that_would_log_nothing(model, tmp_path):
+    for part, safety in ((DonkeyMonitor, ()), (DonkeyPilot, (SAFETY,))):
+        with pytest.raises(InputError, match="Give 'bgr', 'rgb'"):
+            part(Pilot(model), tmp_path, *safety, colours="RGB")
+    assert not list(tmp_path.iterdir())
+
+
+def test_shutdown_has_no_wait_in_which_a_second_ctrl_c_would_skip_the_esc(car):
+    def interrupted(thread, timeout=None, join=threading.Thread.join):
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        join(thread, timeout)
+
+    with mock.patch.object(threading.Thread, "join", interrupted), contextlib.suppress(KeyboardInterrupt):
+        car.run(set_off())
+    assert (len(car.pulses), car.pulses[-1], car.summary().complete) == (23, NEUTRAL, True)
 
 
 def test_a_disk_that_hangs_does_not_keep_the_esc_from_neutral(car):

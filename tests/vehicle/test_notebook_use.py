@@ -133,6 +133,18 @@ def test_a_log_follows_no_change_of_directory(tmp_path, monkeypatch):
     assert (summary.frames, summary.complete) == (1, True)
 
 
+def test_telemetry_is_logged_as_it_was_at_the_call(tmp_path):
+    pilot, telemetry = Pilot(tiny_model()), {"imu": np.zeros(2), "wheels": {"rpm": [0]}}
+    with Recorder(pilot, tmp_path / "log") as log:
+        for n in range(20):
+            telemetry["lap"] = telemetry["imu"][0] = telemetry["wheels"]["rpm"][0] = n
+            log.frame(pilot.step(grey()), telemetry=telemetry)
+    logged = [frame.telemetry for frame in Log(log.folder).frames()]
+    assert logged == [
+        {"imu": np.array([n, 0], "<f4").tobytes(), "wheels": {"rpm": [n]}, "lap": n} for n in range(20)
+    ]
+
+
 def test_a_closed_log_warns_a_camera_that_goes_on_calling(tmp_path):
     pilot = Pilot(tiny_model())
     log = Recorder(pilot, tmp_path / "log")
@@ -144,7 +156,7 @@ def test_a_closed_log_warns_a_camera_that_goes_on_calling(tmp_path):
     assert (summary.frames, summary.complete) == (0, False)
 
 
-@pytest.mark.parametrize("ending", ["", "raise KeyboardInterrupt", "del log", "log.close(wait_s=0)"])
+@pytest.mark.parametrize("ending", ["", "raise KeyboardInterrupt", "del log", "log.close(wait=False)"])
 def test_a_log_that_is_not_waited_for_is_whole_once_python_has_exited(tmp_path, ending):
     subprocess.run([sys.executable, "-c", FIFTY_FRAMES + ending], cwd=tmp_path, capture_output=True)
     summary = summarise(tmp_path / "log")
