@@ -15,8 +15,6 @@ from numpy.typing import NDArray
 from monitor.bounds import Bounds
 from monitor.envelope import Envelope
 from monitor.errors import InputError
-from monitor.holding_back import ORDINARY as ORDINARY
-from monitor.holding_back import REASONS as REASONS
 from monitor.holding_back import Judgement, judge
 from monitor.incidents import Incident
 from monitor.intake import Intake, Point, values_of

@@ -116,10 +116,10 @@ def _disturb(batch: _Batch, pilot: Pilot, disturbance: Disturbance) -> tuple[lis
     """The shifts, and how many were flagged. No time passes, so a frame drawn twice is no frozen camera."""
     random, pixels, flagged = np.random.default_rng(batch[0]), [], 0
     for image, times in batch[1]:
-        clean = pilot.step(image, 0.0)
+        clean = pilot.step(image, 0.0, colours="bgr")
         for _ in range(times):
             lit = through_lens(image.copy(), disturbance.light(random))
-            step = pilot.step(disturbance.with_noise(lit, random), 0.0)
+            step = pilot.step(disturbance.with_noise(lit, random), 0.0, colours="bgr")
             pixels.append(
                 WAYPOINT_WIDTH_PX * (step.v - clean.v) if step.finite and clean.finite else math.nan
             )

@@ -70,6 +70,7 @@ def drive_once(pilot: Pilot, course: Course, disturbance: Disturbance, random: n
             step = pilot.step(
                 disturbance.with_noise(pilot.model.preprocessing.resize(simulation.frame()), random),
                 simulation.time_s,
+                colours="bgr",
             )
             stops = () if step.finite else (Stop("fault", "the network gave NaN"),)
             inputs = Inputs(

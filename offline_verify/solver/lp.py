@@ -40,10 +40,13 @@ def solve_lp(layout: Layout, goal: Goal, ranges: Ranges, time_limit_s: float) ->
     solver.addRows(len(counts), row_lower, row_upper, len(values), starts, columns.astype(np.int32), values)
     if (solver.getNumCol(), solver.getNumRow()) != (variables, len(counts)):
         return None  # HiGHS turns down numbers that are very large
-    solver.run()
-    if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-        return None
+    if solver.run() == highspy.HighsStatus.kError:
+        # A thread's first run fixes its number of threads. If that run was our caller's, 0 adopts it.
+        solver.setOptionValue("threads", 0)
+        solver.run()
     solution = solver.getSolution()
+    if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal or not solution.dual_valid:
+        return None
     point = np.clip(solution.col_value[: layout.inputs], ranges.box_lower[0], ranges.box_upper[0])
     prices = -np.array(solution.row_dual)
     return _duals(layout, goal, ranges, np.maximum(prices[: goal.rows], 0), -prices[goal.rows :]), point

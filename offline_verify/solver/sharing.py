@@ -16,6 +16,7 @@ from offline_verify.workers import Shared, Task, Workers
 _SLICE_SHARE = 1 / 12  # of the search so far, which bounds what waiting for the last task can cost
 _LONGEST_SLICE_S = 4.0
 _REMOTE_SLICE_S = 0.2  # at least: some ten round trips
+_CLIENT_S = 0.025  # a task's cost to the client, which has to serve every worker within a slice
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,8 @@ class Sharing:
         if not (self._lent or remote) and tree.open_count < min(16, batch):
             return False
         nodes = tree.pop(min(batch, math.ceil(tree.open_count / max(idle, 1))))
-        slice_s = min(max(_SLICE_SHARE * lasted_s, remote * _REMOTE_SLICE_S), _LONGEST_SLICE_S)
+        least_s = max(_REMOTE_SLICE_S, 2 * _CLIENT_S * count) if remote else _CLIENT_S * count
+        slice_s = min(max(_SLICE_SHARE * lasted_s, least_s), _LONGEST_SLICE_S)
         if tree.open_count < batch:  # the others will soon need what this one opens
             slice_s = remote * _REMOTE_SLICE_S / 2
         if tree not in self._contexts:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import pickle
+import threading
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Collection
@@ -13,24 +14,29 @@ from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from typing import Any
 
 from monitor.errors import InputError
-from offline_verify.workers import dask_worker
+from offline_verify.workers.dask_worker import forget, greet, keep, run, version
 from offline_verify.workers.tasks import Shared, Task
 
-CONNECT_S = 4.0
+CONNECT_S = 3.0
 FIRST_WORKER_S = 3.0
-SILENCE_S = 20.0  # with no worker left, or no word from the scheduler; a nanny restarts a worker sooner
+NO_WORKER_S = 15.0  # after the last has gone; a nanny restarts one sooner
+SILENCE_S = 20.0  # of a scheduler whose connection is still open
 _CENSUS_EVERY_S = 1.0
+_LEAVE_S = 1.0
 
 
 class Cluster:
     def __init__(self, address: str) -> None:
         self.address, self.count = address, 1
-        self._client = _connect(address)
+        self._client: Any = None
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_serve, args=(self._loop,), daemon=True).start()
         self._futures: dict[Task[Any], Future[bytes]] = {}
         self._sent: dict[tuple[str, str | None], asyncio.Future[Any]] = {}  # by key and worker; None is all
         self._serial = itertools.count()
         self._staffed_at = time.monotonic()
         try:
+            self._in_background(self._connect).result()
             self._check_workers()
         except BaseException:
             self.close()
@@ -54,20 +60,43 @@ class Cluster:
 
     def close(self) -> None:
         """The scheduler cancels the tasks of a client that leaves."""
-        for task in list(self._futures):
-            self.cancel(task)
-        if self._client.status == "running" and (keys := list({key for key, _ in self._sent})):
-            wait([self._in_background(lambda: self._on_workers(dask_worker.forget, keys))], 1.0)
-        with contextlib.suppress(OSError, asyncio.TimeoutError, CancelledError):
-            self._client.close(timeout=1.0)
+        wait([self._in_background(self._leave)], 2 * _LEAVE_S)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _connect(self) -> None:
+        try:
+            from distributed import Client
+        except ImportError:
+            raise InputError("--cluster needs Dask. Install it: pip install 'lapproof[cluster]'.") from None
+        try:
+            options = {"timeout": CONNECT_S, "set_as_default": False, "asynchronous": True}
+            self._client = Client(self.address, **options)  # type: ignore[no-untyped-call, unused-ignore]
+            # Dask's own time-out does not cover the handshake, which another kind of server never ends.
+            await asyncio.wait_for(self._client, 1.25 * CONNECT_S)
+        except Exception as error:  # whatever answers at a wrong address can cause any error
+            cause = str(error.__cause__ or error).rpartition(">: ")[2][:120] or "no reply"
+            raise self._error(
+                f"no Dask scheduler answers there ({cause})",
+                "Give the address that 'dask scheduler' prints, such as tcp://HOST:8786",
+            ) from None
+
+    async def _leave(self) -> None:
+        for future in self._futures.values():
+            future.cancel()
+        if self._client and self._client.status == "running":
+            with contextlib.suppress(OSError, asyncio.TimeoutError):
+                if keys := list({key for key, _ in self._sent}):
+                    await asyncio.wait_for(self._on_workers(forget, keys), _LEAVE_S)
+        if self._client:
+            await asyncio.wait_for(self._client.close(), _LEAVE_S)
 
     def _in_background(self, work: Callable[[], Awaitable[Any]]) -> Future[Any]:
-        """Within its own event loop a client's calls do not block, and so cannot hold up a time limit."""
+        """The client lives in an event loop of its own, so none of its calls can hold up a time limit."""
 
-        async def run() -> Any:
+        async def awaited() -> Any:
             return await work()
 
-        return asyncio.run_coroutine_threadsafe(run(), self._client.loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(awaited(), self._loop)
 
     def _result(self, future: Future[Any], timeout_s: float | None = None) -> Any:
         from distributed import KilledWorker
@@ -95,12 +124,12 @@ class Cluster:
             if time.monotonic() > deadline:
                 raise self._no_workers()
             time.sleep(0.1)
-        asked = self._in_background(lambda: self._client.run(dask_worker.version, on_error="return"))
-        for worker, version in self._result(asked, SILENCE_S).items():
-            if isinstance(version, ImportError | AttributeError):
-                raise self._without_lapproof(f"the worker {worker}", version)
-            if isinstance(version, str):  # otherwise it has just died
-                self._require_version(worker, version)
+        asked = self._in_background(lambda: self._client.run(greet, on_error="return"))
+        for worker, theirs in self._result(asked, SILENCE_S).items():
+            if isinstance(theirs, str):
+                self._require_version(worker, theirs)
+            elif not isinstance(theirs, OSError):  # that one has just died
+                raise self._without_lapproof(f"the worker {worker}", theirs)
 
     async def _count_threads(self) -> int:
         if threads := sum((await self._client.nthreads()).values()):
@@ -108,7 +137,7 @@ class Cluster:
         return int(threads)
 
     async def _keep_count(self) -> None:
-        while time.monotonic() < self._staffed_at + SILENCE_S:
+        while time.monotonic() < self._staffed_at + NO_WORKER_S:
             await asyncio.sleep(_CENSUS_EVERY_S)
             await asyncio.wait_for(self._count_threads(), SILENCE_S)
         raise self._no_workers()
@@ -117,17 +146,18 @@ class Cluster:
         """Shared values are no dependencies in Dask's sense: it would keep every task beside their holder."""
         for shared in task.shared:
             await self._send(shared, None)
+        label = getattr(task.function, "__name__", "task").strip("_")  # for Dask's dashboard
         while True:
-            name = f"{task.function.__name__.strip('_')}-{task.key}{next(self._serial):08x}"
-            call = _Call(dask_worker.version(), name, packed, [shared.key for shared in task.shared])
+            name = f"{label}-{task.key}{next(self._serial):08x}"
+            call = _Call(version(), name, packed, [shared.key for shared in task.shared])
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
                 future = self._client.submit(pickle.loads, pickle.dumps(call), key=name)
             try:
-                worker, version, lacking, answer = await future
+                worker, theirs, lacking, answer = await future
             finally:
                 future.release()
-            self._require_version(worker, version)
+            self._require_version(worker, theirs)
             if answer is not None:
                 return bytes(answer)
             for shared in task.shared:
@@ -138,24 +168,24 @@ class Cluster:
         sending = self._sent.get((shared.key, worker))
         if sending is None or (worker and sending.done()):
             sending = self._sent[shared.key, worker] = asyncio.ensure_future(
-                self._on_workers(dask_worker.keep, shared.key, shared.packed(), only=worker)
+                self._on_workers(keep, shared.key, shared.packed(), only=worker)
             )
         await asyncio.shield(sending)
 
     async def _on_workers(self, function: Callable[..., None], *values: Any, only: str | None = None) -> None:
         await self._client.run(function, *values, workers=only and [only], on_error="ignore")
 
-    def _require_version(self, worker: str, version: str) -> None:
-        if version != dask_worker.version():
+    def _require_version(self, worker: str, theirs: str) -> None:
+        if theirs != version():
             raise self._error(
-                f"the worker {worker} has lapproof {version}, and this is {dask_worker.version()}",
+                f"the worker {worker} has lapproof {theirs}, and this is {version()}",
                 "Install the same on every worker, and restart them",
             )
 
     def _without_lapproof(self, worker: str, error: Exception) -> InputError:
         return self._error(
             f"{worker} lacks lapproof or has an older one ({error})",
-            f"Install lapproof {dask_worker.version()} on every worker, and restart them",
+            f"Install lapproof {version()} on every worker, and restart them",
         )
 
     def _no_workers(self) -> InputError:
@@ -172,18 +202,14 @@ class _Call:
         self._arguments = arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dask_worker.run, self._arguments
+        return run, self._arguments
 
 
-def _connect(address: str) -> Any:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError("--cluster needs Dask. Install it: pip install 'lapproof[cluster]'.") from None
-    try:
-        return Client(address, timeout=CONNECT_S, set_as_default=False)  # type: ignore[no-untyped-call, unused-ignore]
-    except Exception as error:  # whatever answers at a wrong address can cause any error
-        raise InputError(
-            f"{address}: no Dask scheduler answers there ({error.__cause__ or error}). "
-            "Give the address that 'dask scheduler' prints, such as tcp://HOST:8786."
-        ) from None
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    asyncio.set_event_loop(loop)
+    loop.run_forever()
+    if left := asyncio.all_tasks(loop):
+        for task in left:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(left, timeout=_LEAVE_S))
+    loop.close()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import platform
 from pathlib import Path
 
 from offline_verify.workers.tasks import Store, run_packed
 
 _PROVING_CODE = ("solver", "reuse", "workers")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 _store = Store()
 
 
@@ -26,6 +29,12 @@ def version() -> str:
     return f"{importlib.metadata.version('lapproof')} ({digest.hexdigest()[:8]})"
 
 
+def greet() -> str:
+    """Every client's first call."""
+    _stop_trimming()
+    return version()
+
+
 def keep(key: str, packed: bytes) -> None:
     _store.keep(key, packed)
 
@@ -38,6 +47,7 @@ def run(expected: str, name: str, packed: bytes, keys: list[str]) -> tuple[str, 
     """This worker's address and version, the shared values that it lacks, and the answer if there is one."""
     from distributed import get_worker
 
+    _stop_trimming()
     worker = get_worker()
     shared = {key: found for key in keys if (found := _store.find(key))}
     lacking = [key for key in keys if key not in shared]
@@ -49,3 +59,15 @@ def run(expected: str, name: str, packed: bytes, keys: list[str]) -> tuple[str, 
 
     answer = None if lacking or version() != expected else run_packed(packed, shared, cancelled)
     return worker.address, version(), lacking, answer
+
+
+@functools.cache
+def _stop_trimming() -> None:
+    """Dask's nanny sets MALLOC_TRIM_THRESHOLD_ to 64 kB, and a search then takes five times as long.
+
+    Every temporary array would go back to the system. These are the values that glibc reaches by itself.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)

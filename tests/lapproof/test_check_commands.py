@@ -10,32 +10,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from brute_force import figure_2, hard_problem
-from onnx import helper
-from tiny_model import floats, serialised
+from problem_files import write_network, write_property
 
+from offline_verify.check_job import check_network
 from offline_verify.network import Network, dense
-
-
-def write_network(path, network):
-    nodes, constants, value = [], {}, "x"
-    for k, layer in enumerate(network.layers):
-        constants |= {f"w{k}": np.float32(layer.weight.T), f"b{k}": np.float32(layer.bias)}
-        nodes.append(helper.make_node("Gemm", [value, f"w{k}", f"b{k}"], [value := f"z{k}"]))
-        if not layer.leak.any():
-            nodes.append(helper.make_node("Relu", [value], [value := f"h{k}"]))
-    ends = [floats("x", [1, network.inputs])], [floats(value, [1, network.outputs])]
-    path.write_bytes(serialised(nodes, *ends, **constants))
-    return path
-
-
-def write_property(path, lower, upper, unsafe):
-    lines = [f"(declare-const X_{k} Real)" for k in range(len(lower))] + ["(declare-const Y_0 Real)"]
-    lines += [
-        f"(assert (>= X_{k} {a}))(assert (<= X_{k} {b}))"
-        for k, (a, b) in enumerate(zip(lower, upper, strict=True))
-    ]
-    path.write_text("\n".join([*lines, unsafe]))
-    return path
+from offline_verify.solver import search
 
 
 @pytest.fixture
@@ -207,3 +186,23 @@ def test_published_verdicts_are_reached_and_audited(real_data, suite, every):
             problem = load_problem(folder / row["onnx"], folder / row["vnnlib"])
             audited = audit_record(problem, Record.of(solve(problem, Effort().within(120)), ""))
             assert audited.verdict == {"unsat": "proved", "sat": "violated"}[row["expected"]], row
+
+
+def test_a_run_that_fails_leaves_no_earlier_result(cli, tmp_path, net):
+    (tmp_path / "r").write_text("unsat\n")
+    done = cli("check", net, tmp_path / "missing", "--result-file", tmp_path / "r")
+    assert (done.returncode, (tmp_path / "r").read_text()) == (2, "")
+
+
+@pytest.mark.parametrize(("step", "least"), [("plain_root", -99), ("optimised_root", -6)])
+def test_a_step_that_is_cut_off_leaves_the_bounds_so_far(tmp_path, net, monkeypatch, step, least):
+    def endless(*_):
+        while True:
+            time.sleep(0.01)
+
+    files = net, at_least(tmp_path, 6.01, 1)
+    assert check_network(*files).proved
+    monkeypatch.setattr(search, step, endless)
+    facts = check_network(*files, timeout_s=0.5, method="neurons").facts
+    assert (facts["verdict"], least <= facts["margin"][0] < 0) == ("unknown", True)
+    assert step == "plain_root" or facts["margin"][1] >= 0.0099

@@ -73,3 +73,20 @@ def test_bad_input_is_explained(cli, line, words, cause):
     done = cli("robust", line, *words)
     assert done.returncode == 2
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("eps", "confidence", "expected"),
+    [(0.1, 0.9, (0, None)), (1.5, 0.6, (10, None)), (1.5, 0.999, (0, True))],
+)
+def test_saved_evidence_passes_the_auditor_for_its_own_network_only(cli, line, eps, confidence, expected):
+    proof = line.with_name("p")
+    asked = cli(
+        "robust", line, *BOX, "--eps", eps, "--confidence", confidence, "--save-proof", proof, "--json"
+    )
+    done = cli("audit", proof, line, "--json")
+    assert (done.returncode, done.data["vacuous"]) == expected
+    assert (done.data["statement"], done.data["asked"]["upper"]) == (asked.data["statement"], [1, 0.1])
+    b, gain = Builder([1, 2]), 0.001 if done.returncode else 200.0
+    line.write_bytes(b.model(b("MatMul", "x", np.array([[gain, -gain], [0, 0]]))))
+    assert cli("audit", proof, line).returncode == 11

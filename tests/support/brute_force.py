@@ -91,13 +91,16 @@ def _least_maximum(rows, limits, region):
     solver, count = highspy.Highs(), len(region.lower) + 1
     solver.setOptionValue("output_flag", False)
     solver.setOptionValue("threads", 1)
+    solver.setOptionValue("presolve", "off")  # it can call a feasible programme infeasible
     solver.addVars(count, np.r_[region.lower, -1e9], np.r_[region.upper, 1e9])
     solver.changeColCost(count - 1, 1.0)
     for row, on_t in [*((row, -1.0) for row in rows), *((row, 0.0) for row in limits)]:
         solver.addRow(-np.inf, -row[-1], count, np.arange(count, dtype=np.int32), np.r_[row[:-1], on_t])
     solver.run()
-    optimal = solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
-    return solver.getInfo().objective_function_value if optimal else np.inf
+    if solver.getModelStatus() == highspy.HighsModelStatus.kInfeasible:
+        return np.inf
+    assert solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
+    return solver.getInfo().objective_function_value
 
 
 def is_unsafe(problem, x):

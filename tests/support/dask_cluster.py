@@ -50,7 +50,9 @@ class DaskCluster:
 
         with self._stack as stack:
             card = self.folder / "scheduler.json"
-            self.scheduler = self._start([], ["scheduler", "--port", "0", "--scheduler-file", str(card)])
+            self.scheduler = self._start(
+                [], ["scheduler", "--port", "0", "--scheduler-file", str(card), "--idle-timeout", "600"]
+            )
             wait_until(lambda: card.exists() and card.read_text().rstrip().endswith("}"))
             self.address = json.loads(card.read_text())["address"]
             self.client = stack.enter_context(Client(self.address, set_as_default=False))
@@ -67,6 +69,7 @@ class DaskCluster:
         hide = f'mount -t tmpfs none {shlex.quote(str(self.client_folder))} && exec "$@"'
         prefix = [*UNSHARE, "sh", "-c", hide, "sh"] if can_hide_files() else []
         words = ["worker", self.address, "--no-nanny", "--nthreads", str(threads), "--memory-limit", "0"]
+        words += ["--death-timeout", "60"]
         self.workers += [self._start(prefix, words, **environment) for _ in range(count)]
         wait_until(lambda: len(set(self.client.nthreads()) - known) == count)
 
@@ -84,6 +87,7 @@ class DaskCluster:
             "PYTHONPATH": str(Path(__file__).parent),
             "DASK_TEMPORARY_DIRECTORY": str(self.folder),
             "OPENBLAS_NUM_THREADS": "1",
+            "MALLOC_TRIM_THRESHOLD_": "65536",  # as under a nanny
             **environment,
         }
         with (self.folder / "output.txt").open("ab") as output:

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 from monitor.errors import InputError
+from offline_verify.solver.subtree import grow
+from offline_verify.workers.interrupt import run_until
 
 
 def scaled(number, factor):
@@ -49,3 +51,35 @@ def die_once(number, marker):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def grow_or_die(marker, context, implications, nodes, terms):
+    """The first worker to have grown a subtree some way down is killed with it in hand."""
+    grown = grow(context, implications, nodes, terms)
+    if nodes.depth.max() > 3:
+        try:
+            Path(marker).touch(exist_ok=False)
+        except FileExistsError:
+            return grown
+        die()
+    return grown
+
+
+def spin_for_a_moment(marker):
+    until = time.monotonic() + 0.1
+    return run_until(lambda: time.monotonic() > until, lambda: spin(marker))
+
+
+class Counted:
+    """Counts how often the client pickles it."""
+
+    sent = 0
+
+    def __reduce__(self):
+        Counted.sent += 1
+        return made_once, ()
+
+
+def unpack(parcel, name):
+    with parcel.opened() as folder:
+        return read(folder / name)

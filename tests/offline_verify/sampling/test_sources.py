@@ -115,3 +115,15 @@ def test_logs_give_their_share_inside_and_count_once(tmp_path):
     assert (drive.frames, drive.share_inside, drive.complete) == (10, 0.8, False)
     with pytest.raises(InputError, match="same drive"):
         read_drives([tmp_path / "a", tmp_path / "a"])
+
+
+@pytest.mark.parametrize(
+    "text", ["Run,cat,dog\n7,0.5,1\n", "lauf,a,b\n1,0.5,1\n2,0.1,1\n5,3,1\n", "2,0.5,1\n0,0.1,1\n1,3,1\n"]
+)
+def test_a_column_of_run_numbers_is_no_logit(tmp_path, text):
+    with pytest.raises(InputError, match="looks like a run's number"):
+        table(tmp_path, text)
+
+
+def test_named_logits_are_taken_whatever_they_look_like(tmp_path):
+    assert table(tmp_path, "run,walk\n1,0\n2,0\n3,0\n", ["run", "walk"]) == [[1, 0], [2, 0], [3, 0]]

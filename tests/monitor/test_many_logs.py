@@ -1,0 +1,88 @@
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+from made_logs import BACKBONE, open_writer, write_log
+
+from monitor import intake
+from monitor.bounds import Bounds
+from monitor.box import Box
+from monitor.check import Monitor
+from monitor.enlargement import enlarge
+from monitor.envelope import Envelope
+from monitor.errors import InputError
+from monitor.log.records import FrameRecord
+from monitor.patterns import Patterns
+from monitor.widening import widened
+from offline_verify.workers import Workers, logs
+from offline_verify.workers.logs import LogReading
+
+UNIT = Box(np.zeros(4), np.ones(4))
+
+
+def write_points(folder, features, early):
+    writer = open_writer(folder, lossless=True)
+    for number, taps in enumerate(zip(np.float32(features), np.float32(early), strict=True)):
+        writer.put(FrameRecord(number, number * 50_000_000, *taps))
+    writer.close(True)
+    return folder
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_order_and_any_workers_give_the_bounds_that_all_frames_together_would(
+    tmp_path, seed, monkeypatch
+):
+    monkeypatch.setattr(intake, "MOST_UNFAMILIAR", 5)
+    monkeypatch.setattr(logs, "_WORTH_PROCESSES_BYTES", 0)
+    random = np.random.default_rng(seed)
+    features = np.float32(random.integers(-9, 20, (6, 40, 4)) / 4)  # coarse, so that frames tie
+    early = np.float32(random.normal(0, 2, (6, 40, 2)))
+    bounds = Bounds(
+        UNIT,
+        Box(-np.ones(2), np.ones(2)),
+        Envelope(np.eye(2), np.zeros((1, 2)), [1]),
+        patterns=Patterns.of(np.float32([[0.5] * 4]), 1),
+    ).with_domain([UNIT, Box(np.full(4, 2), np.full(4, 3))])
+    folders = [write_points(tmp_path / str(k), features[k], early[k]) for k in range(6)]
+    first = enlarge(bounds, BACKBONE, folders, accept_all=True)
+    with Workers(2) as workers:
+        second = enlarge(bounds, BACKBONE, folders[::-1], accept_all=True, each_log=LogReading(workers))
+    np.testing.assert_equal(first.bounds.arrays(), second.bounds.arrays())
+    assert (first.lower_set_by, first.upper_set_by) == (second.lower_set_by, second.upper_set_by)
+    for found, whole in zip(
+        first.bounds.domain, widened(bounds.domain, features.reshape(-1, 4)), strict=True
+    ):
+        np.testing.assert_equal(vars(found), vars(whole))
+    for neuron, (log, frame) in first.upper_set_by.items():
+        assert features[int(log[-1]), frame, neuron] == features[..., neuron].max()
+    assert not any(map(Monitor(first.bounds).alarms, features.reshape(-1, 4), early.reshape(-1, 2)))
+
+
+def test_ten_times_the_logs_take_little_more_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(intake, "MOST_UNFAMILIAR", 100)
+    random, box = np.random.default_rng(0), Box(np.zeros(64), np.ones(64))
+    bounds = Bounds(box, box, Envelope(np.eye(64), np.zeros((1, 64)), [1]))
+    folders = [write_points(tmp_path / str(k), *random.normal(3, 0.02, (2, 100, 64))) for k in range(40)]
+
+    def peak(some):
+        tracemalloc.start()
+        try:
+            assert enlarge(bounds, BACKBONE, some, accept_all=True).frames_taken_in == 100 * len(some)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(folders) < 2 * peak(folders[:4])  # keeping the frames would take ten times
+
+
+def test_a_copy_counts_once_and_a_different_log_of_the_same_id_is_refused(tmp_path):
+    bounds = Bounds(UNIT, Box(np.zeros(2), np.ones(2)))
+    name = write_log(tmp_path / "a", 20, early={5: [2, 0.5]})
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
+    (held,) = enlarge(bounds, BACKBONE, [copy, tmp_path / "a"]).held_back
+    assert (held.id, held.log) == (f"{name}-5", str(tmp_path / "a"))
+    (segment,) = copy.iterdir()
+    segment.write_bytes(segment.read_bytes()[:-9])
+    with pytest.raises(InputError, match="could not be told apart"):
+        enlarge(bounds, BACKBONE, [copy, tmp_path / "a"])

@@ -1,0 +1,164 @@
+"""The same promises in this process, in forked and in spawned ones, and on Dask."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+
+import pytest
+import worker_tasks as tasks
+from dask_cluster import DaskCluster, can_hide_files, cluster, wait_until  # noqa: F401
+
+from monitor.errors import InputError
+from offline_verify.workers import Workers, dask_worker
+from offline_verify.workers import cluster as client
+from offline_verify.workers.parcel import Parcel
+
+WAYS = {"inline": {"count": 1}, "forked": {"count": 2}, "spawned": {"count": 2, "fresh": True}, "dask": None}
+
+
+@pytest.fixture(params=WAYS)
+def workers(request):
+    with Workers(**WAYS[request.param] or {"cluster": request.getfixturevalue("cluster").address}) as opened:
+        yield opened
+
+
+elsewhere = pytest.mark.parametrize("workers", ["forked", "spawned", "dask"], indirect=True)
+
+
+def test_results_come_in_order_and_items_are_drawn_as_needed(workers):
+    drawn = []
+    items = (drawn.append(number) or number for number in range(12))
+    results = workers.as_finished(tasks.scaled, items, workers.share(3))
+    first = next(results)
+    assert len(drawn) <= 3
+    assert sorted([first, *results]) == [(number, 3 * number) for number in range(12)]
+    pauses = [(0.3, "slow"), (0, "quick")]
+    assert list(workers.map(tasks.scaled, pauses, 1)) == pauses
+
+
+def test_a_tasks_error_reaches_the_client_as_it_is(workers):
+    with pytest.raises(InputError, match=r"^x: is no good\.$"):
+        list(workers.map(tasks.refuse, "x"))
+
+
+@elsewhere
+def test_a_shared_value_is_sent_once_and_made_once_in_each_worker(workers):
+    tasks.Counted.sent = 0
+    copies = set(workers.map(tasks.pause_with, [0.02] * 20, workers.share(tasks.Counted())))
+    pids = {pid for pid, _ in copies}
+    assert (tasks.Counted.sent, len(copies), os.getpid() in pids) == (1, len(pids), False)
+
+
+@elsewhere
+def test_a_shared_value_that_a_worker_has_dropped_comes_again(workers):
+    values = [workers.share(number) for number in range(20)]
+    calls = [(2, value) for value in values * 2]
+    found = dict(workers.as_finished(tasks.scaled, calls, spread=True))
+    assert [found[number] for number in range(40)] == [2 * (number % 20) for number in range(40)]
+
+
+@elsewhere
+def test_cancelling_stops_a_running_task_and_spares_the_others(workers, tmp_path):
+    endless = workers.submit(tasks.spin, tmp_path / "m")
+    wait_until((tmp_path / "m").exists)
+    assert workers.wait([endless], 0.05) == []
+    workers.cancel([endless])
+    wait_until((tmp_path / "m.stopped").exists)
+    assert list(workers.map(tasks.scaled, range(4), 2)) == [0, 2, 4, 6]
+
+
+def test_work_that_ignores_the_clock_is_cut_off_in_any_thread(workers, tmp_path):
+    assert list(workers.map(tasks.spin_for_a_moment, [tmp_path / "m"])) == [None]
+    assert (tmp_path / "m.stopped").exists()
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_killed_process_loses_nothing_and_none_is_left(tmp_path, fresh, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    before = set(multiprocessing.active_children())
+    with Workers(2, fresh=fresh) as workers:
+        assert list(workers.map(tasks.die_once, range(9), tmp_path / "died")) == list(range(9))
+        workers.submit(tasks.spin, tmp_path / "m")
+        wait_until((tmp_path / "m").exists)
+    assert set(multiprocessing.active_children()) <= before
+    assert sorted(os.listdir(tmp_path)) == ["died", "m"]
+
+
+def test_a_task_that_kills_every_process_is_reported():
+    with Workers(2) as workers, pytest.raises(InputError, match="died 4 times"):
+        workers.wait([workers.submit(tasks.die)])
+
+
+def test_dask_workers_see_no_file_but_get_a_parcel(cluster, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(cluster.client_folder)
+    (file := cluster.client_folder / "note").write_text("here")
+    with Workers(cluster=cluster.address) as workers:
+        for path in ["note", *[file] * can_hide_files()]:
+            with pytest.raises(FileNotFoundError):
+                list(workers.map(tasks.read, [path]))
+        assert list(workers.map(tasks.unpack, [Parcel.of(file.parent, [file])], "note")) == ["here"]
+
+
+def test_a_worker_that_joins_late_gets_the_shared_values_and_two_threads_share_none(tmp_path):
+    with DaskCluster(tmp_path, 1) as own, Workers(cluster=own.address) as workers:
+        shared = workers.prepare(tasks.made_once)
+        assert list(workers.map(tasks.die_once, [1], shared)) == [1]
+        own.workers[0].kill()
+        own.add_workers(1, threads=2)
+        wait_until(lambda: workers.count == 2)
+        copies = set(workers.map(tasks.pause_with, [0.1] * 8, shared))
+    assert [pid for pid, _ in copies] == [own.workers[1].pid] * 2
+
+
+def test_a_cluster_that_cannot_work_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "FIRST_WORKER_S", 0.1)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty" / "sitecustomize.py").write_text("import sys; sys.modules['offline_verify'] = None")
+    with DaskCluster(tmp_path, 0) as own:
+        with pytest.raises(InputError, match="has no workers"):
+            Workers(cluster=own.address)
+        own.add_workers(1, PYTHONPATH=str(tmp_path / "empty"))
+        with pytest.raises(InputError, match=r"the worker tcp://127\.0\.0\.1:\d+ lacks lapproof"):
+            Workers(cluster=own.address)
+        own.workers[0].kill()
+        own.add_workers(1)
+        with Workers(cluster=own.address) as workers:
+            workers.submit(tasks.spin, tmp_path / "m")
+            endless = workers.submit(tasks.spin, tmp_path / "n")
+            wait_until(own.busy)
+            own.scheduler.kill()
+            with pytest.raises(InputError, match="no longer answers"):
+                workers.wait([endless])
+
+
+def test_a_worker_of_another_version_is_refused_at_the_start_and_later(cluster, monkeypatch):  # noqa: F811
+    with Workers(cluster=cluster.address) as workers:
+        monkeypatch.setattr(client, "version", lambda: "0.0.1")
+        with pytest.raises(InputError, match=r"and this is 0\.0\.1\. Install the same"):
+            list(workers.map(abs, [1]))
+    with pytest.raises(InputError, match="has lapproof " + dask_worker.version().split()[0]):
+        Workers(cluster=cluster.address)
+
+
+def test_losing_the_last_worker_ends_the_wait(tmp_path, monkeypatch):
+    with DaskCluster(tmp_path, 1) as own, Workers(cluster=own.address) as workers:
+        monkeypatch.setattr(client, "NO_WORKER_S", 0.5)
+        with pytest.raises(InputError, match="has no workers"):
+            workers.wait([workers.submit(tasks.die)])
+
+
+def test_a_wrong_address_and_a_missing_extra_are_explained(monkeypatch):
+    monkeypatch.setattr(client, "CONNECT_S", 0.3)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        address = "tcp://{}:{}".format(*ours.getsockname())
+        for listens in (False, True):
+            if listens:
+                ours.listen()
+            with pytest.raises(InputError, match="no Dask scheduler answers"):
+                Workers(cluster=address)
+        monkeypatch.setitem(sys.modules, "distributed", None)
+        with pytest.raises(InputError, match=r"pip install 'lapproof\[cluster\]'"):
+            Workers(cluster=address)
