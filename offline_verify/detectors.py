@@ -10,6 +10,7 @@ from monitor.box import Activations, neuron_scale
 from monitor.envelope_fit import SHRINKAGE
 
 EQUAL_FALSE_ALARMS = 0.01
+COMPARED_AT_ONCE = 128  # frames, each with every known one
 
 
 class Mahalanobis:
@@ -32,7 +33,8 @@ class Neighbours:
         self._known, self._k = _unit(known), min(k, len(known))
 
     def __call__(self, points: Activations) -> Activations:
-        parts = (part @ self._known.T for part in np.array_split(_unit(points), len(points) // 1000 + 1))
+        batches = np.array_split(points, len(points) // COMPARED_AT_ONCE + 1)
+        parts = (_unit(batch) @ self._known.T for batch in batches)
         return np.concatenate([1 - np.partition(part, -self._k, axis=1)[:, -self._k] for part in parts])
 
 
