@@ -1,0 +1,120 @@
+"""The fuzzer's targets for proofs: whatever a file holds, it must never prove what is false.
+
+A record's name says which problem it is tried on. Those in FALSE miss being true by a hair, and their seeds
+are real proofs with the limits rewritten, so that only the arithmetic stands between them and "proved".
+"""
+
+import dataclasses
+import json
+import zlib
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from offline_verify.checking import audit_record, read_evidence
+from offline_verify.formats.load import load_problem
+from offline_verify.model_audit import audit_model
+from offline_verify.proof_file import MAGIC, network_digest, read_records, write_records
+from offline_verify.reuse.settle import METHODS, Earlier, Plan, settle
+from offline_verify.solver.search import Effort
+from offline_verify.verification import Options, verify_model
+from vehicle.model_folder import load_model
+
+FOLDER = Path(__file__).parents[1] / "tests" / "offline_verify" / "proofs-version-1"
+STORED = {
+    "tight": ("neurons", "inputs"),
+    "roomy": ("chain", "lipschitz", "merged"),
+    "boxes": ("boxes",),
+    "touching": ("exact",),
+    "false": ("witness",),
+}
+FALSE = {"tight": "nearly", "roomy": "nearly", "touching": "reached"}
+BODY = slice(len(MAGIC) + 4, None)
+
+
+@cache
+def problems():
+    problems = {
+        name: load_problem(
+            FOLDER / f"{'figure-2' if name == 'touching' else 'net'}.onnx", FOLDER / f"{name}.vnnlib"
+        )
+        for name in STORED
+    }
+    grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 17)] * 4), axis=-1).reshape(-1, 4)
+    highest = problems["tight"].network(grid).max()
+    return problems | {
+        "nearly": _with_case(problems["tight"], limits=np.array([1e-12 - highest])),
+        "reached": _with_case(problems["touching"], strict=np.array([False])),
+    }
+
+
+def _with_case(problem, **changes):
+    (region,) = problem.regions
+    cases = (dataclasses.replace(region.cases[0], **changes),)
+    return dataclasses.replace(problem, regions=(dataclasses.replace(region, cases=cases),))
+
+
+def seeds():
+    for name, files in STORED.items():
+        for file in files:
+            record = read_evidence(FOLDER / f"{file}.proof")
+            yield write_records({name: record})[BODY]
+            if name in FALSE:
+                yield write_records({FALSE[name]: _forged(record, problems()[FALSE[name]])})[BODY]
+
+
+def _forged(record, problem):
+    (argument,) = record.certificate.arguments
+    if not argument.summed:
+        last = dataclasses.replace(argument.claims[-1], cases=problem.regions[0].cases)
+        argument = dataclasses.replace(argument, claims=(*argument.claims[:-1], last))
+    return dataclasses.replace(
+        record, certificate=dataclasses.replace(record.certificate, arguments=(argument,))
+    )
+
+
+def _sealed(body):
+    return MAGIC + zlib.crc32(body).to_bytes(4, "little") + body
+
+
+def _try_each(data, judge):
+    for name, record in read_records(_sealed(data), "input").items():
+        if name in problems():
+            wrong = "proved" if name in ("false", *FALSE.values()) else "violated"
+            assert judge(problems()[name], record).verdict != wrong, f"{name} came out {wrong}"
+
+
+def audited(data, folder):
+    _try_each(data, audit_record)
+
+
+def reused(data, folder):
+    def judge(problem, record):
+        method = [None, *METHODS][zlib.crc32(data) % (len(METHODS) + 1)]
+        earlier = Earlier(record, record.network == network_digest(problem.network))
+        return settle(problem, earlier, Plan(method, search_s=0), Effort().within(0.05)).outcome
+
+    _try_each(data, judge)
+
+
+@cache
+def _model():
+    """Its first property is false, since v reaches 0.1."""
+    model = load_model(FOLDER / "model")
+    return dataclasses.replace(model, properties=model.properties.replace("-0.2", "0.11"))
+
+
+def model_seeds():
+    return [_model().proof.certificates[BODY]]
+
+
+def of_model(data, folder):
+    model = dataclasses.replace(
+        _model(), proof=dataclasses.replace(_model().proof, certificates=_sealed(data))
+    )
+    assert audit_model(model).properties[0].verdict != "proved"
+    if zlib.crc32(data) % 4 == 0:
+        again = verify_model(model, model, Options(headroom=False, timeout_s=0.2, workers=1))
+        assert again.properties[0].verdict != "proved"
+        json.dumps(again.as_json(), allow_nan=False)

@@ -1,0 +1,104 @@
+"""The fuzzer's targets, on a few inputs and with no atheris; and each fault that they have found."""
+
+import dataclasses
+import importlib
+import random
+from pathlib import Path
+
+import msgpack
+import pytest
+from emulators import vesc_frame
+from onnx_graphs import Builder
+
+from monitor.errors import InputError
+from monitor.log.reader import Log
+from monitor.log.records import Channel
+from monitor.log.summary import summarise
+from offline_verify.certificate import Argument, Certificate
+from offline_verify.export.tables import export_npz
+from offline_verify.proof_file import Record, write_records
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    targets, proofs = map(importlib.import_module, ("fuzz_targets", "fuzz_proofs"))
+
+
+def run(name, data, folder):
+    targets.TARGETS[name].run(data, folder)
+
+
+@pytest.mark.parametrize("name", targets.TARGETS)
+def test_seeds_are_read_to_the_end_and_their_mutations_find_no_fault(name, tmp_path):
+    target, chance = targets.TARGETS[name], random.Random(0)
+    seeds = list(target.seeds())
+    assert all(targets.attempt(target, seed, tmp_path) for seed in seeds)
+    mutated = {target.mutate(chance.choice(seeds), chance) for _ in range(8 if name == "model-proof" else 40)}
+    assert len(mutated - set(seeds)) > 3
+    for data in sorted(mutated):
+        targets.attempt(target, data, tmp_path)
+
+
+def test_a_lenient_auditor_would_be_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("offline_verify.audit.claims._check_leaves", lambda *_: None)
+    with pytest.raises(AssertionError, match="nearly came out proved"):
+        [run("proof", seed, tmp_path) for seed in proofs.seeds()]
+
+
+def test_a_port_that_echoes_is_no_vesc(monkeypatch):
+    monkeypatch.setattr("serial.Serial", targets.Port)
+    vesc = targets.DRIVERS["vesc"](targets.load_car("f1tenth"))
+    vesc._port.waiting = vesc_frame(b"\4")
+    assert [vesc.poll(now_s, 0.1) for now_s in (0, 0.04)] == ["it does not answer"] * 2
+
+
+@pytest.mark.parametrize("rule", ["direct", "chain", "lipschitz", "merged"])
+def test_an_argument_with_no_claims_is_rejected(rule):
+    record = Record("", Certificate((Argument(rule, ()),), False))
+    assert "claims are missing" in proofs.audit_record(proofs.problems()["roomy"], record).reason
+
+
+@pytest.mark.parametrize("search_s", [b"", "long", float("nan"), [1]])
+def test_a_note_that_would_reach_the_json_must_be_a_number(tmp_path, search_s):
+    data = write_records({"p": dataclasses.replace(Record(""), notes={"search_s": search_s})})
+    with pytest.raises(InputError, match="damaged"):
+        run("proof", data[proofs.BODY], tmp_path)
+
+
+def test_an_output_of_whole_numbers_is_refused(tmp_path):
+    b = Builder([1, 2])
+    with pytest.raises(InputError, match="whole numbers"):
+        run("onnx", b.model(b("Shape", "x")), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["properties", "car-file"])
+def test_an_integer_of_thousands_of_digits_is_refused(name, tmp_path):
+    with pytest.raises(InputError, match="version|digits"):  # noqa: RUF043
+        run(name, b"version = " + b"9" * 5000, tmp_path)
+
+
+def log_with(folder, **changes):
+    """The seed, with its second frame changed, after it has been through everything that reads a log."""
+    chunks = msgpack.unpackb(targets.TARGETS["log"].seeds()[0])
+    [fields for chunk in chunks for channel, fields in chunk if channel == Channel.FRAME][1].update(changes)
+    run("log", msgpack.packb(chunks), folder)
+    return folder / "log"
+
+
+def test_a_logged_value_of_the_wrong_kind_is_left_out(tmp_path):
+    frame = list(Log(log_with(tmp_path, v=[], manual_steering="left", mode=3, waypoint=7)).frames())[1]
+    assert (frame.v, frame.manual_steering, frame.mode, frame.waypoint) == (None,) * 4
+
+
+def test_a_frame_whose_v_is_nan_can_be_selected(tmp_path):
+    log_with(tmp_path, v=float("nan"))
+    assert '"v": null' in (tmp_path / "out" / "selection" / "selection.json").read_text()
+
+
+def test_activations_of_two_sizes_make_no_array(tmp_path):
+    with pytest.raises(InputError, match="frame 1 has another number of activations"):
+        export_npz([log_with(tmp_path, features=bytes(4))], tmp_path / "t.npz")
+
+
+def test_a_malformed_frame_costs_only_itself(tmp_path):
+    summary = summarise(log_with(tmp_path, number=2**64 - 1))
+    assert (summary.frames, [(loss.after_frame, loss.frames) for loss in summary.losses]) == (2, [(0, 1)])
