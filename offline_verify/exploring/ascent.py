@@ -64,7 +64,11 @@ class Ascent:
                     twin.reading(said, row) for twin, said in zip(self._twins, responses, strict=True)
                 ]
                 each.observe(readings, min(said.strangeness[row].item() for said in responses))
-                if any(each.item is kept.item for kept in (each.seed, each.failure, each.harmless) if kept):
+                if any(
+                    each.item is kept.item
+                    for kept in (each.seed, each.harmless, *each.failures.values())
+                    if kept
+                ):
                     levels[id(each.item)] = each.item, now[row]
             self._step(active, leaves, responses, np.array([targets[each] for each in active]))
             active = [each for each in active if not each.done]
@@ -114,17 +118,17 @@ class Ascent:
             new = [item for item in items if not (levels[id(item)][1] <= floor)[~known].all()]
             return covered_by(self._meters, new, self._search.threshold)
 
-        seed, failure, harmless = pursuit.seed, pursuit.failure, pursuit.confirmed_harmless()
+        seed, failures, harmless = pursuit.seed, list(pursuit.failures.values()), pursuit.confirmed_harmless()
         by_seed = covered([seed.item], batch.by_seeds)
         by_any = by_seed | covered(
-            [each.item for each in (failure, harmless) if each], batch.by_any | by_seed
+            [each.item for each in (*failures, harmless) if each], batch.by_any | by_seed
         )
         return Outcome(
             seed.number,
             pursuit.before,
             tuple(pursuit.tried),
             pursuit.steps,
-            failure,
+            failures,
             harmless,
             by_seed,
             by_any,

@@ -42,7 +42,7 @@ class Outcome:
     readings: Sequence[Reading]  # on the seed
     constraints: tuple[str, ...]
     steps: int
-    failure: Generated | None
+    failures: Sequence[Generated]
     harmless: Generated | None
     by_seed: Covered  # neurons that the batch was told of may be left out
     by_any: Covered

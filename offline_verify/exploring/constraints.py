@@ -24,18 +24,19 @@ SPECKS_ACROSS = 70  # so that a speck is 2 pixels wide in 160 x 120, and 3 in 22
 
 
 def lighting(seed: Item, gradient: Gradient, search: Search, random: np.random.Generator) -> Walk:
-    """The same number of levels is added to every pixel."""
-    offset, tried, item = 0, {0}, seed
-    while True:
-        slope = float(gradient[(item > 0) & (item < 255)].sum())
-        offset = min(
-            max(offset + search.step * (1 if slope > 0 else -1), -search.brightness), search.brightness
-        )
-        if offset in tried:
-            return
-        tried.add(offset)
-        item = np.clip(seed.astype(np.int16) + offset, 0, 255).astype(np.uint8)
-        gradient = yield item
+    """The same number of levels is added to every pixel. The climb starts from each limit in turn."""
+
+    def uphill(item: Item) -> int:
+        return 1 if gradient[(item > 0) & (item < 255)].sum() > 0 else -1
+
+    tried, end = set[int](), uphill(seed) * search.brightness
+    for start in (end, -end):
+        offset = start
+        while offset not in tried and 0 < offset / start <= 1:
+            tried.add(offset)
+            item = np.clip(seed.astype(np.int16) + offset, 0, 255).astype(np.uint8)
+            gradient = yield item
+            offset += uphill(item) * search.step
 
 
 def rectangle(seed: Item, gradient: Gradient, search: Search, random: np.random.Generator) -> Walk:

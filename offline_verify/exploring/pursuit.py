@@ -19,6 +19,7 @@ PAST_THE_LIMIT = 0.2  # of the weight on the difference, once only the monitor i
 PATIENCE = 2  # steps in which a flagged failure's strangeness must fall to this share, unless it is small
 LEAST_FALL = 0.7
 NEAR_SILENCE = 0.3
+LEAST_SHARE = 0.1  # of a classifier's weight
 LEAST_ROOM = 1.5  # limits, between the waypoint and the edge that it is pushed towards
 
 Confirm = Callable[[Item], list[Reading]]
@@ -27,7 +28,8 @@ Confirm = Callable[[Item], list[Reading]]
 class Pursuit:
     """Call `observe` with the twins' readings of `item`, then `advance` with the gradient, until `done`.
 
-    The constraints are tried in a random order, and the first that gives a failure is the last.
+    The constraints are tried in a random order, until one gives a silent failure, or any failure if
+    silence is not sought. Each keeps its best.
     """
 
     def __init__(self, seed: Seed, oracle: Oracle, search: Search, confirm: Confirm) -> None:
@@ -42,30 +44,44 @@ class Pursuit:
         self._walk: Walk | None = None
         self._at_seed: Gradient | None = None
         self._left, self._failing = 0, False
-        self._strangeness: list[float] = []  # since the first failure
-        self.failure: Generated | None = None
+        self._first_leads: dict[int, float] = {}  # of the seed's class, in each classifier
+        self._strangeness: list[float] = []  # since this constraint's first failure
+        self.failures: dict[str, Generated] = {}  # by constraint
         self.harmless: Generated | None = None
 
     def weights(self, network: int, scores: NDArray[np.float32]) -> NDArray[np.float32]:
         """What to multiply that network's scores by. One is pushed off its answer, and the rest back."""
-        oracle, weights = self._oracle, np.zeros_like(scores)
+        oracle, weights, is_target = self._oracle, np.zeros_like(scores), network == self._target
+        share = self._search.difference_weight if is_target else -1 / (len(self.before) - 1)
         if oracle.kind != "classifier":
             unit = oracle.limit / (WAYPOINT_WIDTH_PX if oracle.kind == "waypoint" else 1)
             weights[oracle.index] = self._direction / unit
-        elif len(scores) == 1:
-            weights[0] = -1 if oracle.answer(self.before[0]) else 1
         else:
             own = int(oracle.answer(self.before[0]))
-            rival = np.where(np.arange(len(scores)) == own, -np.inf, scores).argmax()
-            weights[own], weights[rival] = -1, 1
-        share = self._search.difference_weight if network == self._target else -1 / (len(self.before) - 1)
+            if len(scores) == 1:
+                weights[0] = -1 if own else 1
+            else:
+                rival = np.where(np.arange(len(scores)) == own, -np.inf, scores).argmax()
+                weights[own], weights[rival] = -1, 1
+            # Networks that are alike would cancel out, so each counts as it nears the wrong side.
+            lead = -float(weights @ scores)
+            kept = lead / max(self._first_leads.setdefault(network, lead), 1e-30)
+            share *= min(max(1 + kept if is_target else 1 - kept, LEAST_SHARE), 1)
         eased = self._failing and not self._search.worst
         return weights * np.float32(share * (PAST_THE_LIMIT if eased else 1))
 
     @property
+    def _failure(self) -> Generated | None:
+        return self.failures.get(self.tried[-1]) if self.tried else None
+
+    @property
+    def _satisfied(self) -> bool:
+        return any(each.judgement.silent or not self._wants_silence for each in self.failures.values())
+
+    @property
     def monitor_weight(self) -> float:
         """The monitor counts once there is a failure to hide from it. Before, it would only prevent one."""
-        return self._search.monitor_weight if self.failure else 0.0
+        return self._search.monitor_weight if self._failure else 0.0
 
     def observe(self, readings: Sequence[Reading], strangeness: float) -> None:
         if not self.tried:
@@ -75,22 +91,23 @@ class Pursuit:
         if made.judgement.harmless and not np.array_equal(made.item, self.seed.item):
             self.harmless = made
         if self._failing and self._is_better(made) and self._is_better(made := self._confirmed(made)):
-            self.failure = made
-        if self.failure and not self._search.worst:
+            self.failures[made.constraint] = made
+        if self._failure and not self._search.worst:
             self._strangeness.append(strangeness)
             earlier = self._strangeness[-1 - PATIENCE :]
             if len(earlier) > PATIENCE and min(earlier[1:]) > max(LEAST_FALL * earlier[0], NEAR_SILENCE):
                 self._left = 0
-        enough = self.failure and (self.failure.judgement.silent or not self._wants_silence)
-        spent = not self._left and bool(self.failure or not self._waiting)
-        self.done = spent or bool(enough and not self._search.worst)
+        if self._satisfied and not self._search.worst:
+            self._left = 0
+        self.done = not self._left and (self._satisfied or not self._waiting)
 
     def advance(self, gradient: Gradient) -> None:
         gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
         self._at_seed = gradient if self._at_seed is None else self._at_seed
         item = self._next(gradient) if self._left else None
-        while item is None and self._waiting and not self.failure:
+        while item is None and self._waiting and not self._satisfied:
             self.tried.append(self._waiting.pop())
+            self._strangeness.clear()
             self._walk = WALKS[self.tried[-1]](self.seed.item, self._at_seed, self._search, self.random)
             item, self._left = next(self._walk, None), self._search.steps
         if item is None:
@@ -114,7 +131,7 @@ class Pursuit:
 
     def _is_better(self, made: Generated) -> bool:
         """Unless the worst is sought, one flagged failure is as good as another, and not worth confirming."""
-        new, old = made.judgement, self.failure and self.failure.judgement
+        new, old = made.judgement, self._failure and self._failure.judgement
         if not (new.failed and old):
             return new.failed
         if self._wants_silence and new.silent != old.silent:

@@ -56,6 +56,7 @@ class Explored:
         return {
             **counts,
             "silent_rate": counts["silent"] / max(counts["searched"], 1),
+            "failing_seeds": sum(bool(seed.failures) for seed in stored.seeds),
             "seeds": len(stored.seeds),
             "disagreed": len(stored.seeds) - counts["searched"],
             "harmless": sum(seed.harmless is not None for seed in stored.seeds),
@@ -177,7 +178,7 @@ class _Rounds:
             self.store.add(wanted[outcome.number], outcome)
             on = np.array([outcome.by_seed, outcome.by_any])
             self._first_on[on] = np.minimum(self._first_on[on], number)
-            if outcome.failure and self.first_failure_s is None:
+            if outcome.failures and self.first_failure_s is None:
                 self.first_failure_s = time.monotonic() - self._budget.started_s
 
     def _tell(self) -> None:

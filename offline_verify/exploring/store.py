@@ -45,15 +45,15 @@ class Store:
         label, source = self._label(seed, outcome)
         record = Tried(
             number=seed.number,
-            file=self._save("seeds", seed, seed.item, None),
+            file=self._save("seeds", f"{seed.number:06}", seed.item, None),
             place=seed.place,
             label=label,
             label_source=source,
             answers=answers,
             constraints=outcome.constraints,
             steps=outcome.steps,
-            failure=self._made("failures", seed, outcome.failure, FAILURE),
-            harmless=self._made("harmless", seed, outcome.harmless, HARMLESS),
+            failures=tuple(self._made("failures", seed, each, FAILURE) for each in outcome.failures),
+            harmless=outcome.harmless and self._made("harmless", seed, outcome.harmless, HARMLESS),
         )
         packed = (np.packbits(each).tobytes() for each in (outcome.by_seed, outcome.by_any))
         self._kept.append(_Kept(record, None if record.file else seed.item, *packed))
@@ -108,10 +108,8 @@ class Store:
             return None, None
         return float(np.median([self._oracle.answer(each) for each in outcome.readings])), "vote"
 
-    def _made(self, folder: str, seed: Seed, made: Generated | None, mark: str) -> Made | None:
-        if made is None:
-            return None
-        file = self._save(folder, seed, made.item, mark)
+    def _made(self, folder: str, seed: Seed, made: Generated, mark: str) -> Made:
+        file = self._save(folder, f"{seed.number:06}-{made.constraint}", made.item, mark)
         return Made(
             file=file,
             added=() if file else tuple(np.flatnonzero(made.item != seed.item).tolist()),
@@ -121,24 +119,28 @@ class Store:
             answers=self._answers(made.readings),
         )
 
-    def _save(self, folder: str, seed: Seed, item: Item, mark: str | None) -> str | None:
+    def _save(self, folder: str, stem: str, item: Item, mark: str | None) -> str | None:
         if item.ndim == 1:
             return None
-        name = f"{folder}/{seed.number:06}.png"
+        name = f"{folder}/{stem}.png"
         (self._folder / folder).mkdir(exist_ok=True)
         (self._folder / name).write_bytes(png(item, mark))
         return name
 
     def _remove_strays(self) -> None:
         records = [each.record for each in self._kept]
-        listed = {part.file for each in records for part in (each, each.failure, each.harmless) if part}
+        listed = {part.file for each in records for part in (each, *each.generated)}
         for file in list(self._folder.glob("*/*.png")):
             if f"{file.parent.name}/{file.name}" not in listed:
                 file.unlink()
 
     def _write_rows(self) -> None:
-        rows = [(each.row, each.record.failure) for each in self._kept if each.row is not None]
-        failures = [np.where(np.isin(np.arange(len(row)), made.added), 1, row) for row, made in rows if made]
+        rows = [(each.row, each.record.failures) for each in self._kept if each.row is not None]
+        failures = [
+            np.where(np.isin(np.arange(len(row)), made.added), 1, row)
+            for row, found in rows
+            for made in found
+        ]
         for name, table in (("seeds.csv", [row for row, _ in rows]), ("failures.csv", failures)):
             if table:
                 np.savetxt(self._folder / name, table, "%.9g", ",")  # nine digits hold any float32

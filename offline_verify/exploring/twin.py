@@ -18,6 +18,7 @@ from offline_verify.exploring.neurons import Layer
 from offline_verify.exploring.operators import mean
 from offline_verify.exploring.subjects import Item, Reading, Subject, unsquashed
 from offline_verify.exploring.torch_graph import TorchGraph
+from offline_verify.importing.trace import upstream
 
 BOX_ROOM = 0.25  # of the buffer; the search is turned back this far before the monitor's limits
 ENVELOPE_ROOM = 0.1  # of the radius
@@ -47,7 +48,11 @@ class Twin:
             for index, stage in enumerate(subject.stages)
         ]
         wanted[0] += self._early
-        wanted[-1].append(self._scores)
+        inside = {
+            name for node in upstream(networks[-1].graph.node, [self._scores], ()) for name in node.output
+        }
+        self._guides = [self._scores, *["probe"] * bool(subject.model and "probe" in inside)]
+        wanted[-1] += self._guides
         self._graphs = [TorchGraph(*pair, device) for pair in zip(networks, wanted, strict=True)]
 
     def __call__(self, items: Sequence[Item], leaves: Sequence[Tensor]) -> Response:
@@ -78,7 +83,9 @@ class Twin:
         features = tensors[0][self._subject.stages[0].output].flatten()
         early = tensors[0]["early"].flatten() if self._early else features[:1]
         strangeness = self._limits(features, early) if self._limits else 0 * features[0]
-        return value.flatten(), tensors[-1][self._scores].flatten(), levels, strangeness, features, early
+        # A fitted head has flat stretches on which the search would stall. Its probe leads across them.
+        scores = torch.stack([tensors[-1][name].flatten() for name in self._guides]).mean(0)
+        return value.flatten(), scores, levels, strangeness, features, early
 
 
 class _Limits:

@@ -28,7 +28,7 @@ class Recipe(Settings):
     steps: int = Field(default=600, ge=1, le=1_000_000)
     tuning_steps: int = Field(default=300, ge=1, le=1_000_000)
     failure_weight: float = Field(default=0.25, ge=0, le=100)
-    pairing_weight: float = Field(default=0.5, ge=0, le=100)
+    pairing_weight: float = Field(default=2.0, ge=0, le=100)
     learning_rate: float = Field(default=1.5e-3, gt=0, le=1)
     feature_noise: float = Field(default=0.5, ge=0, le=10)
     feature_rate: float = Field(default=0.03, ge=0, le=10)

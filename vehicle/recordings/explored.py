@@ -20,7 +20,7 @@ MAX_BYTES = 256 << 20
 
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 # No path can lead out of the folder.
-Picture = Annotated[str, pydantic.Field(pattern=r"^(seeds|failures|harmless)/[0-9]+\.png$")]
+Picture = Annotated[str, pydantic.Field(pattern=r"^(seeds|failures|harmless)/[0-9a-z-]+\.png$")]
 
 
 class _Record(pydantic.BaseModel):
@@ -50,8 +50,12 @@ class Tried(_Record):
     answers: tuple[Answer, ...]
     constraints: tuple[str, ...]  # those that were tried; none if the networks disagreed already
     steps: int
-    failure: Made | None
+    failures: tuple[Made, ...]  # at most one for each constraint, and at most one that is silent
     harmless: Made | None
+
+    @property
+    def generated(self) -> tuple[Made, ...]:
+        return (*self.failures, self.harmless) if self.harmless else self.failures
 
 
 class Network(_Record):
@@ -77,14 +81,14 @@ class Exploration(_Record):
 
     @pydantic.model_validator(mode="after")
     def _each_network_answers(self) -> Exploration:
-        parts = (part for seed in self.seeds for part in (seed, seed.failure, seed.harmless) if part)
+        parts = (part for seed in self.seeds for part in (seed, *seed.generated))
         if any(len(part.answers) != len(self.models) for part in parts):
             raise ValueError("a frame needs one answer from each network")
         return self
 
     @property
     def failures(self) -> list[tuple[Tried, Made]]:
-        return [(seed, seed.failure) for seed in self.seeds if seed.failure]
+        return [(seed, made) for seed in self.seeds for made in seed.failures]
 
     def counts(self, constraint: str | None = None) -> dict[str, int]:
         """Of all the seeds that were searched, or of those on which this constraint was tried."""
@@ -122,8 +126,8 @@ def read_exploration(folder: Path) -> Exploration:
 def open_failures(folder: Path) -> ImageFiles:
     stored = read_exploration(folder)
     entries = [
-        Entry(seed.number, folder / made.file, label=seed.label)
-        for seed, made in stored.failures
+        Entry(number, folder / made.file, label=seed.label)
+        for number, (seed, made) in enumerate(stored.failures)
         if made.file
     ]
     if not entries:
