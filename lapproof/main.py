@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import json
 import os
 import sys
@@ -115,6 +116,8 @@ def _fail(message: str, exit_code: int, words: list[str]) -> int:
 
 def _print(text: str) -> None:
     """A reader that has left, as `head` does, must not change the verdict's exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(text, flush=True)
     except BrokenPipeError:
