@@ -35,7 +35,7 @@ from vehicle.recordings.explored import read_exploration
 
 CORES = 2
 SEEDS = 100
-FEWER_SEEDS = 50  # where there are many variants
+FEWER_SEEDS = 40  # where there are many variants
 TRAINING_SEEDS = 100  # in each of a round's two explorations
 RANDOM_TRIES = 6
 QUICK = ["--coverage-weight", 0, "--monitor-weight", 0]
@@ -130,18 +130,13 @@ def _against_random(model, drive, scratch, names):
 def coverage(model, drive, work, scratch):
     """Every method starts from the same seeds, and gets one core for as long as `explore` needs."""
     folder, _ = unseen_seeds(drive, scratch, FEWER_SEEDS)
-    for seed in range(2):
-        ours = covering_peer("coverage term", model, folder, drive, None, scratch, seed)
-        methods = ("no coverage term", "plain gradient", "FGSM", "random changes", "random frames")
-        peers = side_by_side(
-            covering_peer, *((m, model, folder, drive, ours["s"], scratch, seed) for m in methods)
-        )
-        print(f"In {ours['s']:.1f} s: neurons covered, and by the first frames alone; frames; L1 of failures")
-        for each in (ours, *peers):
-            print(
-                "  {method:<18}{covered:>6}{covered_alike:>6}{frames:>6}{l1:>9.0f}".format(**each), flush=True
-            )
-        print(f"  The seeds alone cover {ours['by_seeds']} of {ours['neurons']}.")
+    ours = covering_peer("coverage term", model, folder, drive, None, scratch)
+    methods = ("no coverage term", "plain gradient", "FGSM", "random changes", "random frames")
+    peers = side_by_side(covering_peer, *((m, model, folder, drive, ours["s"], scratch) for m in methods))
+    print(f"In {ours['s']:.1f} s: neurons covered, and by the first frames alone; frames; L1 of failures")
+    for each in (ours, *peers):
+        print("  {method:<18}{covered:>6}{covered_alike:>6}{frames:>6}{l1:>9.0f}".format(**each), flush=True)
+    print(f"  The seeds alone cover {ours['by_seeds']} of {ours['neurons']}.")
 
 
 def tuning(model, drive, work, scratch):

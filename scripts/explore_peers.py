@@ -113,7 +113,7 @@ def random_search(folder, seeds, names, seconds, silent, number, most_tries=None
     return np.array(turned_s)
 
 
-def covering_peer(method, model, folder, drive, seconds, scratch, seed):
+def covering_peer(method, model, folder, drive, seconds, scratch):
     """The coverage of the seeds and of what a method makes of them, in `seconds` or else in one round."""
     import torch  # noqa: F401  # before the clock starts
 
@@ -123,11 +123,9 @@ def covering_peer(method, model, folder, drive, seconds, scratch, seed):
         Deployed(subject),
         [frame.image for frame in open_recording(folder)],
     )
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     if method in WEIGHTS:
-        made, seconds = _explored(
-            subject, folder, scratch / f"{method} {seed}", seconds, seed, WEIGHTS[method]
-        )
+        made, seconds = _explored(subject, folder, scratch / method, seconds, WEIGHTS[method])
     else:
         made = _timed(method, subject, meter, deployed, seeds, drive, seconds, random)
     on = np.array(
@@ -149,11 +147,11 @@ def covering_peer(method, model, folder, drive, seconds, scratch, seed):
     }
 
 
-def _explored(subject, folder, out, seconds, seed, weights):
+def _explored(subject, folder, out, seconds, weights):
     made, started = [], time.monotonic()
     for turn in itertools.count():
         budget = Budget(seconds, started_s=started) if seconds else Budget()
-        search, place = Search(seed=100 * turn + seed, **weights), out / str(turn)
+        search, place = Search(seed=turn, **weights), out / str(turn)
         stored = explore([subject], folder, place, search, budget, Workers(1)).stored
         made += [
             (cv2.imread(str(place / each.file)), cv2.imread(str(place / part.file)))

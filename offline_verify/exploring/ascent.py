@@ -26,6 +26,9 @@ HALF_ROUNDING = 0.02  # for a network in float16
 TARGETS = 4  # neurons that a seed tries to switch on
 NEAREST = 8  # they are drawn from this many of those not covered, the nearest to the threshold
 
+# By the id of each item that may be saved: the item, so that its id stays its own, and its twins' neurons.
+_Seen = dict[int, tuple[Item, Levels]]
+
 
 class Ascent:
     def __init__(self, subjects: Sequence[Subject], oracle: Oracle, search: Search, sample: Item) -> None:
@@ -45,63 +48,46 @@ class Ascent:
 
     def __call__(self, batch: Batch, deadline: float) -> list[Outcome]:
         everyone = [Pursuit(seed, self._oracle, self._search, self._confirm) for seed in batch.seeds]
-        active, targets = everyone, dict[Pursuit, Levels]()
-        # By the id of each item that may be saved: the item, which keeps its id its own, and its neurons.
-        levels: dict[int, tuple[Item, Levels]] = {}
+        active, targets, seen = everyone, dict[Pursuit, Levels](), _Seen()
         while active and (not targets or time.monotonic() < deadline):
             items = [each.item for each in active]
             leaves = [self._tensor(item).requires_grad_() for item in items]
             responses = [twin(items, leaves) for twin in self._twins]
-            now = torch.cat([each.levels for each in responses], dim=1).detach().cpu().numpy()
+            levels = torch.cat([each.levels for each in responses], dim=1)
+            rows = dict(zip(active, levels.detach().cpu().numpy(), strict=True))
             if not targets:
-                covered = batch.by_any | (now > self._search.threshold).any(axis=0)
-                targets = {
-                    each: self._targets(row, covered, each.random)
-                    for each, row in zip(active, now, strict=True)
-                }
+                covered = batch.by_any | (np.max(list(rows.values()), axis=0) > self._search.threshold)
+                targets = {each: self._targets(row, covered, each.random) for each, row in rows.items()}
             for row, each in enumerate(active):
-                readings = [
-                    twin.reading(said, row) for twin, said in zip(self._twins, responses, strict=True)
-                ]
-                each.observe(readings, min(said.strangeness[row].item() for said in responses))
-                if any(
-                    each.item is kept.item
-                    for kept in (each.seed, each.harmless, *each.failures.values())
-                    if kept
-                ):
-                    levels[id(each.item)] = each.item, now[row]
-            self._step(active, leaves, responses, np.array([targets[each] for each in active]))
+                self._show(each, responses, row)
+                if each.keeps_item:
+                    seen[id(each.item)] = each.item, rows[each]
+            if not all(each.done for each in active):
+                wanted = np.array([targets[each] * each.is_covering for each in active])
+                gradients = torch.autograd.grad(self._objective(active, responses, levels, wanted), leaves)
+                for each, gradient in zip(active, gradients, strict=True):
+                    each.advance(gradient.cpu().numpy())
             active = [each for each in active if not each.done]
-        return [self._outcome(each, batch, levels) for each in everyone if each.done]
+        return [self._outcome(each, batch, seen) for each in everyone if each.done]
 
-    def _step(
-        self,
-        active: Sequence[Pursuit],
-        leaves: Sequence[Tensor],
-        responses: Sequence[Response],
-        targets: Levels,
-    ) -> None:
-        if all(each.done for each in active):
-            return
+    def _show(self, pursuit: Pursuit, responses: Sequence[Response], row: int) -> None:
+        readings = [twin.reading(each, row) for twin, each in zip(self._twins, responses, strict=True)]
+        pursuit.observe(readings, min(each.strangeness[row].item() for each in responses))
+
+    def _objective(
+        self, active: Sequence[Pursuit], responses: Sequence[Response], levels: Tensor, wanted: Levels
+    ) -> Tensor:
+        """Summed over the batch, in which no seed affects another."""
         wariness = self._tensor(np.array([each.monitor_weight for each in active]))
         terms = [-(wariness * each.strangeness).sum() for each in responses]
         for network, response in enumerate(responses):
-            scores = response.scores.detach().cpu().numpy()
-            weights = [
-                0 * row if each.done else each.weights(network, row)
-                for each, row in zip(active, scores, strict=True)
-            ]
+            rows = zip(active, response.scores.detach().cpu().numpy(), strict=True)
+            weights = [0 * row if each.done else each.weights(network, row) for each, row in rows]
             terms.append((response.scores * self._tensor(np.array(weights))).sum())
-        if targets.any():
-            # A neuron that is on has nothing more to give.
-            levels = torch.cat([each.levels for each in responses], dim=1).clamp(
-                max=1.1 * self._search.threshold + 1e-3
-            )
-            terms.append((levels * self._tensor(targets)).sum())
-        gradients = torch.autograd.grad(torch.stack(terms).sum(), leaves)
-        for each, gradient in zip(active, gradients, strict=True):
-            if not each.done:
-                each.advance(gradient.cpu().numpy())
+        if wanted.any():
+            well_on = 1.1 * self._search.threshold + self._rounding  # such a neuron has nothing more to give
+            terms.append((levels.clamp(max=well_on) * self._tensor(wanted)).sum())
+        return torch.stack(terms).sum()
 
     def _targets(self, levels: Levels, covered: Covered, random: np.random.Generator) -> Levels:
         """A weight for each neuron. A small change cannot reach most, so it aims at those nearly on."""
@@ -111,11 +97,11 @@ class Ascent:
         weights[chosen] = self._search.coverage_weight / max(self._search.threshold, 0.05)
         return weights
 
-    def _outcome(self, pursuit: Pursuit, batch: Batch, levels: dict[int, tuple[Item, Levels]]) -> Outcome:
+    def _outcome(self, pursuit: Pursuit, batch: Batch, seen: _Seen) -> Outcome:
         def covered(items: Sequence[Item], known: Covered) -> Covered:
             """onnxruntime decides. The twins only say which items cannot hold anything new."""
             floor = self._search.threshold - self._rounding
-            new = [item for item in items if not (levels[id(item)][1] <= floor)[~known].all()]
+            new = [item for item in items if not (seen[id(item)][1] <= floor)[~known].all()]
             return covered_by(self._meters, new, self._search.threshold)
 
         seed, failures, harmless = pursuit.seed, list(pursuit.failures.values()), pursuit.confirmed_harmless()

@@ -79,6 +79,17 @@ class Pursuit:
         return any(each.judgement.silent or not self._wants_silence for each in self.failures.values())
 
     @property
+    def keeps_item(self) -> bool:
+        return any(
+            self.item is each.item for each in (self.seed, self.harmless, *self.failures.values()) if each
+        )
+
+    @property
+    def is_covering(self) -> bool:
+        """Specks are too coarse to aim at single neurons: it gains none, and halves their failures."""
+        return self.tried[-1:] != ["dirt"]
+
+    @property
     def monitor_weight(self) -> float:
         """The monitor counts once there is a failure to hide from it. Before, it would only prevent one."""
         return self._search.monitor_weight if self._failure else 0.0
@@ -102,6 +113,8 @@ class Pursuit:
         self.done = not self._left and (self._satisfied or not self._waiting)
 
     def advance(self, gradient: Gradient) -> None:
+        if self.done:
+            return
         gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
         self._at_seed = gradient if self._at_seed is None else self._at_seed
         item = self._next(gradient) if self._left else None

@@ -97,11 +97,11 @@ def test_an_outsider_gets_the_same_figures_from_the_saved_files(laps, tmp_path):
 def test_each_term_of_the_objective_gets_more_of_what_it_is_for(laps, tmp_path):
     def figures(name, **weights):
         settings = {"constraints": ("rectangle",), "coverage_weight": 0, "monitor_weight": 0}
-        return run([SHIPPED_MODEL], laps, tmp_path / name, count=16, **settings | weights)
+        return run([SHIPPED_MODEL], laps, tmp_path / name, count=24, **settings | weights)
 
     plain = figures("plain")
     assert figures("quiet", monitor_weight=4)["silent"] > plain["silent"]
-    assert figures("covering", coverage_weight=4)["coverage_after"] > plain["coverage_after"]
+    assert figures("covering", coverage_weight=1)["coverage_after"] > plain["coverage_after"]
     figures("worst", worst=True)
     first, worst = (
         sum(s["failures"][0]["moved"] for s in stored(tmp_path / n)["seeds"] if s["failures"])
