@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from monitor.log.reader import Log
 from monitor.log.records import ImageRecord
-from offline_verify.drive_table import DriveTable
+from offline_verify.drive_table import Column, DriveTable
 from offline_verify.report.heat import Heat, painted
 from offline_verify.report.review import Finding
 from vehicle.preprocessing import Image
@@ -38,28 +39,33 @@ def make_clips(
     findings: Sequence[Finding], pictured: Mapping[DriveTable, Sequence[int]], heat: Heat | None
 ) -> dict[Finding, Clip]:
     """Clips for as many of `findings` as fit, from the first on."""
-    near = {each: numbers for each in findings if (numbers := _near(each, pictured[each.drive]))}
-    chosen = list(near)[:MAX_CLIPS]
+    times_s = {
+        drive: np.where(np.isin(drive.numbers, numbers), drive.times_s, np.nan)
+        for drive, numbers in pictured.items()
+        if numbers
+    }
+    candidates = ((each, _near(each, times_s[each.drive])) for each in findings if each.drive in times_s)
+    near = dict(itertools.islice((each for each in candidates if each[1]), MAX_CLIPS))
     clips = {}
     for drive in pictured:
         plans = {
-            each: _thinned(near[each], each.frame, min(MAX_FRAMES, ALL_FRAMES // len(chosen)))
-            for each in chosen
+            each: _thinned(near[each], each.frame, min(MAX_FRAMES, ALL_FRAMES // len(near)))
+            for each in near
             if each.drive is drive
         }
         stored = _read(drive, {number for plan in plans.values() for number in plan})
         for finding, plan in plans.items():
             images = {n: image for n in plan if (image := decode_image(stored[n])) is not None}
             if images:
-                clips[finding] = _clip(finding, images, heat, ALL_BYTES // len(chosen))
+                clips[finding] = _clip(finding, images, heat, ALL_BYTES // len(near))
     return clips
 
 
-def _near(finding: Finding, pictured: Sequence[int]) -> list[int]:
+def _near(finding: Finding, times_s: Column) -> list[int]:
+    """`times_s` is NaN for the frames that have no image."""
     drive, incident = finding.drive, finding.incident
     start_s, end_s = ((time_ns - drive.start_ns) / 1e9 for time_ns in (incident.start_ns, incident.end_ns))
-    close = drive.numbers[(drive.times_s >= start_s - BEFORE_S) & (drive.times_s <= end_s + AFTER_S)]
-    return [int(number) for number in close[np.isin(close, pictured)]]
+    return [int(n) for n in drive.numbers[(times_s >= start_s - BEFORE_S) & (times_s <= end_s + AFTER_S)]]
 
 
 def _thinned(numbers: Sequence[int], keep: int, most: int) -> list[int]:
