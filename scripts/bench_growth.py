@@ -69,10 +69,10 @@ ROWS = {
     "check, boxes": Row("check small.onnx boxes.vnnlib --workers 1"),
     "check, weights": Row("check net.onnx one.vnnlib --workers 1", 300),
     "robust, weights": Row(
-        "robust net.onnx --lower 0 --upper 1 --eps 1e-4 --confidence 0.9 --workers 1", 2000
+        "robust net.onnx --lower 0 --upper 1 --eps 1e-4 --confidence 0.9 --workers 1", 200
     ),
     "sample --outputs": Row("sample --outputs outputs.csv --ball 0 5"),
-    "sample --frames": Row("sample --model ../1/model --frames tub --samples 1000 --workers 1"),
+    "sample --frames": Row("sample --model ../1/model --frames tub --samples 1000 --ball 0 50 --workers 1"),
     "sample --logs": Row("sample --logs log"),
     **{f"reading {name}": Row(f"=frames('{name}')") for name in ("tub", "tub-v1", "jetracer", "table.csv")},
     **{f"reading {name}": Row(f"=frames('{name}')") for name in ("video.mp4", "bag", "log")},

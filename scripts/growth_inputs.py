@@ -115,7 +115,10 @@ def networks(scale):
 
 def tables(scale):
     np.savetxt("outputs.csv", np.random.default_rng(0).normal(size=100_000 * scale))
-    listed = (f'[[property]]\nname = "{n}"\nrequire = {{ at_most = {100 + n} }}\n' for n in range(10 * scale))
+    listed = (
+        f'[[property]]\nname = "{n}"\nrequire = {{ output = "probe", at_most = {1000 + n} }}\n'
+        for n in range(10 * scale)
+    )
     Path("properties.toml").write_text("".join(listed))
     model = load_model(SHIPPED_MODEL)
     history = tuple(islice(cycle(model.history), 100 * scale))

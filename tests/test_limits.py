@@ -85,6 +85,7 @@ SIZES = {  # a file, the command that reads it, and its limit in MB
     "tub/catalog_0.catalog": (REPLAY.format("tub"), 256),
     "old-tub/record_0.json": (REPLAY.format("old-tub"), 1),
     "selection/selection.json": ("label selection", 16),
+    "selection/explore.json": (REPLAY.format("selection"), 256),
     "model/model.json": ("history model", 256),
     "model/properties.toml": ("history model", 1),
 }
@@ -113,7 +114,7 @@ def test_a_pipe_that_nobody_writes(refusal, here, name):
         message = refusal(SIZES[name][0], name)
     finally:
         timer.cancel()
-    assert any(words in message for words in ("is a pipe", "no such", "it has no"))
+    assert any(words in message for words in ("is a pipe", "no such", "it has no", "holds no frames"))
 
 
 def test_a_device(refusal):
@@ -223,6 +224,10 @@ def test_many_tensors_that_name_the_same_external_weights(refusal, monkeypatch):
         "check net.onnx tight.vnnlib --workers 257",
         "calibrate model tub --out out --boxes 65",
         "evaluate model tub --samples 5001",
+        "explore model --seeds tub --out out --count 100001",
+        "explore model --seeds tub --out out --steps 10001",
+        "explore model --seeds tub --out out --added 10001",
+        "explore model --seeds tub --out out --batch 257",
         "export log --out out --select 2001",
         "import net.onnx --data tub --out out --size 4097 1",
         "sample --model model --simulate --ball 0 1 --laps 1e9",
@@ -236,6 +241,11 @@ def test_too_many_samples_or_logs(refusal):
     assert "50,000,000" in refusal("sample --network net.onnx --normal 0 1 --ball 0 1 --samples 50000001")
     logs = [shutil.copytree("log", f"log{number}") for number in range(201)]
     assert "a report takes 200" in refusal(f"report {' '.join(logs)} --out out.html")
+
+
+def test_too_many_networks_to_explore(refusal):
+    pytest.importorskip("torch")
+    assert "16 is the limit" in refusal(f"explore {'model ' * 17} --seeds tub --out out")
 
 
 def test_a_gzip_bomb(refusal):

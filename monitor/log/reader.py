@@ -51,6 +51,8 @@ class Log:
         self.folder = as_path(folder)
         self._segments = list_segments(self.folder)
         if not self._segments:
+            if any(map(is_log, self.folder.glob("*/"))):
+                raise InputError(f"{folder}: is a folder of logs. Name one, or all as {self.folder / '*'}.")
             cause = "it is no folder of segments" if self.folder.exists() else "there is no such folder"
             raise InputError(f"{folder}: not a log: {cause}. Give a folder that 'replay' or 'drive' wrote.")
         self.id = ""  # stays empty if no chunk is intact

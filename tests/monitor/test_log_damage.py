@@ -152,3 +152,9 @@ def test_a_log_of_the_first_release_still_opens():
     assert spotted.flatten_out.neurons.tolist() == [0, 16, 32]
     assert spotted.features[:2] == pytest.approx([1, 128 / 255])
     assert (spotted.throttle, spotted.mode, spotted.telemetry) == (0.25, "driving", {"volts": 7.5})
+
+
+def test_a_folder_of_logs_says_how_to_name_them(tmp_path):
+    write_log(tmp_path / "drive-0001", 1)
+    with pytest.raises(InputError, match=r"a folder of logs.*/\*"):
+        Log(tmp_path)
