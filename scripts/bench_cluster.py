@@ -33,12 +33,12 @@ from monitor.log.reader import Log
 from monitor.log.records import FrameRecord
 from monitor.log.writer import LogWriter
 from offline_verify.audit.rules import audit
-from offline_verify.formats.load import load_problem
 from offline_verify.solver import sharing
 from offline_verify.solver.search import Effort
 from offline_verify.solver.solve import solve
 from offline_verify.workers import Task, Workers
 
+LAPPROOF = [sys.executable, "-m", "lapproof"]
 WAYS = ("local 1", "local 2", "Dask 1", "Dask 2")
 
 
@@ -58,15 +58,21 @@ def each_way():
 
 
 def command(*words):
-    """Seconds, the JSON, and the peak memory in MB of the largest process."""
+    """Seconds and the JSON."""
     started = time.perf_counter()
-    line = [sys.executable, "-m", "lapproof", *map(str, words), "--json"]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        data = json.load(process.stdout)
-        usage = os.wait4(process.pid, 0)[2]
+    data = json.loads(subprocess.run([*LAPPROOF, *map(str, words), "--json"], capture_output=True).stdout)
     if "error" in data:
         sys.exit(data["error"])
-    return time.perf_counter() - started, data, usage.ru_maxrss / 1024
+    return time.perf_counter() - started, data
+
+
+def peak_mb(*words):
+    """Of the command's largest process. A child starts with its parent's peak, so a small one starts it."""
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", script, *LAPPROOF, *map(str, words)])) / 1024
 
 
 def row(name, seconds, answers):
@@ -101,30 +107,39 @@ def overhead(arguments):
         print(f"{way}: an empty task takes {trip_ms:.1f} ms, and a trivial `check` {whole_s:.2f} s")
 
 
-def acas(folder, network, number):
-    return load_problem(
-        folder / f"onnx/ACASXU_run2a_{network}_batch_2000.onnx", folder / f"vnnlib/prop_{number}.vnnlib"
-    )
-
-
-def speed_up(arguments):
+def speed_up(_):
     print("| Work | local 1 | local 2 | ratio | Dask 1 | Dask 2 | ratio | local 1 / Dask 2 |")
     problems = {
-        "input splitting: ACAS Xu 3-3, property 2": acas(arguments.acasxu, "3_3", 2),
-        "neuron splitting: a random 80-40-24-1 network": hard_problem(sizes=(80, 40, 24, 1), share=0.45),
+        "inputs": hard_problem(sizes=(8, 50, 50, 1), share=0.07),
+        "neurons": hard_problem(sizes=(80, 40, 24, 1), share=0.55),
     }
     seconds, outcomes = {name: {} for name in problems}, {name: [] for name in problems}
     for way, options, _ in each_way():
         for name, problem in problems.items():
             with Workers(**options) as workers:
                 started = time.perf_counter()
-                outcomes[name].append(solve(problem, Effort(workers=workers).within(60)))
+                outcomes[name].append(solve(problem, Effort(workers=workers, splits=name).within(60)))
                 seconds[name][way] = time.perf_counter() - started
     for name, problem in problems.items():
-        row(name, seconds[name], ["proved"] + [outcome.verdict for outcome in outcomes[name]])
+        row(
+            f"one search, splitting {name}",
+            seconds[name],
+            ["proved"] + [outcome.verdict for outcome in outcomes[name]],
+        )
+        with Workers(2) as workers:
+            both_s = max(workers.map(_timed_alone, [problem] * 2, name))
+        print(
+            f"  two such searches side by side, each by itself: {2 * seconds[name]['local 1'] / both_s:.2f}"
+        )
         started = time.perf_counter()
         audit(problem, outcomes[name][-1].certificate)
         print(f"  the proof from two Dask workers passed its audit in {time.perf_counter() - started:.1f} s")
+
+
+def _timed_alone(problem, splits):
+    started = time.perf_counter()
+    solve(problem, Effort(splits=splits))
+    return time.perf_counter() - started
 
 
 def suite(arguments):
@@ -158,13 +173,13 @@ def costs(arguments):
     """What the client and the scheduler spend for each second of a worker, on searches that do not end."""
     problems = {
         "inputs": hard_problem(sizes=(8, 50, 50, 50, 50, 50, 1), share=0.1),
-        "neurons": hard_problem(sizes=(100, 128, 128, 64, 1), share=0.6),
+        "neurons": hard_problem(sizes=(80, 40, 24, 1), share=0.35),
     }
     print(
         "| Splits | Slice | Task | To the worker | Back | Client | Scheduler | Proof | Busy workers at most |"
     )
     for splits, problem in problems.items():
-        for slice_s in (0, 1, 4):
+        for slice_s in (0, 3.2, 12):
             each = _costs_of(problem, splits, slice_s)
             wire_s = max(each["sent"], each["back"]) / 117e6
             most = [each["work"] / part for part in (each["client"], each["scheduler"], wire_s)]
@@ -200,7 +215,7 @@ def _costs_of(problem, splits, slice_s):
     ):
         scheduler = psutil.Process(cluster.scheduler.pid)
         idle, warm = scheduler.cpu_percent(2) / 100, time.monotonic() + 3
-        solve(problem, Effort(warm + 4 + 4 * slice_s, workers, splits))
+        solve(problem, Effort(warm + 4 + 2 * slice_s, workers, splits))
     totals.update(client=marks[-1][0] - marks[0][0], scheduler=marks[-1][1] - marks[0][1])
     return {name: value / totals["tasks"] for name, value in totals.items()}
 
@@ -220,8 +235,10 @@ def logs(arguments):
             writer.close(True)
         words = ["verify", arguments.model, "--accept-all", "--logs"]
         for count in (10, 100):
-            seconds, data, peak = command(*words, *folders[:count])
-            print(f"{count} logs of {len(frames)} frames: {seconds:.1f} s, {peak:.0f} MB, {data['verdict']}")
+            peaks = [peak_mb(*words, *folders[:count], "--workers", workers) for workers in (1, 2)]
+            print(
+                f"{count} logs of {len(frames)} frames: {peaks[0]:.0f} MB alone, {peaks[1]:.0f} MB with two"
+            )
         keys = ("verdict", "frames_taken_in", "widened_neurons", "domain_growth", "accepted")
         compare("`verify` on 100 logs", [*words, *folders], lambda data: [data[key] for key in keys])
 
@@ -231,7 +248,7 @@ PARTS = {part.__name__.replace("_", "-"): part for part in (overhead, speed_up, 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--acasxu", type=Path, help="VNN-COMP's suite; for overhead, speed-up and suite")
+    parser.add_argument("--acasxu", type=Path, help="VNN-COMP's suite; for overhead and suite")
     parser.add_argument("--model", type=Path, help="for simulate and logs")
     parser.add_argument("--log", type=Path, help="a log of that model; for logs")
     given = parser.parse_args()

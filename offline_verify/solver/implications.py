@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from offline_verify.certificate import LEAF, Lemmas, Table, Tree
-from offline_verify.network import Array, Indices, Mask
+from offline_verify.network import Array, Indices
 from offline_verify.solver.layout import Layout
 from offline_verify.solver.relaxation import Ranges, least, relax
 
@@ -36,16 +36,24 @@ class Implications:
     def count(self) -> int:
         return len(self._lower) - 1
 
-    def knows(self, neurons: Indices, points: Array) -> Mask:
-        """For which splits `apply` has nothing to learn."""
-        sides = np.minimum(2 * neurons[:, None] + [0, 1], len(self._row) - 1)
-        return np.asarray((points != 0) | (self._row[sides] > 0).all(axis=1))
-
     def snapshot(self) -> Implications:
-        """The bounds learnt so far, without the multipliers and what is cached for learning more."""
+        """For a worker: the bounds learnt so far. Its `lemmas` are only those that it learns itself."""
         copy = Implications(self.layout, self.root)
         copy._row, copy._lower, copy._upper = self._row.copy(), self._lower, self._upper
         return copy
+
+    def merge(self, other: Lemmas) -> bool:
+        """Add what a worker has learnt. False, with nothing added, if it differs for a side known here.
+
+        That takes a processor which rounds differently. A proof has room for one version only.
+        """
+        known, theirs = self._row[other.sides] > 0, other.table.dense()
+        for side, multipliers in zip(other.sides[known].tolist(), theirs[known], strict=True):
+            if not np.array_equal(self._multipliers[side], multipliers, equal_nan=True):
+                return False
+        if not known.all():
+            self._learn(other.sides[~known], theirs[~known], 0.0)
+        return True
 
     def adopt(self, stored: Lemmas) -> None:
         """Take the multipliers of an earlier proof. The bounds are worked out for this network and box."""

@@ -6,15 +6,14 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from offline_verify.network import Indices
 from offline_verify.solver.implications import Implications
-from offline_verify.solver.step import Context, Examined
+from offline_verify.solver.step import Context, Examined, Nodes
 from offline_verify.solver.subtree import Subtrees, Terms, grow
 from offline_verify.solver.tree import BATCH_S, GrowingTree
 from offline_verify.workers import Shared, Task, Workers
 
 _SLICE_SHARE = 1 / 12  # of the search so far, which bounds what waiting for the last task can cost
-_LONGEST_SLICE_S = 4.0
+_LONGEST_SLICE_S = 12.0
 _REMOTE_SLICE_S = 0.2  # at least: some ten round trips
 _CLIENT_S = 0.025  # a task's cost to the client, which has to serve every worker within a slice
 
@@ -22,7 +21,7 @@ _CLIENT_S = 0.025  # a task's cost to the client, which has to serve every worke
 @dataclass(frozen=True, eq=False)
 class _Lent:
     tree: GrowingTree
-    index: Indices
+    nodes: Nodes
     bound: float
 
 
@@ -55,7 +54,7 @@ class Sharing:
         implications = self._known(tree, lasted_s) if slice_s > BATCH_S else None
         terms = dataclasses.replace(terms, slice_s=slice_s)
         task = self._workers.submit(grow, self._contexts[tree], implications, nodes, terms)
-        self._lent[task] = _Lent(tree, nodes.index, float(nodes.bound.min()))
+        self._lent[task] = _Lent(tree, nodes, float(nodes.bound.min()))
         return True
 
     def take_back(self, timeout_s: float) -> list[tuple[GrowingTree, Examined]]:
@@ -63,7 +62,12 @@ class Sharing:
         results = []
         for task in self._workers.wait(self._lent, timeout_s):
             lent, grown = self._lent.pop(task), task.result()
-            results.append((lent.tree, grown.last.renumbered(lent.tree.join(lent.index, grown.growth))))
+            tree = lent.tree
+            if tree.implications.merge(grown.learnt):
+                results.append((tree, grown.last.renumbered(tree.join(lent.nodes.index, grown.growth))))
+            else:
+                tree.push(lent.nodes)
+                self._implications.pop(tree, None)  # so that the next task is given ours
         return results
 
     @property

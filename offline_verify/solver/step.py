@@ -46,6 +46,10 @@ class Nodes:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def node_bytes(self) -> int:
+        return sum(array[:1].nbytes for array in vars(self).values())
+
     def take(self, rows: Indices | slice) -> Nodes:
         return Nodes(**{name: array[rows] for name, array in vars(self).items()})
 
@@ -54,9 +58,6 @@ class Nodes:
         return Nodes(
             **{name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])}
         )
-
-
-Opened = tuple[Nodes, Indices, Array]  # with the variable and the point at which each is to be split
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,15 +87,6 @@ class Examined:
     used_lp: bool
     seconds: float
     node_s: float
-
-    def opened(self, rows: Indices | slice) -> Opened:
-        return self.open.take(rows), self.variable[rows], self.point[rows]
-
-    def with_open(self, parts: Sequence[Opened]) -> Examined:
-        nodes, variable, point = zip(*parts, strict=True)
-        return dataclasses.replace(
-            self, open=Nodes.join(nodes), variable=np.concatenate(variable), point=np.concatenate(point)
-        )
 
     def renumbered(self, index: Indices) -> Examined:
         nodes = dataclasses.replace(self.open, index=index[self.open.index])

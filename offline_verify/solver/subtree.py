@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offline_verify.certificate import Lemmas
 from offline_verify.solver.implications import Implications
 from offline_verify.solver.root import no_lemmas
 from offline_verify.solver.step import Context, Examined, Nodes, examine
 from offline_verify.solver.tree import GrowingTree, Growth
 
 ATTACK_EVERY = 6  # batches
+_MOST_BYTES = 32 << 20  # in one answer
 
 
 @dataclass(frozen=True)
@@ -33,34 +35,30 @@ class Terms:
 @dataclass(frozen=True, eq=False)
 class Subtrees:
     growth: Growth
+    learnt: Lemmas  # the implications that it relies on, besides those it was given
     last: Examined  # whose open nodes are yet to be split. Its `closest` is that of all batches
 
 
 def grow(context: Context, implications: Implications | None, nodes: Nodes, terms: Terms) -> Subtrees:
-    """A proof stores one set of implications, so only the client adds to them, and makes the splits that do.
-
-    Without any, one batch is examined.
-    """
+    """Without `implications` nothing can be split, and one batch is examined."""
     keep_freed_memory()
     started, closest = time.monotonic(), np.inf
     tree = GrowingTree(context, no_lemmas(context.layout.hidden))
     tree.begin_under(len(nodes), implications or tree.implications, terms.node_s)
-    nodes, waiting = dataclasses.replace(nodes, index=np.arange(len(nodes))), []
+    nodes = dataclasses.replace(nodes, index=np.arange(len(nodes)))
     with np.errstate(all="ignore"):
         for batch in itertools.count():
             time_left_s = started + terms.time_left_s - time.monotonic()
             examined = examine(context, nodes, time_left_s, terms.attack_seed(batch))
             closest = min(closest, examined.closest)
-            if implications is None or len(examined.suspects) or time.monotonic() > started + terms.slice_s:
+            held_bytes = tree.proof_bytes + tree.open_count * nodes.node_bytes
+            enough = time.monotonic() > started + terms.slice_s or held_bytes > _MOST_BYTES
+            closed = not (tree.open_count or len(examined.open))
+            if implications is None or enough or closed or len(examined.suspects):
                 break
-            known = context.splits_inputs | implications.knows(examined.variable, examined.point)
-            if not (known.any() or tree.open_count):
-                break
-            waiting.append(examined.opened(np.flatnonzero(~known)))
-            tree.record(examined.with_open([examined.opened(np.flatnonzero(known))]))
+            tree.record(examined)
             nodes = tree.pop(tree.batch_size())
-    last = examined.with_open([*waiting, examined.opened(slice(None))])
-    return Subtrees(tree.growth(), dataclasses.replace(last, closest=closest))
+    return Subtrees(tree.growth(), tree.implications.lemmas(), dataclasses.replace(examined, closest=closest))
 
 
 @functools.cache

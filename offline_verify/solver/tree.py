@@ -161,8 +161,7 @@ class GrowingTree:
 
     def push(self, nodes: Nodes) -> None:
         self.open_count += len(nodes)
-        node_bytes = sum(array[:1].nbytes for array in vars(nodes).values())
-        if not self._deepest_first and self.open_count * node_bytes > _WORST_FIRST_BYTES:
+        if not self._deepest_first and self.open_count * nodes.node_bytes > _WORST_FIRST_BYTES:
             self._deepest_first = True
             self._open = [(self._priority(chunk), order, chunk) for _, order, chunk in self._open]
             heapq.heapify(self._open)

@@ -24,7 +24,7 @@ from vehicle.model_folder import load_model
 @pytest.fixture(scope="module")
 def folder(cluster):  # noqa: F811
     folder = cluster.client_folder
-    write_problem(folder, "hard", hard_problem(sizes=(8, 50, 50, 1), share=0.3))
+    write_problem(folder, "hard", hard_problem(sizes=(8, 50, 50, 1), share=0.6))
     write_problem(folder, "endless", hard_problem(sizes=(100, 128, 128, 64, 1), share=0.6))
     return folder
 

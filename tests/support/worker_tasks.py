@@ -5,7 +5,10 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
+
 from monitor.errors import InputError
+from offline_verify.solver.implications import Implications
 from offline_verify.solver.subtree import grow
 from offline_verify.workers.interrupt import run_until
 
@@ -63,6 +66,14 @@ def grow_or_die(marker, context, implications, nodes, terms):
             return grown
         die()
     return grown
+
+
+def grow_and_round_differently(context, implications, nodes, terms):
+    """As on another processor: whatever the worker learns is a little different, and from task to task."""
+    if implications is not None:
+        factor = np.float32(1 + (terms.batch % 3) / 8)
+        implications._propose = lambda side: factor * Implications._propose(implications, side)
+    return grow(context, implications, nodes, terms)
 
 
 def spin_for_a_moment(marker):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from brute_force import case, figure_2, hard_problem, problem_of
 from dask_cluster import DaskCluster, cluster  # noqa: F401
-from worker_tasks import grow_or_die
+from worker_tasks import grow_and_round_differently, grow_or_die
 
 from offline_verify.audit.rules import audit
 from offline_verify.certificate import Argument, Certificate
@@ -16,6 +16,7 @@ from offline_verify.reuse import walk
 from offline_verify.reuse.links import Link, prove_links
 from offline_verify.reuse.replay import replay
 from offline_verify.solver import search, sharing
+from offline_verify.solver.implications import Implications
 from offline_verify.solver.lp import solve_lp
 from offline_verify.solver.search import Effort
 from offline_verify.solver.solve import solve
@@ -70,6 +71,17 @@ def test_a_lost_or_doubled_result_is_never_a_proof(monkeypatch, fault):
         "unknown",
         "the result of a subtree was lost or counted twice",
     )
+
+
+def test_workers_that_learn_different_implications_still_build_one_proof(monkeypatch):
+    merge, agreed = Implications.merge, []
+    monkeypatch.setattr(sharing, "grow", grow_and_round_differently)
+    monkeypatch.setattr(Implications, "merge", lambda *both: agreed.append(merge(*both)) or agreed[-1])
+    monkeypatch.setattr(GrowingTree, "batch_size", lambda tree: 4)
+    with Workers(2) as workers:
+        outcome = solve(needing_a_tree("neurons"), Effort(workers=workers, splits="neurons"))
+    audit(needing_a_tree("neurons"), outcome.certificate)
+    assert set(agreed) == {False, True}
 
 
 def test_a_witness_that_only_a_worker_finds_is_confirmed(cluster, monkeypatch):  # noqa: F811
