@@ -1,6 +1,6 @@
 """The fuzzer's targets for proofs: whatever a file holds, it must never prove what is false.
 
-A record's name says which problem it is tried on. Those in FALSE miss being true by a hair, and their seeds
+A record's name says which problem it is tried on. Those in FALSE only just fail to be true, and their seeds
 are real proofs with the limits rewritten, so that only the arithmetic stands between them and "proved".
 """
 
@@ -41,8 +41,9 @@ def problems():
         )
         for name in STORED
     }
-    grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 17)] * 4), axis=-1).reshape(-1, 4)
-    highest = problems["tight"].network(grid).max()
+    highest = problems["tight"].network(read_evidence(FOLDER / "witness.proof").witness)[
+        0
+    ]  # within 1e-4 of the maximum
     return problems | {
         "nearly": _with_case(problems["tight"], limits=np.array([1e-12 - highest])),
         "reached": _with_case(problems["touching"], strict=np.array([False])),
