@@ -6,7 +6,8 @@ import argparse
 import math
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,15 +64,19 @@ def register(commands: Commands) -> None:
     )
     add_model(coverage, NETWORK)
     coverage.add_argument("data", type=Path, nargs="+", metavar="DATA", help=SEEDS)
-    for parser in (explore, coverage):
-        add = parser.add_argument
-        add("--threshold", type=_threshold, metavar="T", help="a neuron is on above this (default: 0.25)")
-        add(
-            "--preset",
-            choices=("rgb", "donkey", "jetracer", "jetbot"),
-            help="how a plain ONNX file's pictures are scaled, as for 'import' (default: rgb)",
-        )
-        add_workers(parser)
+    _add_common(explore)
+    _add_common(coverage)
+
+
+def _add_common(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--threshold", type=_threshold, metavar="T", help="a neuron is on above this (default: 0.25)")
+    add(
+        "--preset",
+        choices=("rgb", "donkey", "jetracer", "jetbot"),
+        help="how a plain ONNX file's pictures are scaled, as for 'import' (default: rgb)",
+    )
+    add_workers(parser)
 
 
 def _add_changes(explore: argparse.ArgumentParser) -> None:
@@ -139,11 +144,32 @@ def _explore(arguments: argparse.Namespace) -> Output:
     limit_s = arguments.seconds or (math.inf if arguments.count else DEFAULT_SECONDS)
     budget = Budget(limit_s, arguments.count or MOST_SEEDS, started_s)
     subjects = load_subjects(arguments.models, arguments.preset)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # 'timeout' and 'kill' keep the findings too
-    with open_workers(arguments, fresh=True) as workers, progress_bars() as report:
-        explored = explore(subjects, arguments.seeds, arguments.out, Search(**given), budget, workers, report)
+    source, out, search = arguments.seeds, arguments.out, Search(**given)
+    with open_workers(arguments, fresh=True) as workers, progress_bars() as report, _one_stop() as hold:
+        explored = explore(subjects, source, out, search, budget, workers, report, before_writing=hold)
     data = explored.as_json() | {"out": str(arguments.out)}
     return Output(data, "\n".join([*_summary(data, explored.stored.limit), *_next_steps(data, arguments)]))
+
+
+@contextmanager
+def _one_stop() -> Iterator[Callable[[], None]]:
+    """SIGTERM acts as Ctrl-C. Both are ignored after the first, or once the yielded function is called."""
+    stops = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) != signal.SIG_IGN]
+
+    def hold() -> None:
+        for each in stops:
+            signal.signal(each, signal.SIG_IGN)
+
+    def stop(*_: object) -> None:
+        hold()
+        raise KeyboardInterrupt
+
+    earlier = {each: signal.signal(each, stop) for each in stops}
+    try:
+        yield hold
+    finally:
+        for each, handler in earlier.items():
+            signal.signal(each, handler)
 
 
 def _summary(data: Mapping[str, Any], limit: float) -> list[str]:

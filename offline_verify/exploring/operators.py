@@ -189,7 +189,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 _NAMED_ALIKE = "Abs Add Atan Erf Exp Log MatMul Mul Neg Pow Reciprocal Relu Sigmoid Sqrt Sub Tanh Where"
 
-OPERATORS: dict[str, Operator] = {
+OPERATORS: dict[str, Any] = {
     "ArgMax": _arg_max,
     "AveragePool": _average_pool,
     "BatchNormalization": _normalise,

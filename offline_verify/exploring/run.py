@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,7 @@ def explore(
     budget: Budget,
     workers: Workers,
     report: Report = silent,
+    before_writing: Callable[[], None] = lambda: None,
 ) -> Explored:
     """Whatever ends the search, Ctrl-C or a lost cluster included, `out` gets the seeds that were done."""
     require_new(out)
@@ -95,6 +96,7 @@ def explore(
                 raise
             problem = error
         finally:
+            before_writing()
             workers.cancel(rounds.running)
         stored = rounds.store.finish(source, search)
     if problem:

@@ -53,7 +53,7 @@ class Store:
             constraints=outcome.constraints,
             steps=outcome.steps,
             failures=tuple(self._made("failures", seed, each, FAILURE) for each in outcome.failures),
-            harmless=outcome.harmless and self._made("harmless", seed, outcome.harmless, HARMLESS),
+            harmless=self._made("harmless", seed, outcome.harmless, HARMLESS) if outcome.harmless else None,
         )
         packed = (np.packbits(each).tobytes() for each in (outcome.by_seed, outcome.by_any))
         self._kept.append(_Kept(record, None if record.file else seed.item, *packed))
@@ -129,7 +129,7 @@ class Store:
 
     def _remove_strays(self) -> None:
         records = [each.record for each in self._kept]
-        listed = {part.file for each in records for part in (each, *each.generated)}
+        listed = {each.file for each in records} | {made.file for each in records for made in each.generated}
         for file in list(self._folder.glob("*/*.png")):
             if f"{file.parent.name}/{file.name}" not in listed:
                 file.unlink()

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from monitor.errors import InputError
 from offline_verify.formats.reading import reading
+from offline_verify.importing.checkpoint import is_checkpoint
 from offline_verify.importing.conventions import CONVENTIONS
 from offline_verify.importing.halves import cut_backbone
 from offline_verify.importing.original import Original, load_onnx
@@ -145,6 +146,10 @@ def _from_folder(path: Path) -> Subject:
 
 
 def _from_file(path: Path, preset: str | None) -> Subject:
+    if is_checkpoint(path):
+        raise InputError(
+            f"{path}: holds weights alone. Make a model of it with 'lapproof import', and give that."
+        )
     network = load_onnx(path)
     with reading(path):
         entry = input_of(network.graph)

@@ -36,7 +36,7 @@ class Pairs:
         return Pairs(self.seeds[rows], self.failures[rows], self.labels[rows])
 
     def moves_px(self, head: HeadWeights) -> NDArray[np.float64]:
-        return WAYPOINT_WIDTH_PX * np.abs(head(self.failures) - head(self.seeds))
+        return np.asarray(WAYPOINT_WIDTH_PX * np.abs(head(self.failures) - head(self.seeds)))
 
 
 @dataclass(frozen=True, eq=False)

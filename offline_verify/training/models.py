@@ -129,12 +129,7 @@ def tune_on(
     )
     pairs = findings.pairs[~unseen] if findings and not unseen.all() else None
     if not (len(new.labels) or pairs):
-        names = ", ".join(data.names + (findings.names if findings else ()))
-        if findings:
-            raise InputError(
-                f"{names}: has no failure to learn from, but those of held-out seeds. Explore for longer."
-            )
-        raise InputError(f"{names}: has only frames that the model holds out. Record more.")
+        raise _nothing_to_learn(data, findings)
     old, domain = model.trained_on, model.bounds.flatten
     head = export_head(
         tune_head(before, model.properties, old, new, domain, recipe, learning_rate, seed, report, pairs)
@@ -151,17 +146,18 @@ def tune_on(
         "frames_outside_domain": int((~inside).sum()),
         "findings": findings and findings.describe(unseen, before, after),
     }
+    tuned = dataclasses.replace(model, head=head, trained_on=trained_on, held_out=held_out, proof=None)
     history = (*model.history, {"step": "tune", **facts})
-    tuned = dataclasses.replace(
-        model,
-        head=head,
-        trained_on=trained_on,
-        held_out=held_out,
-        proof=None,
-        parent=model.digest,
-        history=history,
+    return Trained(dataclasses.replace(tuned, parent=model.digest, history=history), facts)
+
+
+def _nothing_to_learn(data: Dataset, findings: Findings | None) -> InputError:
+    if not findings:
+        return InputError(f"{', '.join(data.names)}: has only frames that the model holds out. Record more.")
+    return InputError(
+        f"{', '.join(findings.names)}: has no failure to learn from; those of held-out seeds, and those "
+        "whose pictures are missing, do not count. Explore for longer."
     )
-    return Trained(tuned, facts)
 
 
 def _change(

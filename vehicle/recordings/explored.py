@@ -16,7 +16,7 @@ from vehicle.recordings.image_files import Entry, ImageFiles
 FORMAT = "lapproof-exploration"
 VERSION = 1
 MANIFEST = "explore.json"
-MAX_BYTES = 256 << 20
+MAX_BYTES = 512 << 20
 
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 # No path can lead out of the folder.
@@ -81,8 +81,8 @@ class Exploration(_Record):
 
     @pydantic.model_validator(mode="after")
     def _each_network_answers(self) -> Exploration:
-        parts = (part for seed in self.seeds for part in (seed, *seed.generated))
-        if any(len(part.answers) != len(self.models) for part in parts):
+        answers = [seed.answers for seed in self.seeds] + [m.answers for s in self.seeds for m in s.generated]
+        if any(len(each) != len(self.models) for each in answers):
             raise ValueError("a frame needs one answer from each network")
         return self
 
