@@ -214,7 +214,7 @@ def _next_steps(data: Mapping[str, Any], arguments: argparse.Namespace) -> list[
     lines = [f"Wrote {arguments.out}"]
     if data["found"] and data["kind"] == "waypoint":
         lines.append(f"To see the failures: {gallery_command(arguments.out)}")
-        lines.append(f"To tune on them: {tuning_command(arguments.models[0], arguments.out)}")
+        lines.append(f"To tune a fitted head on them: {tuning_command(arguments.models[0], arguments.out)}")
     return lines
 
 

@@ -91,7 +91,7 @@ def first(model, drive, work, scratch):
 
 
 def failures(model, drive, work, scratch):
-    _against_random(model, drive, scratch, PICTURE_CONSTRAINTS)
+    _against_random(model, drive, scratch, PICTURE_CONSTRAINTS, SEEDS)
     ours = explore(model, drive, scratch / "whole", "--seconds", 20, *QUICK)
     frames = [frame.image for frame in open_recording(drive)]
     shuffled = [frames[row] for row in np.random.default_rng(0).permutation(len(frames))]
@@ -102,7 +102,7 @@ def failures(model, drive, work, scratch):
 
 
 def one_constraint(name, model, drive, work, scratch):
-    _against_random(model, drive, scratch, [name])
+    _against_random(model, drive, scratch, [name], SEEDS if name == "rectangle" else FEWER_SEEDS)
 
 
 def _random(model, frames, names, seconds, silent, most_tries=None):
@@ -110,15 +110,15 @@ def _random(model, frames, names, seconds, silent, most_tries=None):
     return np.concatenate(side_by_side(random_search, *halves))
 
 
-def _against_random(model, drive, scratch, names):
-    folder, images = unseen_seeds(drive, scratch, SEEDS)
-    flags = ["--count", SEEDS, "--constraints", *names]
+def _against_random(model, drive, scratch, names, count):
+    folder, images = unseen_seeds(drive, scratch, count)
+    flags = ["--count", count, "--constraints", *names]
     usual, quick = (
         explore(model, folder, scratch / str(k), *flags, *more) for k, more in enumerate(([], QUICK))
     )
     any_s = _random(model, images, names, max(usual["seconds"], quick["seconds"]), silent=False)
     silent_s = _random(model, images, names, usual["seconds"], silent=True)
-    print(f"Of {SEEDS} unseen seeds, with {', '.join(names)}: explore / random search in the same time")
+    print(f"Of {count} unseen seeds, with {', '.join(names)}: explore / random search in the same time")
     for name, ours, theirs_s, seconds in (
         ("a failure, with the defaults", usual["failing_seeds"], any_s, usual["seconds"]),
         ("a failure, with both weights 0", quick["failing_seeds"], any_s, quick["seconds"]),

@@ -70,8 +70,10 @@ def advise_on(galleries: Sequence[Gallery], outlook: Outlook | None) -> Advice:
         step = "Look through them below." if found else "Explore for longer, or allow larger changes."
         return Advice(verdict, headline, step, "", False)
     model = outlook.folder if outlook else Path(monitored[0].stored.models[0].path)
-    step = "Look at the worst below. To tune the head on them, run this. Then explore the new model."
-    return Advice(verdict, headline, step, tuning_command(model, *(each.folder for each in monitored)), True)
+    step = "Look at the worst below. If you tune the head on them, explore the new model too."
+    kind = outlook.model.label_kind if outlook else monitored[0].stored.label_kind
+    suitable = [each.folder for each in monitored if each.stored.label_kind == kind]
+    return Advice(verdict, headline, step, tuning_command(model, *suitable), bool(suitable))
 
 
 def _unchecked(drives: Sequence[DriveTable], logs: str, incidents: int) -> Advice:
