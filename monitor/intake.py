@@ -19,7 +19,7 @@ from monitor.envelope import ROUNDING, Envelope
 from monitor.patterns import Patterns
 from monitor.widening import nearest_box
 
-MOST_UNFAMILIAR = 8192  # early activations from which the envelope's new centres are chosen at a time
+MOST_UNFAMILIAR = 4096  # early activations from which the envelope's new centres are chosen at a time
 _CHUNK = 1024  # frames
 
 

@@ -1,7 +1,8 @@
 """Measure the executor: its overhead, two workers against one, what a task costs the client, and memory.
 
-    python scripts/bench_cluster.py overhead speed-up costs --acasxu suites/acasxu
-    python scripts/bench_cluster.py logs simulate --model m1 --log day2
+    python scripts/bench_cluster.py overhead suite --acasxu suites/acasxu
+    python scripts/bench_cluster.py logs --model m1 --log day2
+    python scripts/bench_cluster.py speed-up simulate costs
 
 The Dask scheduler and its workers are started here, on loopback. The exit code is 1 if any two ways of
 running the same work disagree.
@@ -33,6 +34,7 @@ from monitor.log.reader import Log
 from monitor.log.records import FrameRecord
 from monitor.log.writer import LogWriter
 from offline_verify.audit.rules import audit
+from offline_verify.demo import SHIPPED_MODEL
 from offline_verify.solver import sharing
 from offline_verify.solver.search import Effort
 from offline_verify.solver.solve import solve
@@ -152,21 +154,9 @@ def suite(arguments):
         compare(name, ["check", folder], lambda data: [each["verdict"] for each in data["instances"]])
 
 
-def simulate(arguments):
-    words = [
-        "sample",
-        "--model",
-        arguments.model,
-        "--simulate",
-        "--ball",
-        0,
-        0.1,
-        "--laps",
-        0.2,
-        "--samples",
-        16,
-    ]
-    compare("16 simulator runs", words, lambda data: data["distance_quantiles"])
+def simulate(_):
+    words = ["sample", "--model", SHIPPED_MODEL, "--simulate", "--ball", 0, 0.1, "--samples", 16]
+    compare("16 laps of the simulator", words, lambda data: data["distance_quantiles"])
 
 
 def costs(arguments):
@@ -233,13 +223,14 @@ def logs(arguments):
                 moved = {"features": gain * frame.features, "early": gain * frame.early}
                 writer.put(FrameRecord(**vars(frame) | moved))
             writer.close(True)
-        words = ["verify", arguments.model, "--accept-all", "--logs"]
-        for count in (10, 100):
-            peaks = [peak_mb(*words, *folders[:count], "--workers", workers) for workers in (1, 2)]
-            print(
-                f"{count} logs of {len(frames)} frames: {peaks[0]:.0f} MB alone, {peaks[1]:.0f} MB with two"
+        for flags in ([], ["--accept-all"]):
+            few, all_ = (
+                peak_mb("verify", arguments.model, *flags, "--logs", *some)
+                for some in (folders[::10], folders)
             )
-        keys = ("verdict", "frames_taken_in", "widened_neurons", "domain_growth", "accepted")
+            print(f"peak of {' '.join(['verify', *flags])}: {few:.0f} MB for 10 logs, {all_:.0f} MB for 100")
+        words = ["verify", arguments.model, "--logs"]
+        keys = ("verdict", "frames_taken_in", "widened_neurons", "domain_growth", "held_back")
         compare("`verify` on 100 logs", [*words, *folders], lambda data: [data[key] for key in keys])
 
 
@@ -249,7 +240,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--acasxu", type=Path, help="VNN-COMP's suite; for overhead and suite")
-    parser.add_argument("--model", type=Path, help="for simulate and logs")
+    parser.add_argument("--model", type=Path, help="for logs")
     parser.add_argument("--log", type=Path, help="a log of that model; for logs")
     given = parser.parse_args()
     for part in given.parts:
