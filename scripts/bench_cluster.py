@@ -155,8 +155,8 @@ def suite(arguments):
 
 
 def simulate(_):
-    words = ["sample", "--model", SHIPPED_MODEL, "--simulate", "--ball", 0, 0.1, "--samples", 16]
-    compare("16 laps of the simulator", words, lambda data: data["distance_quantiles"])
+    words = ["sample", "--model", SHIPPED_MODEL, "--simulate", "--ball", 0, 0.1, "--samples", 66]
+    compare("66 laps of the simulator", words, lambda data: data["distance_quantiles"])
 
 
 def costs(arguments):

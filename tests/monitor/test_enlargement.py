@@ -128,7 +128,7 @@ def test_wrong_logs_and_ids_are_refused(crash, tmp_path):
         enlarge(BOUNDS, BACKBONE, [folder], [f"{log_id}-201"])
     with pytest.raises(InputError, match="other neurons"):
         enlarge(Bounds(Box([0], [1]), None), BACKBONE, [folder])
-    with pytest.raises(InputError, match="not a log"):
+    with pytest.raises(InputError, match="is a folder of logs"):
         enlarge(BOUNDS, BACKBONE, [tmp_path])
 
 

@@ -46,8 +46,7 @@ class DaskCluster:
         self.workers, self._wanted, self._stack = [], workers, contextlib.ExitStack()
 
     def __enter__(self):
-        from distributed import Client
-
+        distributed = pytest.importorskip("distributed")
         with self._stack as stack:
             card = self.folder / "scheduler.json"
             self.scheduler = self._start(
@@ -55,7 +54,7 @@ class DaskCluster:
             )
             wait_until(lambda: card.exists() and card.read_text().rstrip().endswith("}"))
             self.address = json.loads(card.read_text())["address"]
-            self.client = stack.enter_context(Client(self.address, set_as_default=False))
+            self.client = stack.enter_context(distributed.Client(self.address, set_as_default=False))
             self.add_workers(self._wanted)
             self._stack = stack.pop_all()
         return self
@@ -109,6 +108,5 @@ def _state(dask_worker):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    pytest.importorskip("distributed")
     with DaskCluster(tmp_path_factory.mktemp("dask")) as running:
         yield running

@@ -150,6 +150,7 @@ def test_losing_the_last_worker_ends_the_wait(tmp_path, monkeypatch):
 
 
 def test_a_wrong_address_and_a_missing_extra_are_explained(monkeypatch):
+    pytest.importorskip("distributed")
     monkeypatch.setattr(client, "CONNECT_S", 0.3)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
