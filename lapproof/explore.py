@@ -184,7 +184,7 @@ def _summary(data: Mapping[str, Any], limit: float) -> list[str]:
     lines = [
         "Interrupted. " * (data["stopped_by"] == "interrupt")
         + f"Searched {count(data['searched'], 'seed')} in {data['seconds']:.1f} s, "
-        + f"and found {count(data['found'], 'failure')} on {data['failing_seeds']} of them: {failure}."
+        + f"and found {count(data['found'], 'failure')} on {data['failing_seeds']:,} of them: {failure}."
     ]
     if not data["seeds"] and data["stopped_by"] == "seconds":
         lines.append("The time ran out before any seed was done. Give more --seconds.")

@@ -39,12 +39,14 @@ FEWER_SEEDS = 40  # where there are many variants
 TRAINING_SEEDS = 100  # in each of a round's two explorations
 RANDOM_TRIES = 6
 QUICK = ["--coverage-weight", 0, "--monitor-weight", 0]
+STRONG = {"pairing_weight": 2, "failure_weight": 0.25}
 # Changes to the recipe, and the rounds of exploring and tuning.
 TUNINGS = {
     "labels alone": ({"pairing_weight": 0, "failure_weight": 1}, 1),
     "pairs (default)": ({}, 1),
-    "pairs, two rounds": ({}, 2),
-    "pairs, free features": ({"pairing_weight": 1, "feature_rate": 0.3}, 1),
+    "strong pairs": (STRONG, 1),
+    "strong pairs, two rounds": (STRONG, 2),
+    "pairs, free features": ({"pairing_weight": 1, "failure_weight": 0.25, "feature_rate": 0.3}, 1),
     "pairs, probe only": ({"pairing_weight": 8, "failure_weight": 0, "feature_rate": 0}, 1),
 }
 
@@ -149,7 +151,7 @@ def tuning(model, drive, work, scratch):
         return work / name
 
     def tuned(name, recipe, rounds):
-        start = tuned("pairs (default)", recipe, 1) if rounds > 1 else model
+        start = tuned("strong pairs", recipe, 1) if rounds > 1 else model
         found = [
             explored(f"found {k}", model if k < 2 else start, drive, "--count", TRAINING_SEEDS, "--seed", k)
             for k in range(2 * rounds)
