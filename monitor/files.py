@@ -1,8 +1,9 @@
-"""Reading a file that a user named, which may be huge, or no file at all."""
+"""Files, handled warily: one that a user named may be huge or no file at all, and the power may fail."""
 
 from __future__ import annotations
 
 import io
+import os
 import stat
 import zipfile
 from pathlib import Path
@@ -40,3 +41,12 @@ def require_no_zip_bomb(content: bytes, path: Path) -> None:
             f"{path}: would unpack to {unpacked >> 20} MB, over {MOST_PACKING} times its size, which real "
             "weights and activations do not. Get the file again."
         )
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, outlive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from monitor.errors import InputError
+from monitor.files import sync
 
 
 def require_new(path: Path) -> None:
@@ -54,19 +55,11 @@ def _staged(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in [*draft.rglob("*"), draft]:
-            _sync(written)
+            sync(written)
         require_new(path)
         draft.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import struct
 import zlib
@@ -56,7 +55,7 @@ class Segment:
         return self._file.tell()
 
     def write_chunk(self, messages: Sequence[Message]) -> None:
-        """Once this returns the chunk outlives the process. It outlives a power cut after `sync`."""
+        """Once this returns the chunk outlives the process. It outlives a power cut once it is synced."""
         for channel, time_ns, data in messages:
             stamp = min(max(time_ns, 0), 2**64 - 1)
             self._mcap.add_message(channel, log_time=stamp, data=data, publish_time=stamp)
@@ -69,14 +68,6 @@ class Segment:
     def abandon(self) -> None:
         with suppress(OSError):
             self._file.close()
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def is_finished(content: bytes) -> bool:
