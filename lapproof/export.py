@@ -45,8 +45,8 @@ def register(commands: Commands) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> Output:
+    from monitor.folders import MANIFEST, what_was_given
     from monitor.log.reader import is_log
-    from vehicle.model_folder import MANIFEST
 
     sources, out = arguments.sources, arguments.out
     for source in sources:
@@ -55,7 +55,7 @@ def _export(arguments: argparse.Namespace) -> Output:
                 raise InputError(f"{source}: a model is exported by itself, with no log and no --select.")
             return _export_model(source, out)
         if not is_log(source):
-            cause = "it is neither a log nor a model" if source.exists() else "there is no such folder"
+            cause = what_was_given(source, "it is neither a log nor a model")
             raise InputError(f"{source}: {cause}. Give a folder that 'replay', 'drive' or 'train' wrote.")
     return _export_logs(sources, out, arguments.select)
 
@@ -64,6 +64,8 @@ def _export_model(folder: Path, out: Path) -> Output:
     from offline_verify.model_export import export_model
     from vehicle.model_folder import load_model
 
+    if out.suffix.lower() in (".mcap", ".csv", ".npz"):
+        raise InputError(f"{folder}: is a model, which is exported to a folder. For {out}, give a log.")
     files = export_model(load_model(folder), out)
     lines = [
         f"Wrote {out}: head.onnx, instances.csv and a file for each property. 'unsat' means that it holds."

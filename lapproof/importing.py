@@ -79,7 +79,13 @@ def register(commands: Commands) -> None:
     add("--input-range", type=finite, nargs=2, metavar=("BLACK", "WHITE"), help="as in 0 255, or -1 1")
     add("--mean", type=finite, nargs=3, metavar="M", help="subtracted from each channel, after / 255")
     add("--std", type=positive, nargs=3, metavar="S", help="divides each channel after that")
-    add("--size", type=whole(1, 4096), nargs=2, metavar=("WIDTH", "HEIGHT"), help="if the graph leaves it open")
+    add(
+        "--size",
+        type=whole(1, 4096),
+        nargs=2,
+        metavar=("WIDTH", "HEIGHT"),
+        help="if the graph leaves it open",
+    )
 
 
 def _import(arguments: argparse.Namespace) -> Output:
@@ -141,8 +147,6 @@ def _convention(preset: str, arguments: argparse.Namespace) -> Convention:
             raise InputError("--input-range says what --mean and --std say. Give one or the other.")
         black, white = arguments.input_range
         steps = {"mean": (-black / (white - black),) * 3, "std": (1 / (white - black),) * 3}
-    if arguments.size and not all(arguments.size):
-        raise InputError("--size needs a width and a height above 0.")
     changes: dict[str, Any] = steps | dict(zip(("width", "height"), arguments.size or (), strict=False))
     start = CONVENTIONS[preset]
     order = arguments.colour_order or start.preprocessing.channel_order

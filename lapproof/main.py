@@ -9,10 +9,12 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lapproof.command import BAD_INPUT, Output
 from monitor.errors import InputError
+from monitor.paths import as_path
 
 GROUPS = {  # under each heading of --help, the modules that declare its commands
     "try it": ("demo",),
@@ -32,8 +34,13 @@ INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("type", Path, as_path)  # a shell leaves the ~ in --out=~/m2
+
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See '{self.prog} --help'.")
+        misplaced = message.startswith(("the following arguments", "unrecognized")) and self.epilog != ENDING
+        raise InputError(f"{message}. See '{self.prog} --help'." + f"\n{self.epilog}" * misplaced)
 
     def parse_known_args(self, *words: Any, **options: Any) -> Any:
         """Left to itself, argparse passes a command's unknown flag up, and names the wrong --help."""

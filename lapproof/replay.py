@@ -13,7 +13,6 @@ from lapproof.watching import add_view, live_view
 from monitor.errors import InputError
 
 if TYPE_CHECKING:
-    from vehicle.providers import InferenceSettings
     from vehicle.simulator import Simulation
 
 SIMULATOR = "sim"
@@ -81,6 +80,7 @@ def _replay(arguments: argparse.Namespace) -> Output:
     from lapproof.replay_line import replay_line
     from monitor.log.reader import Log, is_log
     from vehicle.pilot import Pilot
+    from vehicle.providers import InferenceSettings
     from vehicle.recorder import LogSettings
     from vehicle.recordings import open_recording
     from vehicle.replay import drive_simulation, replay_log, replay_recording
@@ -93,13 +93,14 @@ def _replay(arguments: argparse.Namespace) -> Output:
     if arguments.video and arguments.video.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{arguments.video}: it would lie inside the new log. Put it beside {out}.")
     simulation = _simulation(arguments)
-    pilot = Pilot.load(arguments.model, inference=_inference(arguments))
+    inference = InferenceSettings(provider=arguments.provider, threads=arguments.threads)
+    pilot = Pilot.load(arguments.model, inference=inference)
     settings = LogSettings(record=arguments.record, image_format=arguments.image_format)
     with ExitStack() as stack:
         video = [stack.enter_context(video_file(arguments.video, pilot.model))] if arguments.video else []
         view = stack.enter_context(live_view(arguments, pilot.model))
         report, status = stack.enter_context(replay_line())
-        audience = Audience([status, *video], view)
+        audience = Audience([*status, *video], view)
         if simulation:
             summary = drive_simulation(
                 pilot, simulation, out, arguments.frames, arguments.laps or 1, settings, report, audience
@@ -110,14 +111,6 @@ def _replay(arguments: argparse.Namespace) -> Output:
         else:
             summary = replay_recording(pilot, open_recording(source), out, settings, report, audience)
     return summary_output(summary, out)
-
-
-def _inference(arguments: argparse.Namespace) -> InferenceSettings:
-    from vehicle.providers import InferenceSettings
-    from vehicle.sessions import usable_cores
-
-    threads = arguments.threads and min(arguments.threads, usable_cores())
-    return InferenceSettings(provider=arguments.provider, threads=threads)
 
 
 def _simulation(arguments: argparse.Namespace) -> Simulation | None:

@@ -1,4 +1,4 @@
-"""A replay's progress and its monitor's state, on one line of standard error."""
+"""A replay's progress and its monitor's state, on one line of a terminal."""
 
 from __future__ import annotations
 
@@ -13,15 +13,19 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from lapproof.progress import progress_lines
 from vehicle.loop import Watch
 from vehicle.pilot import Step
-from vehicle.progress import Report, silent
+from vehicle.progress import Report
 from vehicle.recordings import Frame
 
 
 @contextmanager
-def replay_line() -> Iterator[tuple[Report, Watch]]:
+def replay_line() -> Iterator[tuple[Report, list[Watch]]]:
+    """Yield the callback for progress, and the watchers that keep the line up to date."""
+    if not sys.stderr.isatty():
+        yield progress_lines(), []
+        return
     columns = BarColumn(12), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     with Progress(
-        *columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=5
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=5
     ) as line:
         task, flagged = line.add_task("", total=None), 0
 
@@ -34,10 +38,7 @@ def replay_line() -> Iterator[tuple[Report, Watch]]:
                     task, description=f"frame {frame.number}, v {step.v:.2f}, {flagged} flagged, {state}"
                 )
 
-        lines = silent if sys.stderr.isatty() else progress_lines()
-
         def report(stage: str, done: int, total: int | None) -> None:
             line.update(task, completed=done, total=total)
-            lines(stage, done, total)
 
-        yield report, watch
+        yield report, [watch]

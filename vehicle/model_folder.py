@@ -17,6 +17,7 @@ import numpy as np
 from monitor.bounds import Bounds
 from monitor.errors import InputError
 from monitor.files import read_file, require_no_zip_bomb
+from monitor.folders import MANIFEST, what_was_given
 from vehicle.model import Examples, Model, StoredProof
 from vehicle.preprocessing import Preprocessing
 from vehicle.settings import read_text
@@ -24,7 +25,6 @@ from vehicle.staging import staged_folder
 
 FORMAT = "lapproof-model"
 VERSION = 1
-MANIFEST = "model.json"
 PROPERTIES = "properties.toml"
 PROOF = "proof.bin"
 MAX_MANIFEST_BYTES = 256 << 20
@@ -73,8 +73,10 @@ def load_model(folder: Path) -> Model:
     Edited properties and a lost or damaged proof are no error: the model opens as one that is not proved.
     """
     if not (folder / MANIFEST).is_file():
-        cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
-        raise InputError(f"{folder}: not a model: {cause}. Give a folder that 'lapproof train' wrote.")
+        cause = what_was_given(folder, f"it has no {MANIFEST}")
+        raise InputError(
+            f"{folder}: not a model: {cause}. Give a folder that 'train', 'import' or 'verify' wrote."
+        )
     try:
         manifest = json.loads(read_file(folder / MANIFEST, MAX_MANIFEST_BYTES, "Copy the model again."))
         if (manifest["format"], manifest["version"]) != (FORMAT, VERSION):

@@ -52,8 +52,9 @@ def open_backbone(onnx_bytes: bytes, settings: InferenceSettings) -> Session:
     if wanted not in runtime().get_available_providers():
         raise refusal(settings, "this build of onnxruntime does not have it")
     providers = provider_options(onnx_bytes, settings)
+    threads = min(settings.threads or usable_cores(), usable_cores())  # more would only wait for each other
     try:
-        session = open_session(onnx_bytes, settings.threads or usable_cores(), settings.spinning, providers)
+        session = open_session(onnx_bytes, threads, settings.spinning, providers)
     except Exception as error:
         raise refusal(settings, cause_of(error)) from error
     if session.get_providers()[0] != wanted:

@@ -11,6 +11,7 @@ from typing import Any
 
 from monitor.errors import InputError
 from monitor.files import read_file
+from monitor.folders import what_was_given
 from monitor.log import records
 from monitor.log.records import FORMAT, VERSION, Channel, Event, FrameRecord, ImageRecord, Status
 from monitor.log.segments import COMPRESSED_CHUNK, intact_chunks, is_finished, list_segments, messages_in
@@ -51,10 +52,7 @@ class Log:
         self.folder = as_path(folder)
         self._segments = list_segments(self.folder)
         if not self._segments:
-            if any(map(is_log, self.folder.glob("*/"))):
-                raise InputError(f"{folder}: is a folder of logs. Name one, or all as {self.folder / '*'}.")
-            cause = "it is no folder of segments" if self.folder.exists() else "there is no such folder"
-            raise InputError(f"{folder}: not a log: {cause}. Give a folder that 'replay' or 'drive' wrote.")
+            raise _no_log(self.folder)
         self.id = ""  # stays empty if no chunk is intact
         self.backbone_digest = ""  # and this also if the drive had no model
         self.header: dict[str, Any] = {}  # the model, provider and settings; empty if every copy is lost
@@ -125,10 +123,23 @@ class Log:
             raise _rewritten(segment)
 
 
+def _no_log(folder: Path) -> InputError:
+    if inside := next(filter(is_log, sorted(folder.glob("*/"))), None):
+        return InputError(
+            f"{folder}: is a folder of logs. Name one, such as {inside}, or where several are taken, "
+            f"{folder / '*'}."
+        )
+    cause = what_was_given(folder, "it has no segment-*.mcap")
+    return InputError(
+        f"{folder}: not a log: {cause}. Give a folder that 'drive' wrote, or that 'replay' made of a "
+        "recording."
+    )
+
+
 def _rewritten(segment: Path) -> InputError:
     return InputError(
         f"{segment}: another MCAP tool has compressed or regrouped it. Give the file that lapproof wrote, "
-        "which needs no recovery even if it is cut short."
+        "which needs no recovery even if it is cut short. If that is gone, move this one to read the rest."
     )
 
 

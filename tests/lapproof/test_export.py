@@ -47,6 +47,7 @@ def test_the_name_chooses_the_format(cli, folder, suffix):
         (["export", "calm", "--out", "x", "--select", "5"], "nothing to label"),
         (["export", "calm", "m", "--out", "x.csv"], "by itself"),
         (["export", ".", "--out", "x.csv"], "neither a log nor a model"),
+        (["export", "m", "--out", "x.csv"], "is a model, which is exported to a folder"),
         (["label", "calm"], "no selection.json"),
     ],
 )

@@ -70,6 +70,8 @@ def test_help_loads_no_library():
         ([], "calibrate-car"),
         (["verfy", "m1"], "did you mean verify?"),
         (["verify", "m1", "--log", "day2"], "did you mean --logs?). See 'lapproof verify --help'"),
+        (["verify", "m1", "day2"], "example:\n  lapproof verify m1 --logs"),
+        (["verify", "--logs", "day2", "m1"], "example:\n  lapproof verify m1 --logs"),
         (["replay", "m1", "sim", "--out", "x", "--laps", "two"], "--laps: must be a number above 0"),
         (["replay", "m1", "sim", "--out", "x", "--frames", "9" * 5000], "from 1 to 10000000"),
         (["drive", "--car", "f1tenth", "--out", "x", "--seconds", "1e300"], "at most 1e8"),
@@ -78,6 +80,12 @@ def test_help_loads_no_library():
 def test_a_slip_is_named(words, said, capsys):
     assert main(words) == 2
     assert said in capsys.readouterr().err
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/car")
+    arguments = build_parser().parse_args(["verify", "./~", "--out=~/m2"])
+    assert (str(arguments.model), str(arguments.out)) == ("~", "/home/car/m2")
 
 
 def test_the_version_is_printed(cli):

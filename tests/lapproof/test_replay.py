@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
 import cv2
 import numpy as np
 import pytest
@@ -110,12 +115,33 @@ def test_the_simulators_light_changes_when_asked(place, cli, tmp_path):
         ("replay other log --out new", "another backbone"),
         ("replay model drive --glare 1 --out new", "is for the simulator"),
         ("replay model sim --glare 7 --out new", "glare must be from 0 to 1"),
-        ("inspect drive", "not a log"),
+        ("inspect drive", "or that 'replay' made of a recording"),
+        ("replay log model --out new", "log: not a model: it is a log"),
+        ("replay model/model.json drive --out new", "it is one file of the model model"),
+        ("inspect model", "model: not a log: it is a model"),
+        ("inspect log/segment-000000.mcap", "it is one file of the log log"),
+        ("inspect .", "Name one, such as log"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(place, cli, words, message):
     before = sorted(place.rglob("*"))
     done = cli(*words.split(), cwd=place)
     assert (done.returncode, done.stdout, done.stderr.count("lapproof: ")) == (2, "", 1)
+    assert done.stderr.startswith("lapproof: ")
     assert message in done.stderr
     assert sorted(place.rglob("*")) == before
+
+
+def test_a_terminal_gets_a_live_line_with_the_monitor_s_state(place, tmp_path):
+    screen, terminal = os.openpty()
+    command = [sys.executable, "-m", "lapproof", "replay", "model", "drive", "--out", tmp_path / "again"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    options = {"stdout": subprocess.DEVNULL, "stderr": terminal, "cwd": place, "env": environment}
+    shown = b""
+    with subprocess.Popen(command, **options), suppress(OSError):
+        os.close(terminal)
+        while more := os.read(screen, 4096):  # on Linux, a terminal's end is an error
+            shown += more
+    os.close(screen)
+    assert b"100%" in shown
+    assert b"frame 99, v 0.50, 3 flagged, inside" in shown

@@ -112,7 +112,7 @@ def frames_of(path):
 def test_the_video_has_every_frame_with_its_waypoint_and_the_monitor_s_state(cli, model, tmp_path):
     source = save_video(tmp_path / "in.mp4", [grey()] * 35 + [spotted()] * 5)
     done = cli("replay", model, source, "--out", tmp_path / "log", "--video", tmp_path / "100% ! a.mp4")
-    assert "5 flagged" in done.stderr
+    assert "Flagged: 5 frames" in done.stdout
     rate_hz, frames = frames_of(tmp_path / "100% ! a.mp4")
     assert (rate_hz, len(frames)) == (30, 40)
     for frame, v, bar_channel in ((frames[34], 0.5, 1), (frames[39], 0.5 - 3 * 0.5 / 24, 2)):

@@ -8,9 +8,9 @@ from monitor.errors import InputError
 from vehicle.inference import Backbone
 from vehicle.pilot import Pilot
 from vehicle.precision import require_agreement
-from vehicle.providers import NAMES, InferenceSettings, engine_key, provider_options
+from vehicle.providers import NAMES, InferenceSettings, engine_key, open_backbone, provider_options
 from vehicle.recordings import open_recording
-from vehicle.sessions import runtime
+from vehicle.sessions import runtime, usable_cores
 from vehicle.settings import parse_settings
 
 without_a_gpu = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
@@ -36,6 +36,11 @@ def test_a_backbone_that_does_not_run_is_refused_before_the_first_frame():
     for broken in (b"not onnx", backbone(size=64)):
         with pytest.raises(InputError, match="backbone does not run"):
             Pilot(tiny_model(backbone=broken))
+
+
+def test_no_more_threads_are_started_than_there_are_cores():
+    session = open_backbone(backbone(), InferenceSettings(threads=256))
+    assert session.get_session_options().intra_op_num_threads == min(usable_cores(), 256)
 
 
 def test_tensorrt_has_cuda_behind_it_a_cache_and_no_tf32(tmp_path):
