@@ -157,13 +157,19 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
 def _doctor(arguments: argparse.Namespace) -> Output:
     from vehicle.preflight.install import check_imports, check_runtimes
 
-    if not arguments.car and any(getattr(arguments, flag, None) for flag in OVERRIDES):
+    given = {flag: value for flag in OVERRIDES if (value := getattr(arguments, flag, None))}
+    if not arguments.car and given.keys() - {"provider", "threads"}:
         raise InputError("the device flags change a car's settings. Add --car.")
+    if not (arguments.car or arguments.model) and given:
+        raise InputError("--provider and --threads are tried on a model. Name one.")
     checks = [check_imports(), check_runtimes()]
     if checks[0].result == "ok":
         from vehicle.preflight.car import check_car
+        from vehicle.providers import InferenceSettings
 
-        checks += check_car(_car(arguments) if arguments.car else None, arguments.model, arguments.out)
+        car = _car(arguments) if arguments.car else None
+        inference = car.inference if car else InferenceSettings(**given)
+        checks += check_car(car, arguments.model, inference, arguments.out)
     failed = [check.name for check in checks if check.result == "failed"]
     lines = [f"{check.result.upper():<7}{check.name:<12}{check.detail}" for check in checks]
     lines.append(f"Not ready: {', '.join(failed)}." if failed else "Every check that was made passed.")

@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
         self.register("type", Path, as_path)  # a shell leaves the ~ in --out=~/m2
 
     def error(self, message: str) -> NoReturn:
-        misplaced = message.startswith(("the following arguments", "unrecognized")) and self.epilog != ENDING
+        misplaced = message.startswith(("the following", "one of", "unrecognized")) and self.epilog != ENDING
         raise InputError(f"{message}. See '{self.prog} --help'." + f"\n{self.epilog}" * misplaced)
 
     def parse_known_args(self, *words: Any, **options: Any) -> Any:

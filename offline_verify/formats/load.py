@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from monitor.errors import InputError
 from offline_verify.formats.nnet import Nnet, parse_nnet
 from offline_verify.formats.onnx_file import decode_graph
 from offline_verify.formats.onnx_reader import fold_graph
@@ -36,6 +37,10 @@ def load_problem(
     network_path: str | Path, property_path: str | Path, float32: bool = False, normalise: bool = True
 ) -> Problem:
     """Read both files, and check the network as read against a run of its file."""
+    if _is_vnnlib(network_path) and not _is_vnnlib(property_path):
+        raise InputError(
+            f"{network_path}: is named like a property, which comes after the network. Swap them."
+        )
     path, text = Path(network_path), read_text(Path(property_path))
     rerun: Callable[[Array], Array]
     if _is_nnet(path):
@@ -48,6 +53,10 @@ def load_problem(
         regions = read_vnnlib(text, str(property_path), network.inputs, network.outputs)
     compare_with_original(network, rerun, str(path), regions)
     return Problem(network, regions, float32, rerun)
+
+
+def _is_vnnlib(path: str | Path) -> bool:
+    return str(path).lower().endswith((".vnnlib", ".vnnlib.gz"))
 
 
 def _is_nnet(path: Path) -> bool:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from car_rig import left_curve, save_proved_model, save_video
 from emulators import Pca9685Emulator, VescEmulator, vesc_frame, wait_until
 from tiny_model import tiny_model
@@ -12,6 +13,7 @@ from lapproof.main import build_parser
 from vehicle.car_settings import PRESETS, load_car
 from vehicle.model_folder import save_model
 from vehicle.preflight.car import _check_disk, check_car
+from vehicle.providers import InferenceSettings
 
 
 def results(done):
@@ -69,8 +71,16 @@ def test_doctor_lists_every_failure_with_a_remedy(cli, tmp_path):
 def test_doctor_blames_a_damaged_model_and_not_the_provider(tmp_path):
     save_model(tiny_model(), tmp_path / "m")
     (tmp_path / "m" / "backbone.onnx").write_bytes(b"")
-    checks = check_car(None, tmp_path / "m", tmp_path)
+    checks = check_car(None, tmp_path / "m", InferenceSettings(), tmp_path)
     assert [check.name for check in checks if check.result == "failed"] == ["model"]
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
+def test_doctor_tries_a_provider_without_a_car(cli, tmp_path):
+    checks = cli("doctor", save_proved_model(tmp_path / "m"), "--provider", "cuda", "--json").data["checks"]
+    assert [check["name"] for check in checks if check["result"] == "failed"] == ["provider"]
+    assert "Name one" in cli("doctor", "--provider", "cuda").stderr
+    assert "Add --car" in cli("doctor", tmp_path / "m", "--camera", "usb:0").stderr
 
 
 def test_doctor_survives_a_broken_library(cli, tmp_path):

@@ -70,6 +70,7 @@ def test_help_loads_no_library():
         ([], "calibrate-car"),
         (["verfy", "m1"], "did you mean verify?"),
         (["verify", "m1", "--log", "day2"], "did you mean --logs?). See 'lapproof verify --help'"),
+        (["sample", "m1"], "example:\n  lapproof sample"),
         (["verify", "m1", "day2"], "example:\n  lapproof verify m1 --logs"),
         (["verify", "--logs", "day2", "m1"], "example:\n  lapproof verify m1 --logs"),
         (["replay", "m1", "sim", "--out", "x", "--laps", "two"], "--laps: must be a number above 0"),

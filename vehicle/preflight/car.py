@@ -20,6 +20,7 @@ from vehicle.model_folder import load_model
 from vehicle.pilot import Pilot
 from vehicle.preflight.install import Check
 from vehicle.preprocessing import Image
+from vehicle.providers import InferenceSettings
 from vehicle.safety.watchdog import Watchdog
 
 SAMPLE_S = 1.5  # of the camera, and again of inference
@@ -28,7 +29,9 @@ MIN_MINUTES = 10
 FRAME_BYTES = {"jpeg": 15_000, "png": 110_000}  # a record and its 224 by 224 picture, roughly
 
 
-def check_car(car: CarSettings | None, model: Path | None, logs: Path) -> Iterator[Check]:
+def check_car(
+    car: CarSettings | None, model: Path | None, inference: InferenceSettings, logs: Path
+) -> Iterator[Check]:
     pilot = None
     if model is None:
         yield Check("model", "note", "none was given, so proof, provider and latency are not checked")
@@ -39,7 +42,7 @@ def check_car(car: CarSettings | None, model: Path | None, logs: Path) -> Iterat
             problem, failing = loaded.proof_problem(), "provider"
             failure = f"the model is not proved, since {problem}. Run 'lapproof verify' on it."
             yield _either("proof", not problem, "proved, for this very head, domain and properties", failure)
-            pilot = Pilot(loaded, inference=car.inference if car else None)
+            pilot = Pilot(loaded, inference=inference)
             settings = pilot.backbone.settings
             yield Check("provider", "ok", f"{settings.provider} is in use, in {settings.precision}")
         except InputError as error:

@@ -131,3 +131,8 @@ def test_public_benchmarks_load_and_match_their_files(real_data):
         network, rerun = load_network(path)
         x = np.full(network.inputs, 0.5)
         np.testing.assert_allclose(network(x), rerun(x), atol=1e-3)
+
+
+def test_a_property_given_before_the_network_is_named():
+    with pytest.raises(InputError, match=r"prop\.vnnlib: is named like a property"):
+        load_problem("prop.vnnlib", "net.onnx")
