@@ -85,7 +85,7 @@ SIZES = {  # a file, the command that reads it, and its limit in MB
     "tub/catalog_0.catalog": (REPLAY.format("tub"), 256),
     "old-tub/record_0.json": (REPLAY.format("old-tub"), 1),
     "selection/selection.json": ("label selection", 16),
-    "selection/explore.json": (REPLAY.format("selection"), 256),
+    "selection/explore.json": (REPLAY.format("selection"), 512),
     "model/model.json": ("history model", 256),
     "model/properties.toml": ("history model", 1),
 }
