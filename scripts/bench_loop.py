@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from monitor.log.summary import summarise
-from offline_verify.training.resnet import resnet_backbone
+from offline_verify.training.resnet import Layout, export_backbone, load_weights
 from vehicle.loop import run_loop, unsupervised
 from vehicle.model_folder import load_model
 from vehicle.pilot import Pilot
@@ -163,7 +163,7 @@ def timed(function, *arguments):
 
 
 def monitor_share(pilot, block, threads):
-    whole = session_for(resnet_backbone(None, "layer4", None), threads, NOT_SPINNING)
+    whole = session_for(export_backbone(load_weights(None), Layout("layer4", None)), threads, NOT_SPINNING)
     frames = [{"frame": pilot.model.preprocessing.resize(image)[None]} for image in block]
     inference_s = np.median([timed(whole.run, None, frame) for frame in frames])
     checks_s = []

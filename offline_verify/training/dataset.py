@@ -107,7 +107,8 @@ def require_one_kind(recordings: Sequence[Recording], kind: LabelKind | None = N
     for each in recordings:
         if each.label_kind is None:
             raise InputError(
-                f"{each.path}: its frames have no labels. Give a Donkey tub, a JetRacer folder or a CSV file."
+                f"{each.path}: its frames have no labels. Give a Donkey tub, a JetRacer folder, a CSV file "
+                "or a log of 'drive --manual'. For a selection, run 'lapproof label' first."
             )
         if each.label_kind != kind:
             raise InputError(

@@ -49,11 +49,6 @@ class Layout:
         return self.side_px // STRIDES[self.flatten] // GRID
 
 
-def resnet_backbone(weights_file: Path | None, flatten: str, early: str | None) -> bytes:
-    """The backbone for `Preprocessing()`, cut after the stage `flatten`. Taps are channel means."""
-    return export_backbone(load_weights(weights_file), Layout(flatten, early))
-
-
 def load_weights(path: Path | None) -> Weights:
     """ImageNet's, unless a file is given."""
     from safetensors import SafetensorError

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from monitor.errors import InputError
 from offline_verify.training.dataset import split_by_time
-from offline_verify.training.resnet import PRETRAINED, resnet_backbone
+from offline_verify.training.resnet import PRETRAINED, Layout, export_backbone, load_weights
 from vehicle.inference import Backbone
 from vehicle.preprocessing import Preprocessing
 from vehicle.simulator import Simulation
@@ -39,8 +39,10 @@ def reference_means(image):
 def test_the_exported_taps_equal_torchs():
     image = Simulation().frame()
     expected = reference_means(image)
-    default = Backbone(resnet_backbone(None, "layer3", "layer2"), Preprocessing())(image)
-    paper = Backbone(resnet_backbone(None, "layer4", None), Preprocessing())(image)
+    default = Backbone(export_backbone(load_weights(None), Layout("layer3", "layer2")), Preprocessing())(
+        image
+    )
+    paper = Backbone(export_backbone(load_weights(None), Layout("layer4", None)), Preprocessing())(image)
     assert default.features == pytest.approx(expected["layer3"], abs=1e-3)
     assert default.early == pytest.approx([*expected["layer1"], *expected["layer2"]], abs=1e-3)
     assert paper.features == pytest.approx(expected["layer4"], abs=1e-3)
@@ -50,7 +52,7 @@ def test_the_exported_taps_equal_torchs():
 def test_a_file_that_is_not_safetensors_is_refused(tmp_path):
     (tmp_path / "weights.pth").write_bytes(b"PK\x03\x04 not tensors")
     with pytest.raises(InputError, match=r"weights\.pth: cannot be read"):
-        resnet_backbone(tmp_path / "weights.pth", "layer3", None)
+        load_weights(tmp_path / "weights.pth")
 
 
 def test_the_end_is_held_out_behind_a_gap_of_one_second():
