@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import filecmp
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +17,8 @@ from monitor.errors import InputError
 from monitor.holding_back import Judgement, judge
 from monitor.incidents import Incident
 from monitor.intake import Intake, Point, values_of
+from monitor.log.copies import fullest_copy
 from monitor.log.reader import Log, Loss
-from monitor.log.segments import list_segments
 from monitor.widening import moved_neurons, widened
 
 T = TypeVar("T")
@@ -144,23 +143,11 @@ def _set_by(
 
 def _distinct(folders: Sequence[Path], backbone_digest: str) -> dict[str, Path]:
     """Each log's folder by its id. A wrong log is refused before any is read through; a copy counts once."""
-    found: dict[str, Path] = {}
+    copies: dict[str, list[Path]] = {}
     for folder in map(Path, folders):
         log = Log(folder)
         if not log.id:
             raise InputError(f"{folder}: no part of this log can be read. Copy it again, or leave it out.")
         log.require_backbone(backbone_digest, "Replay the recording with this model, and give that log.")
-        if log.id in found and not _is_copy(folder, found[log.id]):
-            raise InputError(
-                f"{folder}: has the id {log.id}, like {found[log.id]}, but other contents, so their "
-                "incidents could not be told apart. If one is an incomplete copy, leave it out."
-            )
-        found[log.id] = min(folder, found.get(log.id, folder))
-    return found
-
-
-def _is_copy(first: Path, second: Path) -> bool:
-    ours, theirs = list_segments(first), list_segments(second)
-    return len(ours) == len(theirs) and all(
-        filecmp.cmp(a, b, False) for a, b in zip(ours, theirs, strict=True)
-    )
+        copies.setdefault(log.id, []).append(folder)
+    return {log_id: fullest_copy(some) for log_id, some in copies.items()}

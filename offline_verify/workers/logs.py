@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from monitor.log.copies import log_bytes
 from monitor.log.reader import Log
 from monitor.log.segments import list_segments
 from offline_verify.workers.executor import Workers
@@ -37,7 +38,7 @@ class LogReading:
         self, function: Callable[..., T], folders: Sequence[Path], common: tuple[Any, ...]
     ) -> Iterator[tuple[int, T]]:
         workers, remote = self.workers, self.workers.remote
-        sizes = [sum(each.stat().st_size for each in list_segments(folder)) for folder in folders]
+        sizes = [log_bytes(folder) for folder in folders]
         worth_it = remote or (len(folders) > 1 and sum(sizes) > _WORTH_PROCESSES_BYTES)
         sent = []
         for number, size in enumerate(sizes):

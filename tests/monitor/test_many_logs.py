@@ -1,9 +1,11 @@
+import os
 import shutil
 import tracemalloc
 
 import numpy as np
 import pytest
-from made_logs import BACKBONE, open_writer, write_log
+from dask_cluster import wait_until
+from made_logs import BACKBONE, BOUNDS, open_writer, record, write_log
 
 from monitor import intake
 from monitor.bounds import Bounds
@@ -12,6 +14,7 @@ from monitor.check import Monitor
 from monitor.enlargement import enlarge
 from monitor.envelope import Envelope
 from monitor.errors import InputError
+from monitor.log.reader import Log, is_log
 from monitor.log.records import FrameRecord
 from monitor.patterns import Patterns
 from monitor.widening import widened
@@ -76,13 +79,44 @@ def test_ten_times_the_logs_take_little_more_memory(tmp_path, monkeypatch):
     assert peak(folders) < 2 * peak(folders[:4])  # keeping the frames would take ten times
 
 
-def test_a_copy_counts_once_and_a_different_log_of_the_same_id_is_refused(tmp_path):
-    bounds = Bounds(UNIT, Box(np.zeros(2), np.ones(2)))
+def test_a_copy_counts_once(tmp_path):
     name = write_log(tmp_path / "a", 20, early={5: [2, 0.5]})
     copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
-    (held,) = enlarge(bounds, BACKBONE, [copy, tmp_path / "a"]).held_back
+    (held,) = enlarge(BOUNDS, BACKBONE, [copy, tmp_path / "a"]).held_back
     assert (held.id, held.log) == (f"{name}-5", str(tmp_path / "a"))
-    (segment,) = copy.iterdir()
-    segment.write_bytes(segment.read_bytes()[:-9])
-    with pytest.raises(InputError, match="could not be told apart"):
-        enlarge(bounds, BACKBONE, [copy, tmp_path / "a"])
+
+
+def test_a_copy_made_while_the_log_grew_gives_way_to_the_later_one(tmp_path):
+    """The frames that leave the domain at 10 look ordinary until the early check fires, in one incident."""
+    whole, part = tmp_path / "whole", tmp_path / "part"
+    writer = open_writer(whole, lossless=True)
+    for number in range(10, 200):
+        writer.put(record(number, [2, 0.5, 0.5, 0.5]))
+    wait_until(lambda: is_log(whole) and sum(1 for _ in Log(whole).frames()) == 190)
+    shutil.copytree(whole, part)
+    writer.put(record(200, early=[2, 0.5]))
+    writer.close(True)
+    for folders in ([part, whole], [whole, part]):
+        found = enlarge(BOUNDS, BACKBONE, folders)
+        assert [(each.log, each.first, each.last) for each in found.held_back] == [(str(whole), 10, 200)]
+        assert (found.frames_taken_in, found.losses) == (0, {})
+
+
+@pytest.mark.parametrize("change", ["a byte", "another segment"])
+def test_copies_that_each_have_something_of_their_own_are_refused(tmp_path, change):
+    write_log(tmp_path / "a", 20)
+    (segment,) = shutil.copytree(tmp_path / "a", tmp_path / "b").iterdir()
+    if change == "a byte":
+        segment.write_bytes(segment.read_bytes()[:-1] + b"!")
+    else:
+        segment.with_name("segment-000001.mcap").write_bytes(b"more")
+        segment.write_bytes(segment.read_bytes()[:-9])
+    with pytest.raises(InputError, match="put their segments into one folder"):
+        enlarge(BOUNDS, BACKBONE, [tmp_path / "a", tmp_path / "b"])
+
+
+def test_a_pipe_among_the_segments_is_refused_before_a_log_is_sent(tmp_path):
+    write_log(tmp_path / "a", 20)
+    os.mkfifo(tmp_path / "a" / "segment-000001.mcap")
+    with pytest.raises(InputError, match="is a pipe"):
+        list(LogReading(Workers(1))(lambda log: log.id, [tmp_path / "a"]))
