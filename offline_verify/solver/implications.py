@@ -79,12 +79,13 @@ class Implications:
         before = np.stack([self.root.lower[0], -self.root.upper[0]], axis=1).ravel()
         useful = bounds > before + least_gain * np.repeat(self.root.upper[0] - self.root.lower[0], 2)
         self._multipliers.update(zip(sides.tolist(), np.where(useful, multipliers, np.nan), strict=True))
-        self._row[sides] = len(self._lower) + np.arange(len(sides))
+        rows = len(self._lower) + np.arange(len(sides))
         bounds[~useful] = -np.inf
         self._lower, self._upper = (
             np.vstack([self._lower, bounds[:, 0::2]]),
             np.vstack([self._upper, -bounds[:, 1::2]]),
         )
+        self._row[sides] = rows  # last: a worker keeps this object when its task is interrupted
 
     def _bound(self, given: Indices, wanted: Indices, multipliers: Array) -> Array:
         """The least of `wanted - multiplier * given`, each side standing for z or -z."""

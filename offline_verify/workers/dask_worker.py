@@ -11,20 +11,20 @@ from pathlib import Path
 
 from offline_verify.workers.tasks import Store, run_packed
 
-_PROVING_CODE = ("solver", "reuse", "workers")
+_PACKAGES = ("monitor", "vehicle", "offline_verify")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 _store = Store()
 
 
 @functools.cache
 def version() -> str:
-    """The release, and a digest of the code whose word closes a subproblem, which a checkout may change.
+    """The release, and a digest of all the code that a task can run, which a checkout may change.
 
     It is worked out once, so a worker that was not restarted after an upgrade still gives the old one.
     """
-    digest = hashlib.sha256()
-    for package in _PROVING_CODE:
-        for path in sorted((Path(__file__).parents[1] / package).glob("*.py")):
+    digest, root = hashlib.sha256(), Path(__file__).parents[2]
+    for path in sorted(path for package in _PACKAGES for path in (root / package).rglob("*.py")):
+        if all(map(str.isidentifier, path.relative_to(root).with_suffix("").parts)):  # no editor's backup
             digest.update(path.read_text("utf-8").encode())
     return f"{importlib.metadata.version('lapproof')} ({digest.hexdigest()[:8]})"
 

@@ -14,6 +14,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
@@ -23,6 +24,7 @@ from typing import Any
 from monitor.errors import InputError
 from offline_verify.workers.tasks import MOST_LOSSES, Store, Task, run_packed
 
+_LINGER_S = 1.0
 _store = Store()
 
 
@@ -70,8 +72,8 @@ class Processes:
         return ProcessPoolExecutor(self.count, self._context, _prepare, (self._folder,))
 
     def _send(self, task: Task[Any]) -> None:
-        # A process that starts here inherits the mask, so Ctrl-C reaches only us, and we end the workers.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        # A process that starts here inherits the mask, so Ctrl-C and a hang-up reach only the client.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
         try:
             keys = [shared.key for shared in task.shared]
             self._futures[task] = self._executor.submit(_run, self._folder / task.key, keys)
@@ -120,6 +122,13 @@ def _run(task: Path, keys: list[str]) -> None:
 
 def _prepare(folder: Path) -> None:
     threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
+    signal.signal(signal.SIGTERM, _exit_soon)
+
+
+def _exit_soon(*_: object) -> None:
+    """`timeout` signals the whole group. Someone has to outlive the client, and remove the folder."""
+    time.sleep(_LINGER_S)
+    os._exit(1)
 
 
 def _exit_with_parent(folder: Path) -> None:

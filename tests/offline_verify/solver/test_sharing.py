@@ -84,6 +84,28 @@ def test_workers_that_learn_different_implications_still_build_one_proof(monkeyp
     assert set(agreed) == {False, True}
 
 
+def test_an_interruption_does_not_give_one_side_the_implications_of_another(monkeypatch):
+    problem = needing_a_tree("neurons")
+    context = search.Search(problem, problem.regions[0], Effort()).new_tree(False).context
+    root, cut, whole = context.root, *(Implications(context.layout, context.root) for _ in range(2))
+    sides = 2 * np.flatnonzero(context.layout.bent(root.lower, root.upper)[0])[:2]
+
+    def bounds(implications, side):
+        lower, upper = root.lower.copy(), root.upper.copy()
+        implications.apply(np.array([side]), lower, upper)
+        return np.r_[lower, upper]
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "vstack", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            bounds(cut, sides[0])
+    assert not np.array_equal(bounds(cut, sides[1]), bounds(whole, sides[0]))
+    np.testing.assert_array_equal(bounds(cut, sides[0]), bounds(whole, sides[0]))
+
+
 def test_a_witness_that_only_a_worker_finds_is_confirmed(cluster, monkeypatch):  # noqa: F811
     monkeypatch.setattr(search.Search, "attack", lambda self: None)
     problem = hard_problem(share=-0.02)

@@ -2,9 +2,12 @@
 
 import multiprocessing
 import os
+import signal
 import socket
+import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import worker_tasks as tasks
@@ -84,6 +87,41 @@ def test_a_killed_process_loses_nothing_and_none_is_left(tmp_path, fresh, monkey
         wait_until((tmp_path / "m").exists)
     assert set(multiprocessing.active_children()) <= before
     assert sorted(os.listdir(tmp_path)) == ["died", "m"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_whole_group_leaves_no_folder(tmp_path, stop):
+    """As from `timeout`, or from a terminal that is closed."""
+    (temporary := tmp_path / "tmp").mkdir()
+    program = (
+        "import signal, worker_tasks; from offline_verify.workers import Workers;"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL);"  # even under nohup
+        "list(Workers(2).map(worker_tasks.spin, 'mn'))"
+    )
+    environment = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": str(Path(tasks.__file__).parent)}
+    options = {"cwd": tmp_path, "env": environment, "start_new_session": True, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **options) as process:
+        try:
+            wait_until(lambda: (tmp_path / "m").exists() and (tmp_path / "n").exists())
+            assert os.listdir(temporary)
+        finally:
+            os.killpg(process.pid, stop)
+        process.communicate(timeout=60)  # ends when the workers have closed the pipe too
+    assert os.listdir(temporary) == []
+
+
+def test_the_version_covers_all_that_a_task_can_run_and_no_backup(tmp_path, monkeypatch):
+    monkeypatch.setattr(dask_worker, "__file__", str(tmp_path / "offline_verify/workers/dask_worker.py"))
+
+    def version_with(name):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+        return dask_worker.version.__wrapped__()
+
+    code = "offline_verify/formats/vnnlib.py", "monitor/holding_back.py", "vehicle/pilot.py"
+    versions = [version_with(name) for name in code]
+    assert len(set(versions)) == 3
+    assert version_with("vehicle/.ipynb_checkpoints/pilot-checkpoint.py") == versions[-1]
 
 
 def test_a_task_that_kills_every_process_is_reported():
