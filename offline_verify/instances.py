@@ -9,6 +9,7 @@ from pathlib import Path
 
 from monitor.errors import InputError
 from monitor.files import read_file
+from monitor.folders import what_was_given
 
 MAX_BYTES = 16 << 20
 MOST_INSTANCES = 100_000
@@ -25,7 +26,11 @@ class Instance:
 
 def read_instances(path: Path, timeout_s: float | None, default_s: float) -> list[Instance]:
     """`timeout_s` overrules each row's limit, and `default_s` is for a row without one."""
-    path = path / "instances.csv" if path.is_dir() else path
+    if path.is_dir():
+        if not (path / "instances.csv").exists():
+            cause = what_was_given(path, "it has no instances.csv")
+            raise InputError(f"{path}: not a suite: {cause}. A model is proved by 'lapproof verify'.")
+        path /= "instances.csv"
     rows = _rows(path)
     if rows and _is_header(rows[0][1], path.parent):
         del rows[0]

@@ -67,7 +67,10 @@ class Cluster:
         try:
             from distributed import Client
         except ImportError:
-            raise InputError("--cluster needs Dask. Install it: pip install 'lapproof[cluster]'.") from None
+            raise InputError(
+                "--cluster needs Dask, which is not installed. Install lapproof with its 'cluster' extra: "
+                "pip install '.[cluster]' in the checkout."
+            ) from None
         try:
             options = {"timeout": CONNECT_S, "set_as_default": False, "asynchronous": True}
             self._client = Client(self.address, **options)  # type: ignore[no-untyped-call, unused-ignore]

@@ -49,3 +49,8 @@ def test_a_bad_row_is_named(read, text, cause):
 def test_utf_16_is_named(read):
     with pytest.raises(InputError, match="UTF-8"):
         read("a b.onnx,p.vnnlib,5", encoding="utf-16")
+
+
+def test_a_folder_that_is_no_suite_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"not a suite: it has no instances\.csv"):
+        read_instances(tmp_path, None, 1)

@@ -6,10 +6,10 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from functools import cache
 from pathlib import Path
 
+import emulators
 import pytest
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -25,11 +25,7 @@ def can_hide_files():
 
 
 def wait_until(condition, timeout_s=90):
-    deadline = time.monotonic() + timeout_s
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return found
+    return emulators.wait_until(condition, timeout_s)
 
 
 class DaskCluster:

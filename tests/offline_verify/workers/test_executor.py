@@ -199,5 +199,5 @@ def test_a_wrong_address_and_a_missing_extra_are_explained(monkeypatch):
             with pytest.raises(InputError, match="no Dask scheduler answers"):
                 Workers(cluster=address)
         monkeypatch.setitem(sys.modules, "distributed", None)
-        with pytest.raises(InputError, match=r"pip install 'lapproof\[cluster\]'"):
+        with pytest.raises(InputError, match=r"pip install '\.\[cluster\]'"):
             Workers(cluster=address)
