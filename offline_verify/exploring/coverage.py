@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from offline_verify.exploring.neurons import Covered, Meter, covered_by
-from offline_verify.exploring.seeds import read_rows
+from offline_verify.exploring.rows import read_rows
 from offline_verify.exploring.subjects import Item, Subject
 from offline_verify.workers import Workers
 from vehicle.progress import Report, silent

@@ -60,18 +60,24 @@ class Oracle:
         failed = max(moves) > self.limit and not (len(after) > 1 and self.agree(after))
         quiet = any(move > self.limit and new.alarms == () for move, new in zip(moves, after, strict=True))
         shift_px = WAYPOINT_WIDTH_PX * max(abs(old - new) for old, new in pairs)
-        harmless = self.kind == "waypoint" and shift_px <= self.harmless_px and not failed
+        harmless = self.kind == "waypoint" and shift_px <= self.harmless_px and max(moves) <= self.limit
         return Judgement(failed, failed and quiet, harmless, max(moves))
 
 
 def choose_oracle(subjects: Sequence[Subject], search: Search) -> Oracle:
     first = subjects[0]
     if first.model:
-        if search.task or search.output_index is not None:
+        if search.task or search.output_index is not None or search.tolerance != Search.tolerance:
             raise InputError(
-                f"{first.path}: --task and --output-index are for plain ONNX files. Remove them."
+                f"{first.path}: --task, --output-index and --tolerance are for plain ONNX files. "
+                "Remove them; a model's limit is --failure-px."
             )
         return Oracle("waypoint", search.failure_px, search.harmless_px)
+    if (search.failure_px, search.harmless_px) != (Search.failure_px, Search.harmless_px):
+        raise InputError(
+            f"{first.path}: --failure-px and --harmless-px are for models' folders. "
+            "Remove them; a plain regression's limit is --tolerance."
+        )
     sizes = [len(Deployed(each)(each.blank).outputs) for each in subjects]
     squashes = [
         unsquashed(onnx.load_from_string(s.stages[0].content).graph, s.stages[0].output)[1] for s in subjects
@@ -86,6 +92,11 @@ def choose_oracle(subjects: Sequence[Subject], search: Search) -> Oracle:
         return Oracle("regression", search.tolerance, index=index)
     if search.output_index is not None:
         raise InputError("A classifier is judged by all its outputs. Remove --output-index.")
+    if search.tolerance != Search.tolerance:
+        raise InputError(
+            f"{first.path}: is taken for a classifier, which has no --tolerance. "
+            "Remove that, or name a regression's output with --output-index."
+        )
     for each, size, squash in zip(subjects, sizes, squashes, strict=True):
         if size != sizes[0] or (size == 1 and squash != squashes[0]):
             raise InputError(

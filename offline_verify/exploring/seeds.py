@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import time
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from monitor.errors import InputError
+from offline_verify.exploring.rows import read_rows as read_rows
 from offline_verify.exploring.subjects import Item, Subject
-from offline_verify.sampling.table import read_table
 from vehicle.progress import Report
 from vehicle.recordings import Frame, Recording, open_recording
 from vehicle.recordings.image_files import ImageFiles
@@ -26,27 +26,6 @@ class Seed:
     item: Item
     place: float  # along the recording, from 0 to 1
     label: float | None = None
-
-
-def read_rows(path: Path, subject: Subject) -> Item:
-    """A table with one input of the network to a row."""
-    size = math.prod(subject.shape)
-    if not path.is_file():
-        raise InputError(
-            f"{path}: is no file. {subject.path} takes {size} features: give a CSV file of them."
-        )
-    with np.errstate(over="ignore"):
-        rows = read_table(path).astype(np.float32)
-    if rows.shape[1] != size:
-        raise InputError(
-            f"{path}: has {rows.shape[1]} columns, and {subject.path} takes {size} features. "
-            "Give one column for each, and no other."
-        )
-    if not (finite := np.isfinite(rows).all(axis=1)).all():
-        raise InputError(
-            f"{path}: sample {finite.argmin() + 1} holds no finite number. Correct or remove it."
-        )
-    return rows
 
 
 def addable_columns(rows: Item, asked: Sequence[int], path: Path) -> tuple[int, ...]:
@@ -72,30 +51,37 @@ def frame_seeds(path: Path, subject: Subject, seed: int, deadline: float, report
     order = np.random.default_rng(seed).permutation(count).tolist()
     labelled = subject.model is not None and recording.label_kind == subject.model.label_kind
     frames = (
-        zip(order, recording.frames_at(order), strict=True)
+        zip(((each + 1) / count for each in order), recording.frames_at(order), strict=True)
         if isinstance(recording, ImageFiles)
         else _in_passes(recording, order, deadline, report)
     )
-    for position, frame in frames:
+    for place, frame in frames:
         if frame and frame.generated:
             raise InputError(
                 f"{path}: frame {frame.number} was generated, and changes would add up past their limits. "
                 "Give a camera's frames as seeds."
             )
         if frame and not frame.troubled:
-            yield Seed(frame.number, frame.image, (position + 1) / count, frame.label if labelled else None)
+            yield Seed(frame.number, frame.image, place, frame.label if labelled else None)
 
 
 def _in_passes(
     recording: Recording, order: Sequence[int], deadline: float, report: Report
-) -> Iterator[tuple[int, Frame]]:
+) -> Iterator[tuple[float, Frame]]:
+    """Each frame with its place. Tuning holds out the last of the labelled frames, so those count apart."""
     most = max(1, HELD_BYTES // next(iter(recording)).image.nbytes)
     for start in range(0, len(order), most):
         held: dict[int, Frame | None] = dict.fromkeys(order[start : start + most])
+        labelled: list[int] = []
         for position, frame in enumerate(recording):
+            if frame.label is not None:
+                labelled.append(position)
             if position in held:
                 held[position] = frame
             report("Reading the seeds", position + 1, len(order))
             if time.monotonic() > deadline:
                 return
-        yield from ((position, frame) for position, frame in held.items() if frame)
+        for position, kept in held.items():
+            if kept:
+                among = range(len(order)) if kept.label is None else labelled
+                yield bisect_right(among, position) / len(among), kept

@@ -293,6 +293,9 @@ def test_a_video_too_long_to_hold_gives_its_seeds_in_the_same_order(tmp_path, mo
         (["a"], None, {"output_index": 2}, "has 2 outputs"),
         (["sine"], None, {}, "sine: has the operator Sin,"),
         ([SHIPPED_MODEL], None, {"task": "classifier"}, "for plain ONNX files"),
+        ([SHIPPED_MODEL], None, {"tolerance": 5}, "limit is --failure-px"),
+        (["a"], None, {"failure_px": 5}, "limit is --tolerance"),
+        (["a"], None, {"tolerance": 5}, "taken for a classifier"),
     ],
 )
 def test_bad_input_is_named_and_leaves_nothing(models, table, settings, said, rows, tmp_path):
