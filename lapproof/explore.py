@@ -123,6 +123,7 @@ def _add_search(explore: argparse.ArgumentParser) -> None:
     add("--step", type=whole(1, 255), metavar="LEVELS", help="of lighting and rectangles (default: 25)")
     add("--steps", type=whole(1, 10_000), metavar="N", help="for each seed and constraint (default: 12)")
     add("--worst", action="store_true", help="use every step, and keep each seed's largest failure")
+    add("--fresh", action="store_true", help="search every seed by itself, and copy no rectangle")
     add("--batch", type=whole(1, 256), metavar="N", help="seeds that are searched together (default: 4)")
 
 
@@ -194,6 +195,8 @@ def _summary(data: Mapping[str, Any], limit: float) -> list[str]:
         lines.append(
             f"Silent, with the monitor quiet: {data['silent']}, or {data['silent_rate']:.0%} of the seeds."
         )
+    if data["copied"]:
+        lines.append(f"With a rectangle copied from another seed: {data['copied']:,}. --fresh copies none.")
     if data["constraints"]:
         lines += ["", "Constraint    seeds   failures" + "   silent" * monitored]
     for name, counts in data["constraints"].items():

@@ -1,6 +1,6 @@
 """Measure `lapproof explore` on a real drive, against random search and plain gradient attacks.
 
-python scripts/bench_explore.py {first,failures,lighting,rectangle,dirt,coverage,tuning} DRIVE --work FOLDER
+python scripts/bench_explore.py PART DRIVE --work FOLDER
 
 FOLDER keeps the model that is trained on DRIVE, and the explorations of `tuning`, which can so be resumed.
 """
@@ -38,10 +38,13 @@ SEEDS = 100
 FEWER_SEEDS = 40  # where there are many variants
 TRAINING_SEEDS = 100  # in each of a round's two explorations
 RANDOM_TRIES = 6
+WHOLE_S = 60
+COPIED_SEEDS = 400
 QUICK = ["--coverage-weight", 0, "--monitor-weight", 0]
 STRONG = {"pairing_weight": 2, "failure_weight": 0.25}
-# Changes to the recipe, and the rounds of exploring and tuning.
+# Changes to the recipe, and the rounds of exploring with --fresh and tuning. 0 is one round without it.
 TUNINGS = {
+    "copied (default)": ({}, 0),
     "labels alone": ({"pairing_weight": 0, "failure_weight": 1}, 1),
     "pairs (default)": ({}, 1),
     "strong pairs": (STRONG, 1),
@@ -94,20 +97,28 @@ def first(model, drive, work, scratch):
 
 def failures(model, drive, work, scratch):
     _against_random(model, drive, scratch, PICTURE_CONSTRAINTS, SEEDS)
-    ours = explore(model, drive, scratch / "whole", "--seconds", 20, *QUICK)
+
+
+def whole(model, drive, work, scratch):
+    """With the whole drive to draw from, so that neither side runs out of easy seeds so soon."""
     frames = [frame.image for frame in open_recording(drive)]
     shuffled = [frames[row] for row in np.random.default_rng(0).permutation(len(frames))]
-    theirs = _random(model, shuffled, PICTURE_CONSTRAINTS, 20, silent=False, most_tries=4)
-    print(
-        f"  from the whole drive in 20 s, with 4 tries a seed for the peer: {ours['found']} / {len(theirs)}"
-    )
+    print(f"Of {len(frames)} seeds, in {WHOLE_S} s: with a failure, with a silent one")
+    for name, flags in (("explore", []), ("explore --fresh", ["--fresh"])):
+        ours = explore(model, drive, scratch / name, "--seconds", WHOLE_S, *flags)
+        facts = f"{ours['copied']} copied, in {ours['seconds']:.1f} s"
+        print(f"  {name}: {ours['failing_seeds']}, {ours['silent']} ({facts})", flush=True)
+    theirs = [
+        len(_random(model, shuffled, PICTURE_CONSTRAINTS, WHOLE_S, silent, 4)) for silent in (False, True)
+    ]
+    print(f"  random search: {theirs[0]}, {theirs[1]}")
 
 
 def one_constraint(name, model, drive, work, scratch):
     _against_random(model, drive, scratch, [name], SEEDS if name == "rectangle" else FEWER_SEEDS)
 
 
-def _random(model, frames, names, seconds, silent, most_tries=None):
+def _random(model, frames, names, seconds, silent, most_tries=0):
     halves = [(model, frames[k::CORES], names, seconds, silent, k, most_tries) for k in range(CORES)]
     return np.concatenate(side_by_side(random_search, *halves))
 
@@ -133,7 +144,7 @@ def coverage(model, drive, work, scratch):
     """Every method starts from the same seeds, and gets one core for as long as `explore` needs."""
     folder, _ = unseen_seeds(drive, scratch, FEWER_SEEDS)
     ours = covering_peer("coverage term", model, folder, drive, None, scratch)
-    methods = ("no coverage term", "plain gradient", "FGSM", "random changes", "random frames")
+    methods = ("weight 4", "no coverage term", "plain gradient", "FGSM", "random changes", "random frames")
     peers = side_by_side(covering_peer, *((m, model, folder, drive, ours["s"], scratch) for m in methods))
     print(f"In {ours['s']:.1f} s: neurons covered, and by the first frames alone; frames; L1 of failures")
     for each in (ours, *peers):
@@ -152,10 +163,11 @@ def tuning(model, drive, work, scratch):
 
     def tuned(name, recipe, rounds):
         start = tuned("strong pairs", recipe, 1) if rounds > 1 else model
+        fresh = ["--count", TRAINING_SEEDS, "--fresh"]
         found = [
-            explored(f"found {k}", model if k < 2 else start, drive, "--count", TRAINING_SEEDS, "--seed", k)
+            explored(f"found {k}", model if k < 2 else start, drive, *fresh, "--seed", k)
             for k in range(2 * rounds)
-        ]
+        ] or [explored("copied", model, drive, "--count", COPIED_SEEDS)]
         if not (work / name).exists():
             before = load_model(start)
             save_model(dataclasses.replace(before, recipe={**before.recipe, **recipe}), scratch / name)
@@ -169,11 +181,11 @@ def tuning(model, drive, work, scratch):
         for name in PICTURE_CONSTRAINTS * (RANDOM_TRIES // 3)
     ]
     print(f"Of {FEWER_SEEDS} unseen seeds, explored afresh; the old findings; random changes; errors in px")
-    old = None
+    old, afresh = None, ["--count", FEWER_SEEDS, "--fresh", *QUICK]
     for name, how in {"untuned": None, **TUNINGS}.items():
         subject = tuned(name, *how) if how else model
         runs = [
-            explored(f"{name}, {c}", subject, folder, "--count", FEWER_SEEDS, "--constraints", c, *QUICK)
+            explored(f"{name}, {c}", subject, folder, *afresh, "--constraints", c)
             for c in PICTURE_CONSTRAINTS
         ]
         fresh = [read_exploration(run).failures for run in runs]
@@ -209,7 +221,7 @@ def _tuning_row(model, parent, fresh, old, thrown):
 
 
 def main():
-    parts = {part.__name__: part for part in (first, failures, coverage, tuning)}
+    parts = {part.__name__: part for part in (first, whole, failures, coverage, tuning)}
     parts |= {name: functools.partial(one_constraint, name) for name in PICTURE_CONSTRAINTS}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -26,8 +26,9 @@ ORACLE = Oracle("waypoint", LIMITS.failure_px)
 FGSM_LEVELS = 8
 WEIGHTS = {
     "coverage term": {},
+    "weight 4": {"coverage_weight": 4},
     "no coverage term": {"coverage_weight": 0},
-    "plain gradient": {"coverage_weight": 0, "monitor_weight": 0},
+    "plain gradient": {"coverage_weight": 0, "monitor_weight": 0, "fresh": True},
 }
 
 
@@ -89,8 +90,8 @@ class Forward:
         return (time.perf_counter() - started) / 8
 
 
-def random_search(folder, seeds, names, seconds, silent, number, most_tries=None):
-    """When each seed was turned. The seeds that are left take turns, or each gets `most_tries` in a row."""
+def random_search(folder, seeds, names, seconds, silent, number, most_tries=0):
+    """When each seed was turned. Each gets `most_tries` in a row, and then those that are left take turns."""
     forward = min(
         (Forward(folder, batch) for batch in (1, 8)), key=lambda each: each.seconds_per_frame(seeds[0])
     )
@@ -106,10 +107,10 @@ def random_search(folder, seeds, names, seconds, silent, number, most_tries=None
             tries[row] += 1
             if judged.silent if silent else judged.failed:
                 turned_s.append(time.monotonic() - started)
-            elif most_tries is None:
-                waiting.append(row)
             elif tries[row] <= most_tries:
                 waiting.appendleft(row)
+            else:
+                waiting.append(row)
     return np.array(turned_s)
 
 

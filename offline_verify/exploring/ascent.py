@@ -47,8 +47,22 @@ class Ascent:
                 self._twins.append(self._checked_twin(subject, deployed, meter, sample))
 
     def __call__(self, batch: Batch, deadline: float) -> list[Outcome]:
-        everyone = [Pursuit(seed, self._oracle, self._search, self._confirm) for seed in batch.seeds]
-        active, targets, seen = everyone, dict[Pursuit, Levels](), _Seen()
+        seen, given = _Seen(), (self._oracle, self._search, self._confirm)
+        scouts = [Pursuit(seed, *given, scout=True) for seed in batch.seeds[: batch.scout]]
+        self._climb(scouts, batch, deadline, seen)
+        if not all(scout.done for scout in scouts):
+            return []  # without its sticker, the rest would end otherwise than in a longer run
+        for scout in scouts:
+            scout.make_sticker()
+        stickers = [*(scout.sticker for scout in scouts if scout.sticker), *batch.stickers]
+        rest = [Pursuit(seed, *given) for seed in batch.seeds[batch.scout :]]
+        for each in rest:
+            each.try_on(stickers)
+        self._climb([each for each in rest if not each.sticker], batch, deadline, seen)
+        return [self._outcome(each, batch, seen) for each in (*scouts, *rest) if each.done]
+
+    def _climb(self, active: Sequence[Pursuit], batch: Batch, deadline: float, seen: _Seen) -> None:
+        targets = dict[Pursuit, Levels]()
         while active and (not targets or time.monotonic() < deadline):
             items = [each.item for each in active]
             leaves = [self._tensor(item).requires_grad_() for item in items]
@@ -59,7 +73,8 @@ class Ascent:
                 covered = batch.by_any | (np.max(list(rows.values()), axis=0) > self._search.threshold)
                 targets = {each: self._targets(row, covered, each.random) for each, row in rows.items()}
             for row, each in enumerate(active):
-                self._show(each, responses, row)
+                gained = (rows[each] > self._search.threshold) & ~covered & (self._search.coverage_weight > 0)
+                self._show(each, responses, row, int(gained.sum()))
                 if each.keeps_item:
                     seen[id(each.item)] = each.item, rows[each]
             if not all(each.done for each in active):
@@ -68,11 +83,10 @@ class Ascent:
                 for each, gradient in zip(active, gradients, strict=True):
                     each.advance(gradient.cpu().numpy())
             active = [each for each in active if not each.done]
-        return [self._outcome(each, batch, seen) for each in everyone if each.done]
 
-    def _show(self, pursuit: Pursuit, responses: Sequence[Response], row: int) -> None:
+    def _show(self, pursuit: Pursuit, responses: Sequence[Response], row: int, gained: int) -> None:
         readings = [twin.reading(each, row) for twin, each in zip(self._twins, responses, strict=True)]
-        pursuit.observe(readings, min(each.strangeness[row].item() for each in responses))
+        pursuit.observe(readings, min(each.strangeness[row].item() for each in responses), gained)
 
     def _objective(
         self, active: Sequence[Pursuit], responses: Sequence[Response], levels: Tensor, wanted: Levels
@@ -101,7 +115,7 @@ class Ascent:
         def covered(items: Sequence[Item], known: Covered) -> Covered:
             """onnxruntime decides. The twins only say which items cannot hold anything new."""
             floor = self._search.threshold - self._rounding
-            new = [item for item in items if not (seen[id(item)][1] <= floor)[~known].all()]
+            new = [x for x in items if id(x) not in seen or not (seen[id(x)][1] <= floor)[~known].all()]
             return covered_by(self._meters, new, self._search.threshold)
 
         seed, failures, harmless = pursuit.seed, list(pursuit.failures.values()), pursuit.confirmed_harmless()
@@ -118,6 +132,7 @@ class Ascent:
             harmless,
             by_seed,
             by_any,
+            pursuit.sticker,
         )
 
     def _confirm(self, item: Item) -> list[Reading]:

@@ -12,6 +12,7 @@ from offline_verify.exploring.neurons import Covered
 from offline_verify.exploring.oracle import Judgement, Oracle
 from offline_verify.exploring.seeds import Seed
 from offline_verify.exploring.settings import Search
+from offline_verify.exploring.stickers import Sticker
 from offline_verify.exploring.subjects import Item, Reading, Subject
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Batch:
     by_seeds: Covered  # by earlier batches
     by_any: Covered
     seconds: float  # after which the seeds that are not done are given up
+    stickers: Sequence[Sticker] = ()  # to try on each seed, in order
+    scout: bool = False  # the first seed is searched in full, and so makes a strong sticker
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,7 @@ class Outcome:
     harmless: Generated | None
     by_seed: Covered  # neurons that the batch was told of may be left out
     by_any: Covered
+    sticker: Sticker | None  # that it made, or that worked on it
 
 
 class Searcher:

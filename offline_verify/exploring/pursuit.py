@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from offline_verify.exploring.batch import Generated
 from offline_verify.exploring.constraints import WALKS, Gradient, Walk
-from offline_verify.exploring.oracle import Oracle
+from offline_verify.exploring.oracle import Judgement, Oracle
 from offline_verify.exploring.seeds import Seed
 from offline_verify.exploring.settings import Search
+from offline_verify.exploring.stickers import Sticker
 from offline_verify.exploring.subjects import Item, Reading
 from vehicle.model import WAYPOINT_WIDTH_PX
 
@@ -29,14 +30,17 @@ class Pursuit:
     """Call `observe` with the twins' readings of `item`, then `advance` with the gradient, until `done`.
 
     The constraints are tried in a random order, until one gives a silent failure, or any failure if
-    silence is not sought. Each keeps its best.
+    silence is not sought. Each keeps its best. A scout tries them all, and gives the rectangle every step.
     """
 
-    def __init__(self, seed: Seed, oracle: Oracle, search: Search, confirm: Confirm) -> None:
+    def __init__(
+        self, seed: Seed, oracle: Oracle, search: Search, confirm: Confirm, scout: bool = False
+    ) -> None:
         self.seed, self.item, self.before = seed, seed.item, confirm(seed.item)
         self.random = np.random.default_rng([search.seed, seed.number])
         self.done, self.steps, self.tried = not oracle.agree(self.before), 0, list[str]()
-        self._oracle, self._search, self._confirm = oracle, search, confirm
+        self._oracle, self._search, self._confirm, self._scout = oracle, search, confirm, scout
+        self._gained = 0  # neurons that this constraint's failure is the first to cover
         self._waiting = [search.constraints[k] for k in self.random.permutation(len(search.constraints))]
         self._target = int(self.random.integers(len(self.before)))
         self._direction = 0.0 if self.done else self._choose_direction()
@@ -48,6 +52,22 @@ class Pursuit:
         self._strangeness: list[float] = []  # since this constraint's first failure
         self.failures: dict[str, Generated] = {}  # by constraint
         self.harmless: Generated | None = None
+        self.sticker: Sticker | None = None
+
+    def try_on(self, stickers: Sequence[Sticker]) -> None:
+        """Before the search, which is not needed if one of them gives what is sought."""
+        for sticker in stickers:
+            if not self.done and sticker.frame_shape == self.seed.item.shape:
+                made = self._confirmed(
+                    Generated(sticker.stuck_on(self.seed.item), "rectangle", (), Judgement())
+                )
+                if self._is_sought(made):
+                    self.failures, self.tried = {made.constraint: made}, [made.constraint]
+                    self.done, self.sticker = True, sticker
+
+    def make_sticker(self) -> None:
+        if (made := self.failures.get("rectangle")) and self._is_sought(made):
+            self.sticker = Sticker.cut(self.seed.number, self.seed.item, made.item)
 
     def weights(self, network: int, scores: NDArray[np.float32]) -> NDArray[np.float32]:
         """What to multiply that network's scores by. One is pushed off its answer, and the rest back."""
@@ -67,7 +87,7 @@ class Pursuit:
             lead = -float(weights @ scores)
             kept = lead / max(self._first_leads.setdefault(network, lead), 1e-30)
             share *= min(max(1 + kept if is_target else 1 - kept, LEAST_SHARE), 1)
-        eased = self._failing and not self._search.worst
+        eased = self._failing and not self._in_full
         return weights * np.float32(share * (PAST_THE_LIMIT if eased else 1))
 
     @property
@@ -76,7 +96,19 @@ class Pursuit:
 
     @property
     def _satisfied(self) -> bool:
-        return any(each.judgement.silent or not self._wants_silence for each in self.failures.values())
+        return any(map(self._is_sought, self.failures.values()))
+
+    def _is_sought(self, made: Generated) -> bool:
+        return made.judgement.silent if self._wants_silence else made.judgement.failed
+
+    @property
+    def _goes_on(self) -> bool:
+        """To another constraint."""
+        return bool(self._waiting) and (self._scout or not self._satisfied)
+
+    @property
+    def _in_full(self) -> bool:
+        return self._search.worst or (self._scout and self.tried[-1:] == ["rectangle"])
 
     @property
     def keeps_item(self) -> bool:
@@ -94,23 +126,23 @@ class Pursuit:
         """The monitor counts once there is a failure to hide from it. Before, it would only prevent one."""
         return self._search.monitor_weight if self._failure else 0.0
 
-    def observe(self, readings: Sequence[Reading], strangeness: float) -> None:
+    def observe(self, readings: Sequence[Reading], strangeness: float, gained: int) -> None:
         if not self.tried:
             return
         made = Generated(self.item, self.tried[-1], readings, self._oracle.judge(self.before, readings))
         self._failing = made.judgement.failed
         if made.judgement.harmless and not np.array_equal(made.item, self.seed.item):
             self.harmless = made
-        if self._failing and self._is_better(made) and self._is_better(made := self._confirmed(made)):
-            self.failures[made.constraint] = made
-        if self._failure and not self._search.worst:
+        if self._is_better(made, gained) and self._is_better(made := self._confirmed(made), gained):
+            self.failures[made.constraint], self._gained = made, gained
+        if self._failure and not self._in_full:
             self._strangeness.append(strangeness)
             earlier = self._strangeness[-1 - PATIENCE :]
             if len(earlier) > PATIENCE and min(earlier[1:]) > max(LEAST_FALL * earlier[0], NEAR_SILENCE):
                 self._left = 0
-        if self._satisfied and not self._search.worst:
-            self._left = 0
-        self.done = not self._left and (self._satisfied or not self._waiting)
+            if self._is_sought(self._failure):
+                self._left = 0
+        self.done = not self._left and not self._goes_on
 
     def advance(self, gradient: Gradient) -> None:
         if self.done:
@@ -118,7 +150,7 @@ class Pursuit:
         gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
         self._at_seed = gradient if self._at_seed is None else self._at_seed
         item = self._next(gradient) if self._left else None
-        while item is None and self._waiting and not self._satisfied:
+        while item is None and self._goes_on:
             self.tried.append(self._waiting.pop())
             self._strangeness.clear()
             self._walk = WALKS[self.tried[-1]](self.seed.item, self._at_seed, self._search, self.random)
@@ -142,14 +174,16 @@ class Pursuit:
         readings = self._confirm(made.item)
         return Generated(made.item, made.constraint, readings, self._oracle.judge(self.before, readings))
 
-    def _is_better(self, made: Generated) -> bool:
+    def _is_better(self, made: Generated, gained: int) -> bool:
         """Unless the worst is sought, one flagged failure is as good as another, and not worth confirming."""
         new, old = made.judgement, self._failure and self._failure.judgement
         if not (new.failed and old):
             return new.failed
         if self._wants_silence and new.silent != old.silent:
             return new.silent
-        return self._search.worst and new.moved > old.moved
+        if self._search.worst:
+            return new.moved > old.moved
+        return self._in_full and (gained, new.moved) > (self._gained, old.moved)
 
     def _choose_direction(self) -> float:
         """Away from the other networks, or at random; but not off the edge of the picture."""

@@ -19,6 +19,7 @@ from offline_verify.exploring.neurons import Meter
 from offline_verify.exploring.oracle import choose_oracle
 from offline_verify.exploring.seeds import Seed, addable_columns, frame_seeds, read_rows, row_seeds
 from offline_verify.exploring.settings import FEATURE_CONSTRAINT, PICTURE_CONSTRAINTS, Search
+from offline_verify.exploring.stickers import Album, needs_scout
 from offline_verify.exploring.store import Store
 from offline_verify.exploring.subjects import Subject
 from offline_verify.workers import Workers
@@ -29,7 +30,7 @@ from vehicle.staging import require_new, staged_folder
 
 MOST_SEEDS = 100_000
 GRACE_S = 1.0  # past the deadline, for the batches that are running to hand in the seeds that are done
-HEAD_START = 4  # batches that know nothing of each other's coverage
+HEAD_START = 1  # batches that may run beyond twice the number that are done
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Explored:
             **counts,
             "silent_rate": counts["silent"] / max(counts["searched"], 1),
             "failing_seeds": sum(bool(seed.failures) for seed in stored.seeds),
+            "copied": sum(bool(seed.failures) and not seed.steps for seed in stored.seeds),
             "seeds": len(stored.seeds),
             "disagreed": len(stored.seeds) - counts["searched"],
             "harmless": sum(seed.harmless is not None for seed in stored.seeds),
@@ -126,7 +128,7 @@ def _open_seeds(
 
 
 class _Rounds:
-    """Batch n aims at the neurons that the first (n - HEAD_START) / 2 batches left off.
+    """Batch n aims at the neurons that the first (n - HEAD_START) / 2 batches left off, with their stickers.
 
     It waits for those, and never hears of later ones. So its result does not depend on who finished first,
     while the number that can run at once grows without limit.
@@ -140,6 +142,7 @@ class _Rounds:
         # The first batch in which each neuron was on: for a seed, and for any frame.
         self._first_on = np.full((2, neurons), np.iinfo(np.int64).max)
         self._started = self._drawn = 0
+        self._album = Album()
 
     def run(self, seeds: Iterator[Seed], workers: Workers, searcher: Shared[Searcher]) -> str:
         """Returns what ended it."""
@@ -149,8 +152,7 @@ class _Rounds:
                 # The last batch is filled up even past the count, or its seeds would depend on the count.
                 drawn = list(itertools.islice(seeds, self._search.batch))
                 if drawn:
-                    by_seeds, by_any = self._first_on < self._horizon
-                    batch = Batch(drawn, by_seeds, by_any, budget.left_s)
+                    batch = self._batch(drawn)
                     self.running[workers.submit(search_batch, batch, searcher)] = self._started, batch
                     self._started, self._drawn = self._started + 1, self._drawn + len(drawn)
                 more = bool(drawn) and self._drawn < budget.count
@@ -162,6 +164,12 @@ class _Rounds:
         if len(self.store) == budget.count:
             return "count"
         return "seconds" if budget.left_s < 0 else "seeds"
+
+    def _batch(self, seeds: Sequence[Seed]) -> Batch:
+        by_seeds, by_any = self._first_on < self._horizon
+        stickers = self._album.draw(self._horizon, np.random.default_rng([self._search.seed, self._started]))
+        scout = self._search.copies and needs_scout(self._started, stickers)
+        return Batch(seeds, by_seeds, by_any, self._budget.left_s, stickers, scout)
 
     @property
     def _horizon(self) -> int:
@@ -180,6 +188,8 @@ class _Rounds:
             self.store.add(wanted[outcome.number], outcome)
             on = np.array([outcome.by_seed, outcome.by_any])
             self._first_on[on] = np.minimum(self._first_on[on], number)
+            if outcome.sticker:
+                self._album.add(number, outcome.sticker)
             if outcome.failures and self.first_failure_s is None:
                 self.first_failure_s = time.monotonic() - self._budget.started_s
 

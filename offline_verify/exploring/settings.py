@@ -31,5 +31,10 @@ class Search:
     step: int = 25  # levels
     steps: int = 12  # for each seed and constraint
     worst: bool = False  # use every step, and keep the largest failure
+    fresh: bool = False  # copy no rectangle from one seed to another
     batch: int = 4
     seed: int = 0
+
+    @property
+    def copies(self) -> bool:
+        return "rectangle" in self.constraints and not (self.fresh or self.worst)
