@@ -106,6 +106,8 @@ def require_one_kind(recordings: Sequence[Recording], kind: LabelKind | None = N
     kind = kind or recordings[0].label_kind
     for each in recordings:
         if each.label_kind is None:
+            if next(iter(each)).generated:
+                raise _generated(each)
             raise InputError(
                 f"{each.path}: its frames have no labels. Give a Donkey tub, a JetRacer folder, a CSV file "
                 "or a log of 'drive --manual'. For a selection, run 'lapproof label' first."

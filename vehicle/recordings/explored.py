@@ -50,7 +50,7 @@ class Tried(_Record):
     answers: tuple[Answer, ...]
     constraints: tuple[str, ...]  # those that were tried; none if the networks disagreed already
     steps: int
-    failures: tuple[Made, ...]  # at most one for each constraint, and at most one that is silent
+    failures: tuple[Made, ...]  # at most one for each constraint
     harmless: Made | None
 
     @property
@@ -98,6 +98,12 @@ class Exploration(_Record):
             "found": len(found),
             "silent": sum(made.silent for made in found),
         }
+
+    @property
+    def silent_rate(self) -> float:
+        """The share of the searched seeds that have a silent failure; one may have several."""
+        silent = sum(any(made.silent for made in seed.failures) for seed in self.seeds)
+        return silent / max(self.counts()["searched"], 1)
 
     @property
     def by_constraint(self) -> dict[str, dict[str, int]]:

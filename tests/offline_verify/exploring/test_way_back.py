@@ -87,7 +87,7 @@ def test_generated_frames_cannot_pass_for_a_drive(name, desk, model, tmp_path):
         lambda: training_stills([open_recording(desk / name)], model.preprocessing, 0.2, 1, 100),
         lambda: run([SHIPPED_MODEL], desk / name, tmp_path / "out", count=40, steps=1),
     ]
-    for route in routes + [lambda: tune_model(model, [desk / name])] * (name == "mixed"):
+    for route in routes + [lambda: tune_model(model, [desk / name])] * (name != "found"):
         with pytest.raises(InputError, match="generated"):
             route()
 
