@@ -69,8 +69,8 @@ def _numbers(cells: Sequence[str], line: int) -> Iterator[float]:
     for cell in cells:
         if (value := _value(cell)) is None or not abs(value) <= LARGEST:
             raise InputError(
-                f"line {line} has {cell[:40]!r}, which is no finite number. Write numbers like 0, 1 or -12.5, "
-                "under one row of names at most"
+                f"line {line} has {cell[:40]!r}, which is no finite number. "
+                "Write numbers like 0, 1 or -12.5, under one row of names at most"
             )
         yield value
 
