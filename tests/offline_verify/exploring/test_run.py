@@ -94,9 +94,17 @@ def test_an_outsider_gets_the_same_figures_from_the_saved_files(laps, tmp_path):
     )
 
 
+@pytest.mark.parametrize("fresh", [False, True])
+def test_copied_rectangles_give_real_failures_within_the_limit(fresh, laps, tmp_path):
+    settings = {"constraints": ("rectangle",), "monitor_weight": 0, "fresh": fresh}
+    figures = run([SHIPPED_MODEL], laps, tmp_path / "out", count=12, **settings)
+    assert (figures["found"] > 0, figures["copied"] > 0) == (True, not fresh)
+    audit([SHIPPED_MODEL], laps, tmp_path / "out", figures)
+
+
 def test_each_term_of_the_objective_gets_more_of_what_it_is_for(laps, tmp_path):
     def figures(name, **weights):
-        settings = {"constraints": ("rectangle",), "coverage_weight": 0, "monitor_weight": 0}
+        settings = {"constraints": ("rectangle",), "coverage_weight": 0, "monitor_weight": 0, "fresh": True}
         return run([SHIPPED_MODEL], laps, tmp_path / name, count=24, **settings | weights)
 
     plain = figures("plain")
