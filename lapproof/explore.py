@@ -193,7 +193,7 @@ def _summary(data: Mapping[str, Any], limit: float) -> list[str]:
         lines.append(f"Passed over {count(data['disagreed'], 'seed')} with no agreed answer to begin with.")
     if monitored and data["found"]:
         lines.append(
-            f"Silent, with the monitor quiet: {data['silent']}, or {data['silent_rate']:.0%} of the seeds."
+            f"Silent, with the monitor quiet: {data['silent']:,}, on {data['silent_rate']:.0%} of the seeds."
         )
     if data["copied"]:
         lines.append(f"With a rectangle copied from another seed: {data['copied']:,}. --fresh copies none.")

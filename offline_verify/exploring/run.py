@@ -17,7 +17,8 @@ from monitor.errors import InputError
 from offline_verify.exploring.batch import Batch, Outcome, Searcher, search_batch
 from offline_verify.exploring.neurons import Meter
 from offline_verify.exploring.oracle import choose_oracle
-from offline_verify.exploring.seeds import Seed, addable_columns, frame_seeds, read_rows, row_seeds
+from offline_verify.exploring.rows import read_rows
+from offline_verify.exploring.seeds import Seed, addable_columns, frame_seeds, row_seeds
 from offline_verify.exploring.settings import FEATURE_CONSTRAINT, PICTURE_CONSTRAINTS, Search
 from offline_verify.exploring.stickers import Album, needs_scout
 from offline_verify.exploring.store import Store
@@ -56,7 +57,7 @@ class Explored:
         stored, counts = self.stored, self.stored.counts()
         return {
             **counts,
-            "silent_rate": counts["silent"] / max(counts["searched"], 1),
+            "silent_rate": stored.silent_rate,
             "failing_seeds": sum(bool(seed.failures) for seed in stored.seeds),
             "copied": sum(bool(seed.failures) and not seed.steps for seed in stored.seeds),
             "seeds": len(stored.seeds),

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from monitor.errors import InputError
-from offline_verify.exploring.rows import read_rows as read_rows
 from offline_verify.exploring.subjects import Item, Subject
 from vehicle.progress import Report
 from vehicle.recordings import Frame, Recording, open_recording
