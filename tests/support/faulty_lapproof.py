@@ -17,14 +17,16 @@ if __name__ == "__main__":
     model = tiny_model(gain=math.nan)
     nan_backbone = Backbone(model.backbone, model.preprocessing)
 
-    def step(pilot, image, time_s=None):
+    def step(pilot, image, *rest, **options):
         while (fault := switch.read_text()) == "hang":
             time.sleep(0.01)
         if fault == "hang in C":
             ctypes.PyDLL(None).sleep(600)  # keeps the interpreter lock, so no other thread runs either
         if fault == "exception":
             raise RuntimeError("the GPU fell off the bus")
-        return pilot.step_from(nan_backbone(image)) if fault == "nan" else sound_step(pilot, image, time_s)
+        if fault == "nan":
+            return pilot.step_from(nan_backbone(image))
+        return sound_step(pilot, image, *rest, **options)
 
     Pilot.step = step
     sys.exit(main(sys.argv[2:]))
