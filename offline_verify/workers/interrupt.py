@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import sys
 import threading
@@ -36,7 +37,9 @@ def run_until(due: Callable[[], bool], work: Callable[[], T]) -> T | None:
 
     try:
         try:
-            threading.Thread(target=watch, daemon=True).start()
+            # Python gives a thread that is starting the interruptions meant for its parent. An outer
+            # call's would end it, and Thread.start would wait for it for ever.
+            _thread.start_new_thread(watch, ())
             return work()
         finally:
             with lock:
