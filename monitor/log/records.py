@@ -18,10 +18,12 @@ from monitor.unpacking import unpack_bounded
 FORMAT = "lapproof-log"
 VERSION = 1
 
-# Events of these two kinds open an incident. Any other kind is only noted.
+# Events of these two kinds open an incident.
 FAULT = "fault"
 MARK = "mark"
 TROUBLE = (FAULT, MARK)
+# A stop opens none, since every drive ends with one, but what led up to it is held back.
+STOP = "stop"
 
 # What `explore` made of a frame. Each opens an incident. Only a harmless one can ever be taken in.
 HARMLESS = "generated"
