@@ -5,20 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from monitor.errors import InputError
-from vehicle.sessions import CPU, Session, cause_of, open_session, runtime, usable_cores
+from vehicle.placement import Placement
+from vehicle.preprocessing import Image
+from vehicle.sessions import NAMES, Session, cause_of, open_session, runtime, usable_cores
 from vehicle.settings import Settings
-
-NAMES = {
-    "cpu": CPU,
-    "cuda": "CUDAExecutionProvider",
-    "tensorrt": "TensorrtExecutionProvider",
-}
 
 # What names the GPU, its driver and the JetPack release, on a Jetson or a PC.
 PLATFORM_FILES = (
@@ -26,6 +23,9 @@ PLATFORM_FILES = (
     "etc/nv_tegra_release",
     "proc/driver/nvidia/version",
     "proc/driver/nvidia/gpus/*/information",
+)
+_CHECK_THE_INSTALL = (
+    "Check the GPU's driver and that onnxruntime-gpu is installed in place of onnxruntime, or ask for 'cpu'"
 )
 
 
@@ -46,31 +46,61 @@ class InferenceSettings(Settings):
         return self
 
 
-def open_backbone(onnx_bytes: bytes, settings: InferenceSettings) -> Session:
-    """onnxruntime leaves out, with only a warning, a provider whose libraries do not load. This does not."""
-    wanted = NAMES[settings.provider]
-    if wanted not in runtime().get_available_providers():
+def open_backbone(
+    onnx_bytes: bytes, settings: InferenceSettings, frame: Image
+) -> tuple[Session, Placement | None]:
+    """The session and, on a GPU, where its nodes ran on `frame`.
+
+    onnxruntime leaves out a provider whose libraries do not load, and hands each node that a provider has
+    no kernel for to the next one. This refuses the first, and the second for the nodes that do the work.
+    """
+    if NAMES[settings.provider] not in runtime().get_available_providers():
         raise refusal(settings, "this build of onnxruntime does not have it")
+    if settings.provider == "cpu":
+        return _open(onnx_bytes, settings), None
+    with tempfile.TemporaryDirectory(prefix="lapproof-") as folder:
+        session = _open(onnx_bytes, settings, folder)
+        try:
+            session.run(None, {"frame": frame[None]})
+        except Exception as error:
+            raise refusal(settings, cause_of(error)) from error
+        try:
+            placement = Placement.from_profile(Path(session.end_profiling()).read_text(), settings.provider)
+        except ValueError:  # onnxruntime ignores a failed write
+            raise InputError(
+                f"{Path(folder).parent}: onnxruntime could not write the profile that shows where the nodes "
+                "run. Free some space there, or set TMPDIR to another folder."
+            ) from None
+    if problem := placement.problem():
+        other = "cuda" if settings.provider == "tensorrt" else "cpu"
+        raise refusal(
+            settings,
+            problem,
+            "Import the network again, which converts it to opset 17 where it can; if it is quantised or "
+            f"import says that it cannot, first export it in float32 at opset 17. Or ask for '{other}'",
+        )
+    return session, placement
+
+
+def _open(onnx_bytes: bytes, settings: InferenceSettings, profile_in: str | None = None) -> Session:
     providers = provider_options(onnx_bytes, settings)
     threads = min(settings.threads or usable_cores(), usable_cores())  # more would only wait for each other
     try:
-        session = open_session(onnx_bytes, threads, settings.spinning, providers)
+        session = open_session(onnx_bytes, threads, settings.spinning, providers, profile_in)
     except Exception as error:
         raise refusal(settings, cause_of(error)) from error
-    if session.get_providers()[0] != wanted:
+    if session.get_providers()[0] != NAMES[settings.provider]:
         raise refusal(settings, f"onnxruntime fell back to {session.get_providers()[0]}")
     return session
 
 
-def refusal(settings: InferenceSettings, cause: str) -> InputError:
+def refusal(settings: InferenceSettings, cause: str, remedy: str = _CHECK_THE_INSTALL) -> InputError:
+    """`remedy` is for a GPU."""
     if settings.provider == "cpu":
         return InputError(
-            f"The backbone does not run: {cause}. Upgrade onnxruntime, or make the model again."
+            f"The backbone does not run: {cause}. Upgrade onnxruntime, or train or import the model again."
         )
-    return InputError(
-        f"Provider '{settings.provider}' was asked for and is not in use: {cause}. Check the GPU's driver "
-        "and that onnxruntime-gpu is installed in place of onnxruntime, or ask for 'cpu'."
-    )
+    return InputError(f"Provider '{settings.provider}' was asked for and is not in use: {cause}. {remedy}.")
 
 
 def provider_options(onnx_bytes: bytes, settings: InferenceSettings) -> list[tuple[str, dict[str, Any]]]:

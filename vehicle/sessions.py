@@ -9,7 +9,8 @@ from typing import Any
 from monitor.errors import InputError
 
 CPU = "CPUExecutionProvider"
-_WARNINGS, _FATAL_ONLY = 2, 4
+NAMES = {"cpu": CPU, "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
+_FATAL_ONLY = 4
 
 Session = Any  # onnxruntime has no type information
 Providers = Sequence[tuple[str, dict[str, Any]]]
@@ -28,12 +29,19 @@ def usable_cores() -> int:
 
 
 def open_session(
-    model: bytes | str, threads: int = 1, spinning: bool = False, providers: Providers = ((CPU, {}),)
+    model: bytes | str,
+    threads: int = 1,
+    spinning: bool = False,
+    providers: Providers = ((CPU, {}),),
+    profile_in: str | None = None,
 ) -> Session:
-    """`model` is a file's content or its path. onnxruntime's errors share no base class but Exception."""
+    """`model` is a file's content or its path. onnxruntime's errors share no base class but Exception.
+
+    With `profile_in`, a folder, every run is recorded until the session's `end_profiling`.
+    """
     options = _options(model, threads, spinning)
-    if len(providers) > 1:
-        options.log_severity_level = _WARNINGS  # they say which nodes a GPU does not take
+    if profile_in:
+        options.enable_profiling, options.profile_file_prefix = True, os.path.join(profile_in, "profile")
     return _open(model, options, providers)
 
 

@@ -1,16 +1,19 @@
 import os
+from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
-from tiny_model import backbone, grey, tiny_model
+from tiny_model import FEATURES, backbone, grey, head, tiny_model
 
 from monitor.errors import InputError
 from vehicle.inference import Backbone
 from vehicle.pilot import Pilot
+from vehicle.placement import Placement
 from vehicle.precision import require_agreement
-from vehicle.providers import NAMES, InferenceSettings, engine_key, open_backbone, provider_options
+from vehicle.providers import InferenceSettings, engine_key, open_backbone, provider_options
 from vehicle.recordings import open_recording
-from vehicle.sessions import runtime, usable_cores
+from vehicle.sessions import NAMES, open_session, runtime, usable_cores
 from vehicle.settings import parse_settings
 
 without_a_gpu = pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="needs a machine with no GPU")
@@ -39,8 +42,16 @@ def test_a_backbone_that_does_not_run_is_refused_before_the_first_frame():
 
 
 def test_no_more_threads_are_started_than_there_are_cores():
-    session = open_backbone(backbone(), InferenceSettings(threads=256))
+    session, _ = open_backbone(backbone(), InferenceSettings(threads=256), grey())
     assert session.get_session_options().intra_op_num_threads == min(usable_cores(), 256)
+
+
+def test_placement_is_read_from_the_profile_of_the_installed_onnxruntime_too(tmp_path):
+    session = open_session(head(), profile_in=str(tmp_path))
+    session.run(None, {"features": np.zeros((1, FEATURES), np.float32)})
+    profile = Path(session.end_profiling()).read_text()
+    assert Placement.from_profile(profile, "cpu") == Placement("cpu", 1, ())
+    assert Placement.from_profile(profile, "cuda").problem() == "onnxruntime runs 1 Gemm on cpu"
 
 
 def test_tensorrt_has_cuda_behind_it_a_cache_and_no_tf32(tmp_path):

@@ -1,0 +1,72 @@
+"""lapproof on onnxruntime-gpu 1.23 over stand-in libraries, in a process of its own."""
+
+import contextlib
+import io
+import json
+import multiprocessing
+import resource
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import stand_in_gpu
+from stand_in_gpu import WHEEL, Faults
+
+from lapproof.main import main
+from vehicle.pilot import Pilot
+from vehicle.providers import InferenceSettings
+from vehicle.sessions import runtime
+
+
+def missing():
+    """What keeps the rig from running here, if anything."""
+    if not WHEEL.is_dir():
+        return f"needs onnxruntime-gpu 1.23 in {WHEEL}, which scripts/test installs on Linux for x86-64"
+    if not (shutil.which("cc") and shutil.which("nm")):
+        return "needs a C compiler and nm, to make stand-ins for the CUDA libraries"
+    return None
+
+
+@contextlib.contextmanager
+def gpu_process(folder):
+    """Yields `run(task, *arguments, **faults)`, for the tasks below."""
+    stand_in_gpu.build(folder)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (folder,)) as pool:
+        yield lambda task, *arguments, **faults: pool.submit(_run, task, arguments, Faults(**faults)).result()
+
+
+def _start(folder):
+    stand_in_gpu.install(folder)
+    assert runtime().__version__ == "1.23.0"
+
+
+def _run(task, arguments, faults):
+    stand_in_gpu.reset(faults)
+    return task(*arguments)
+
+
+def drive(folder, settings, images=()):
+    """`Pilot.load`, then a step for each image."""
+    pilot = Pilot.load(folder, inference=InferenceSettings(threads=1, **settings))
+    steps = [pilot.step(image, colours="bgr") for image in images]
+    return SimpleNamespace(steps=steps, calls=dict(stand_in_gpu.calls))
+
+
+def describe(folder, settings):
+    return Pilot.load(folder, inference=InferenceSettings(threads=1, **settings)).backbone.describe()
+
+
+def on_a_full_disk(task, *arguments):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        return task(*arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def command(*words):
+    """The exit code and the JSON of a command."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        code = main([*map(str, words), "--json"])
+    return code, json.loads(printed.getvalue())
