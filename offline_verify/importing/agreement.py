@@ -7,11 +7,14 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto
 
 from monitor.errors import InputError
 from offline_verify.importing.network import CutNetwork
+from offline_verify.importing.opsets import NEWEST_ON_GPU
+from offline_verify.importing.original import opset_of
 from offline_verify.importing.trace import PREFIX
 from vehicle.inference import Backbone, Head
 from vehicle.recordings import Frame, Recording
@@ -65,7 +68,7 @@ def judge(network: CutNetwork, frames: Sequence[Frame], v: ArrayLike, labels: Ar
     overall = correlation(v, labels)
     return {
         "label_correlation": overall,
-        "warnings": _doubts(network, frames, overall) + _range_doubts(np.asarray(v)),
+        "warnings": _doubts(network, frames, overall) + _range_doubts(np.asarray(v)) + _opset_doubts(network),
     }
 
 
@@ -80,6 +83,16 @@ def _range_doubts(v: NDArray[np.float64]) -> list[str]:
     if not v.min() < 0.5 < v.max():
         return [f"{seen}, so the car would never turn {'left' if v.min() >= 0.5 else 'right'}. {remedy}"]
     return []
+
+
+def _opset_doubts(network: CutNetwork) -> list[str]:
+    newest = max(network.backbone_opset, opset_of(onnx.load_from_string(network.head())))
+    if newest <= NEWEST_ON_GPU:
+        return []
+    return [
+        f"The network cannot be converted from opset {newest} to {NEWEST_ON_GPU} or earlier, so the "
+        "onnxruntime of JetPack 6 may not load it, or not run it on the GPU. For that, export it at opset 17."
+    ]
 
 
 def _require_finite(v: ArrayLike) -> None:

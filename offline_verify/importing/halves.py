@@ -12,11 +12,15 @@ from offline_verify.importing.filters import WIDTHS, add_filters
 from offline_verify.importing.original import LUMA, Original, opset_of
 from offline_verify.importing.readout import UNBOUNDED, Readout
 from offline_verify.importing.taps import EarlyTap
-from offline_verify.importing.trace import OLDEST_IR, PREFIX, Trace
+from offline_verify.importing.trace import OLDEST_IR, PREFIX, Trace, reads
 from offline_verify.training.graph import Graph
 from offline_verify.training.head import Dense, add_dense
 
 CLIP_TAKES_INPUTS = 11  # the opset from which its limits are inputs, not attributes
+NEWEST_IR = (
+    10  # that every supported onnxruntime loads. The onnx package writes its newest, whatever the opset
+)
+_MOVERS = ("Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def cut_backbone(
@@ -24,7 +28,7 @@ def cut_backbone(
 ) -> bytes:
     steps = original.preprocessing
     graph = Graph("frame", TensorProto.UINT8, (1, steps.height, steps.width, 3))
-    _prepare_pixels(graph, original, net.input)
+    _prepare_pixels(graph, original, net)
     nodes = net.between((), [flatten])
     graph.include(nodes, net.constants_of(nodes))
     graph.add("Reshape", _as_float(graph, net, flatten), graph.integers([1, -1]), name="features")
@@ -71,7 +75,7 @@ def cut_head(
     return _serialise(graph, original, {"v": (1, 1)} | ({"probe": (1, 1)} if probe else {}))
 
 
-def _prepare_pixels(graph: Graph, original: Original, name: str) -> None:
+def _prepare_pixels(graph: Graph, original: Original, net: Trace) -> None:
     """What `Original.prepare` does, in operators that mean the same in every opset."""
     steps, channels = original.preprocessing, 1 if original.grey else 3
     value = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
@@ -86,7 +90,21 @@ def _prepare_pixels(graph: Graph, original: Original, name: str) -> None:
                 value = graph.add(operator, value, graph.constant(np.reshape(numbers[:channels], (-1, 1, 1))))
     if not original.channels_first:
         value = graph.add("Transpose", value, perm=[0, 2, 3, 1])
-    graph.add("Cast", value, to=original.element, name=name)
+    element = original.element
+    if element == TensorProto.UINT8 and _is_only_cast(net, net.input):
+        element = TensorProto.FLOAT  # TensorRT has no uint8 inside a graph, and would split it there
+        if original.grey:
+            value = graph.add("Floor", value)
+    graph.add("Cast", value, to=element, name=net.input)
+
+
+def _is_only_cast(net: Trace, name: str) -> bool:
+    """Whether that tensor is at most rearranged before it is cast, so that its own type does not matter."""
+    return all(
+        node.op_type == "Cast" or (node.op_type in _MOVERS and _is_only_cast(net, node.output[0]))
+        for node in net.nodes
+        if name in reads(node)
+    )
 
 
 def _watch(graph: Graph, net: Trace, tap: EarlyTap) -> str:
@@ -103,4 +121,5 @@ def _as_float(graph: Graph, net: Trace, name: str) -> str:
 
 
 def _serialise(graph: Graph, original: Original, outputs: dict[str, tuple[int, int]]) -> bytes:
-    return graph.serialise(outputs, original.model.opset_import, max(original.model.ir_version, OLDEST_IR))
+    ir_version = min(max(original.model.ir_version, OLDEST_IR), NEWEST_IR)
+    return graph.serialise(outputs, original.model.opset_import, ir_version)

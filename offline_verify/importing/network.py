@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from monitor.errors import InputError
 from offline_verify.formats.onnx_reader import read_onnx
 from offline_verify.formats.reading import reading
@@ -14,11 +16,13 @@ from offline_verify.importing import checkpoint
 from offline_verify.importing.conventions import Convention
 from offline_verify.importing.filters import NARROW_BELOW
 from offline_verify.importing.halves import cut_backbone, cut_head
-from offline_verify.importing.original import Original, load_onnx
+from offline_verify.importing.opsets import lower_opset
+from offline_verify.importing.original import Original, load_onnx, opset_of
 from offline_verify.importing.readout import UNBOUNDED, built_in_range, choose_readout
 from offline_verify.importing.taps import find_early, find_flatten, shown
 from offline_verify.importing.trace import PREFIX, trace
 from offline_verify.training.head import Dense
+from vehicle.inference import warm_up_frames
 
 
 class CutNetwork:
@@ -32,7 +36,10 @@ class CutNetwork:
             self.early = find_early(self.trace, self.flatten, asked.early_layers)
         channels = sum(tap.size(self.trace) for tap in self.early)
         self.filters = asked.early_layers is None and channels < NARROW_BELOW
-        self.backbone = cut_backbone(self.original, self.trace, self.flatten, self.early, self.filters)
+        self.backbone, self.backbone_opset = lower_opset(
+            cut_backbone(self.original, self.trace, self.flatten, self.early, self.filters),
+            [{"frame": frame[None]} for frame in warm_up_frames(self.original.preprocessing)],
+        )
         self._output_reach = self._built_in_range()
         if asked.output_range is None and self._output_reach == (0, 1):  # from -1, it could never turn left
             left, right = (0.0, 1.0)[:: asked.output_sign]
@@ -40,7 +47,9 @@ class CutNetwork:
 
     def head(self, probe: Dense | None = None) -> bytes:
         low, high = sorted(map(self.readout.v, self._output_reach))
-        return cut_head(self.original, self.trace, self.flatten, self.readout, (low, high), probe)
+        head = cut_head(self.original, self.trace, self.flatten, self.readout, (low, high), probe)
+        rows = np.random.default_rng(0).random((8, 1, self.trace.size(self.flatten)), np.float32)
+        return lower_opset(head, [{"features": row} for row in rows])[0]
 
     def describe(self) -> dict[str, Any]:
         original = self.original
@@ -57,6 +66,8 @@ class CutNetwork:
                 for name in original.outputs
                 if PREFIX + name in self.trace.shapes
             },
+            "opset": opset_of(original.model),
+            "backbone_opset": self.backbone_opset,
             "flatten_layer": shown(self.flatten),
             "early_filters": self.filters,
             "early_layers": [shown(tap.tensor) for tap in self.early],
