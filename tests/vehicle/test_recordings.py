@@ -1,4 +1,6 @@
 import json
+import os
+import struct
 import uuid
 
 import cv2
@@ -10,6 +12,7 @@ from tiny_model import grey
 from monitor.errors import InputError
 from monitor.log.records import Event, ImageRecord
 from vehicle.recordings import open_recording
+from vehicle.recordings.decoding import decode_image
 
 
 def levels(recording):
@@ -55,6 +58,7 @@ def test_damaged_frames_are_counted_and_leave_gaps(tmp_path):
 def test_a_broken_manifest_and_a_missing_catalog_are_survived_and_noted(tmp_path):
     make_tub(tmp_path, [line(0), line(1)], paths=["catalog_0.catalog", "catalog_1.catalog"])
     assert "catalog_1.catalog is missing" in open_recording(tmp_path).notes[0]
+    assert open_recording(tmp_path).counts == {"missing_catalogs": 1}
     (tmp_path / "manifest.json").write_text("")
     tub = open_recording(tmp_path)
     assert (len(tub), "deleted records" in tub.notes[0]) == (2, True)
@@ -174,7 +178,7 @@ def test_frames_within_three_seconds_of_a_mark_teach_nothing(tmp_path):
     log = open_recording(tmp_path / "log")
     assert [frame.number for frame in log if frame.troubled] == list(range(40, 161))
     assert {(frame.troubled, frame.label) for frame in log} == {(True, None), (False, 0.75)}
-    assert log.notes == ["frames near a mark, fault or camera alarm, from which nothing is learnt: 121"]
+    assert log.notes == ["frames near a mark, fault, stop or camera alarm, from which nothing is learnt: 121"]
 
 
 @pytest.mark.parametrize(("steering", "troubled"), [(None, 70), (0.0, 0)])
@@ -191,3 +195,178 @@ def test_a_catalog_whose_numbers_became_floats_or_text_reads_the_same(tmp_path):
     tub = open_recording(make_tub(tmp_path, [line(1.0, "-0.5", "1.jpg"), line("3", 1, "3.jpg", "150")]))
     assert [(frame.number, frame.label) for frame in tub] == [(1, 0.25), (3, 1)]
     assert [frame.time_s for frame in tub] == pytest.approx([0, 0.1])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_a_person_s_steering_is_a_label_and_the_throttle_is_whoever_s_drove(tmp_path, version):
+    sticks = {"user/throttle": 0.25, "pilot/throttle": 0.75}
+    modes = [{"user/mode": mode, **sticks} for mode in ("user", "local_angle", "local", "local_pilot")]
+    extras = [*modes, {"user/mode": "local", "user/throttle": 0.0}, {}]
+    lines = [json.dumps(json.loads(line(index, 0.5)) | extra) for index, extra in enumerate(extras)]
+    if version == 2:
+        make_tub(tmp_path, lines)
+    for index, text in enumerate(lines if version == 1 else ()):
+        cv2.imwrite(str(tmp_path / f"{index}.jpg"), grey())
+        (tmp_path / f"record_{index}.json").write_text(text)
+    tub = open_recording(tmp_path)
+    assert [frame.label for frame in tub] == [0.75, None, None, None, None, 0.75]
+    assert [frame.throttle for frame in tub] == [0.25, 0.25, 0.75, 0.75, None, None]
+    assert tub.notes == ["frames that an autopilot steered, which have no label: 4"]
+
+
+def test_a_tub_that_only_an_autopilot_drove_has_no_labels(tmp_path):
+    make_tub(tmp_path, [json.dumps(json.loads(line(0)) | {"user/mode": "local"})])
+    assert open_recording(tmp_path).label_kind is None
+
+
+def test_a_tub_may_call_its_label_steering(tmp_path):
+    make_tub(tmp_path, [line(0, 0.5).replace("user/angle", "user/steering")])
+    assert [frame.label for frame in open_recording(tmp_path)] == [0.75]
+
+
+def noise(seed=0, size=96):
+    return cv2.blur(np.random.default_rng(seed).integers(0, 256, (size, size, 3), np.uint8), (3, 3))
+
+
+JPEG = cv2.imencode(".jpg", noise())[1].tobytes()
+ODD_VERSION = JPEG[:11] + b"\2" + JPEG[12:]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        JPEG + b"a motion photo's video \xff\xda and more",
+        JPEG + bytes(4096),
+        JPEG[:-2] + bytes(8) + JPEG[-2:],
+        JPEG[:20] + bytes(30) + JPEG[20:],
+        JPEG[:-2] + bytes(600) + JPEG[-2:],
+        ODD_VERSION,
+    ],
+    ids=[
+        "trailer",
+        "padded",
+        "spare bytes after the data",
+        "spare bytes in the header",
+        "padded data",
+        "odd version",
+    ],
+)
+def test_a_jpeg_whose_pixels_are_whole_is_read(content):
+    assert np.array_equal(
+        decode_image(content), cv2.imdecode(np.frombuffer(JPEG, np.uint8), cv2.IMREAD_COLOR)
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        JPEG[:-1026] + bytes(1024) + JPEG[-2:],
+        JPEG[:1024] + bytes(1024) + JPEG[2048:],
+        JPEG[:1024] + b"another file's \xff\x55" + JPEG[1041:],
+        JPEG[:1024] + bytes(64) + JPEG[1088:],
+        JPEG[:-1024] + JPEG[-2:],
+        ODD_VERSION[:-1024],
+    ],
+    ids=["zeroed end", "zeroed middle", "overwritten", "a few zeros", "lost end", "odd version and cut"],
+)
+def test_a_jpeg_that_has_lost_pixels_is_damaged(content):
+    assert decode_image(content) is None
+
+
+def test_a_flat_picture_whose_data_is_all_zeros_is_sound():
+    content = cv2.imencode(".jpg", grey(size=512), [cv2.IMWRITE_JPEG_OPTIMIZE, 1])[1].tobytes()
+    assert bytes(1024) in content
+    assert np.array_equal(decode_image(content), grey(size=512))
+
+
+def test_a_jpeg_is_turned_as_its_exif_says():
+    tiff = b"II*\0\x08\0\0\0" + struct.pack("<HHHII", 1, 0x112, 3, 1, 3) + bytes(4)  # upside down
+    exif = b"\xff\xe1" + struct.pack(">H", len(tiff) + 8) + b"Exif\0\0" + tiff
+    assert np.array_equal(decode_image(JPEG[:2] + exif + JPEG[2:]), decode_image(JPEG)[::-1, ::-1])
+
+
+def test_every_file_among_the_pictures_is_read_or_counted(tmp_path):
+    for level, (suffix, codec) in enumerate(
+        {"png": "png", "jfif": "jpg", "pgm": "pgm", "jp2": "jp2"}.items()
+    ):
+        content = cv2.imencode(f".{codec}", grey(10 * level, 64)[..., 0])[1]
+        (tmp_path / f"{level}.{suffix}").write_bytes(content.tobytes())
+    for name in ("4.heic", "5", ".DS_Store"):
+        (tmp_path / name).write_bytes(b"x")
+    images = open_recording(tmp_path)
+    assert (levels(images), images.counts) == ([(n, n) for n in range(4)], {"skipped_files": 2})
+    assert images.notes[0].endswith("2, such as 4.heic")
+
+
+def test_files_beside_clicked_stills_are_counted(tmp_path):
+    for seconds in range(2):
+        click(tmp_path, "1_1", seconds)
+    cv2.imwrite(str(tmp_path / "stray.png"), grey())
+    (tmp_path / "1_1.heic").touch()
+    assert open_recording(tmp_path).counts == {"skipped_files": 2}
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_16_bit_pictures_are_scaled_alike_by_their_sensor_s_depth(tmp_path, bits, suffix):
+    for number, level in enumerate((10, 200, 50)):
+        cv2.imwrite(str(tmp_path / f"{number}.{suffix}"), grey(level).astype(np.uint16) << (bits - 8))
+    images = open_recording(tmp_path)
+    assert [(frame.image.dtype, frame.image.mean()) for frame in images] == [
+        (np.uint8, level) for level in (10, 200, 50)
+    ]
+    assert [note.split()[-1] for note in images.notes] == ([] if bits == 16 else [f"{bits}-bit"])
+
+
+def element(identity, *parts):
+    content = b"".join(part if isinstance(part, bytes) else part.to_bytes(4, "big") for part in parts)
+    return bytes.fromhex(identity) + b"\1" + len(content).to_bytes(7, "big") + content
+
+
+def matroska(times_ms):
+    """MJPEG at a nominal 20 Hz, with each frame at its own time. OpenCV can write only even ones."""
+    info = element("2ad7b1", 10**6), element("4489", struct.pack(">d", times_ms[-1] + 50))
+    video = element("e0", element("b0", 96), element("ba", 96))
+    track = (
+        element("d7", 1),
+        element("83", 1),
+        element("86", b"V_MJPEG"),
+        element("23e383", 50 * 10**6),
+        video,
+    )
+    clusters = (
+        element("1f43b675", element("e7", ms), element("a3", b"\x81\0\0\x80", JPEG)) for ms in times_ms
+    )
+    head = element("1549a966", *info), element("1654ae6b", element("ae", *track))
+    return element("1a45dfa3", element("4282", b"matroska")) + element("18538067", *head, *clusters)
+
+
+PAUSED_MS = [*range(0, 2000, 50), *range(8000, 10000, 50)]
+
+
+@pytest.mark.parametrize(("times_ms", "gaps"), [(PAUSED_MS, 1), ([0, 40, 100, 150, 220, 250], 0)])
+def test_a_video_has_its_own_frame_times(tmp_path, times_ms, gaps):
+    (tmp_path / "a.mkv").write_bytes(matroska(times_ms))
+    video = open_recording(tmp_path / "a.mkv")
+    assert [1000 * frame.time_s for frame in video] == pytest.approx(times_ms)
+    assert (video.damaged, video.counts) == (0, {"gaps_in_video": gaps})
+
+
+@pytest.mark.parametrize(
+    ("times_ms", "kept", "zeroed"),
+    [(PAUSED_MS, 0.5, False), (PAUSED_MS, 0.97, False), (range(0, 4000, 50), 0.5, True)],
+)
+def test_a_video_that_lists_no_frames_still_counts_those_cut_off(tmp_path, times_ms, kept, zeroed):
+    content = matroska(times_ms)
+    cut = content[: int(kept * len(content))]
+    (tmp_path / "a.mkv").write_bytes(cut.ljust(len(content), b"\0") if zeroed else cut)
+    video = open_recording(tmp_path / "a.mkv")
+    found = len(list(video))
+    assert (found, found + video.damaged) == pytest.approx((80 * kept, 80), abs=1.5)
+
+
+@pytest.mark.parametrize("name", ["pipe", "pipe.mp4", "pipe.csv", "pipe.bag"])
+def test_a_pipe_is_called_one(tmp_path, name):
+    os.mkfifo(tmp_path / name)
+    with pytest.raises(InputError, match="is a pipe"):
+        open_recording(tmp_path / name)

@@ -48,7 +48,7 @@ def test_a_guess_at_what_labels_mean_is_said(table):
     assert "read as waypoint" in open_recording(table("image,label\n0.png,0.5\n")).notes[0]
     assert open_recording(table("image,v\n0.png,0.5\n")).notes == []
     assert "column 'v' is read as" in open_recording(table("image,v,omega\n0.png,0.5,0\n")).notes[0]
-    assert "times" in open_recording(table("image,v,time\n0.png,0.5,12:00:01\n")).notes[0]
+    assert "times" in open_recording(table("image,v,time\n0.png,0.5,noon\n")).notes[0]
     assert open_recording(table("image,speed\n0.png,0.5\n")).label_kind is None
 
 
@@ -71,6 +71,67 @@ def test_a_missing_picture_is_counted_and_an_empty_label_is_none(table):
 def test_times_are_read_in_any_unit(table, clock):
     file = table("image,v,timestamp\n" + "".join(f"{n}.png,0,{clock.format(2 * n)}\n" for n in range(3)))
     assert [frame.time_s for frame in open_recording(file)] == pytest.approx([0, 2, 4])
+
+
+@pytest.mark.parametrize("day", [45413.4166666667, 0.4166666667])
+def test_a_spreadsheet_s_dates_and_times_of_day_are_days(table, day):
+    file = table("image,v,time\n" + "".join(f"{n}.png,0,{day + n * 0.05 / 86400:.10f}\n" for n in range(3)))
+    assert [frame.time_s for frame in open_recording(file)] == pytest.approx([0, 0.05, 0.1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("clocks", "times_s"),
+    [
+        (["7", "7", "8"], [0, 0.5, 1]),
+        (["999.5", '"1,000.5"', "1 002"], [0, 1, 2.5]),
+        ([f"1.700.000.000.{ms}" for ms in (100, 200, 350)], [0, 0.1, 0.25]),
+        ([f"05/01/2024 {time} PM" for time in ("12:59:58", "12:59:59.5", "1:00:01")], [0, 1.5, 3]),
+        (["45413.50000", "45413.50000", "45413.50001"], [0, 0.432, 0.864]),
+        ([f"2024-05-01 10:00:{second}" for second in (10, 20, 30)], [0, 10, 20]),
+    ],
+)
+def test_a_coarse_slow_or_formatted_clock_keeps_its_length(table, clocks, times_s):
+    file = table("image,v,time\n" + "".join(f"{n}.png,0,{clock}\n" for n, clock in enumerate(clocks)))
+    assert [frame.time_s for frame in open_recording(file)] == pytest.approx(times_s, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("last", "damaged"),
+    [
+        ("Total,,7", 0),
+        (",Grand total:,7", 0),
+        ("Summe,,-0,5", 0),
+        ("Exported on 1 May 2024", 0),
+        ("2,images/2.pn", 1),
+        (",imag", 1),
+        (",nan,0.5", 1),
+        ("2,,0.5", 1),
+    ],
+)
+def test_a_total_is_no_frame_but_a_row_that_lost_its_picture_is_a_damaged_one(table, last, damaged):
+    recording = open_recording(table(f"n,image,steering\n0,images/0.png,0\n1,images/1.png,1\n{last}\n"))
+    assert (len(list(recording)), recording.damaged, len(recording)) == (2, damaged, 2 + damaged)
+    assert recording.notes == ([] if damaged else ["rows that are no frames: 1, such as line 4"])
+
+
+@pytest.mark.parametrize(
+    ("header", "modes"),
+    [
+        ("user/angle,user/throttle,pilot/throttle,user/mode", ("user", "local_angle", "local")),
+        ("Steering,Throttle,Pilot throttle,Mode", ("Manual", "LOCAL_ANGLE", "Autonomous")),
+    ],
+)
+def test_a_table_s_mode_says_whose_steering_and_throttle_it_holds(table, header, modes):
+    rows = "".join(f"{n}.png,0.5,0.25,0.75,{mode}\n" for n, mode in enumerate(modes))
+    recording = open_recording(table(f"image,{header}\n{rows}"))
+    assert [(f.label, f.throttle) for f in recording] == [(0.75, 0.25), (None, 0.25), (None, 0.75)]
+    assert recording.notes == ["frames that an autopilot steered, which have no label: 2"]
+
+
+def test_a_mode_or_a_throttle_of_another_meaning_is_left_out_and_named(table):
+    recording = open_recording(table("image,waypoint,mode,throttle\n0.png,0,train,1\n1.png,1,test,1500\n"))
+    assert [(frame.label, frame.throttle) for frame in recording] == [(0, None), (1, None)]
+    assert [note.split()[1] for note in recording.notes] == ["'mode'", "'throttle'"]
 
 
 @pytest.mark.parametrize("header", ["", "center,left,right,steering,throttle,brake,speed\n"])
@@ -186,6 +247,13 @@ def test_a_ros_2_bag_without_its_metadata_is_read(tmp_path, storage):
     path = write_bag(tmp_path / "a", {"/cam": ("bgr8", [ORANGE] * 2)}, storage)
     (path / "metadata.yaml").unlink()
     assert len(list(open_recording(path))) == len(open_recording(next(path.iterdir()))) == 2
+
+
+@pytest.mark.parametrize("name", ["map.pgm", "map.png"])
+def test_a_map_beside_a_bag_is_not_taken_for_the_drive(tmp_path, name):
+    path = write_bag(tmp_path / "a", {"/cam": ("bgr8", [ORANGE] * 2)})
+    cv2.imwrite(str(path / name), grey()[..., 0])
+    assert len(list(open_recording(path))) == 2
 
 
 def test_a_bag_that_was_cut_short_says_how_to_mend_it(tmp_path):

@@ -13,7 +13,8 @@ import numpy as np
 
 from monitor.errors import InputError
 from vehicle.preprocessing import Image
-from vehicle.recordings.image_files import decode_image, natural_order, step_s
+from vehicle.recordings.decoding import decode_image
+from vehicle.recordings.image_files import natural_order, step_s
 from vehicle.recordings.recording import Frame, Recording
 
 SUFFIXES = (".bag", ".db3", ".mcap")

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vehicle.model import WAYPOINT_WIDTH_PX
-from vehicle.recordings.image_files import Entry, ImageFiles, read_image
+from vehicle.recordings.decoding import read_image
+from vehicle.recordings.image_files import Entry, ImageFiles
 
 NAME = re.compile(
     r"(?P<jetbot>xy_)?(?P<x>-?[0-9]+)_(?P<y>-?[0-9]+)_(?P<id>[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})",
@@ -45,10 +46,9 @@ def open_clicked(path: Path, files: Sequence[Path]) -> ImageFiles:
         recording.notes.append(
             "no name holds a value above 100, so they are read as 0 to 100 and not as pixels"
         )
-    if len(clicks) < len(files):
-        recording.notes.append(
-            f"pictures left out because their names hold no click: {len(files) - len(clicks)}"
-        )
+    recording.leave_out(
+        [file for file in files if not NAME.fullmatch(file.stem)], "their names hold no click"
+    )
     return recording
 
 

@@ -1,4 +1,4 @@
-"""DonkeyCar tubs. The label is the steering, `user/angle`, from -1 (left) to +1."""
+"""DonkeyCar tubs. The label is a person's steering, `user/angle`, from -1 (left) to +1."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 from monitor.errors import InputError
 from monitor.files import read_file
 from vehicle.recordings.image_files import Entry, ImageFiles, natural_order
+from vehicle.recordings.modes import person_steered, throttle_sent
 from vehicle.recordings.recording import MAX_FRAMES
 
 IMAGE_KEY = "cam/image_array"
@@ -27,9 +28,10 @@ def is_tub_v2(folder: Path) -> bool:
 
 def open_tub_v2(folder: Path) -> ImageFiles:
     catalogs, deleted, notes = _catalog_state(folder)
+    missing = [file for file in catalogs if not file.is_file()]
     entries: dict[int, Entry] = {}
     index, count = -1, 0
-    for catalog in catalogs:
+    for catalog in filter(Path.is_file, catalogs):
         for line in _lines(catalog):
             if (count := count + 1) > MAX_FRAMES:
                 raise InputError(f"{folder}: lists more than {MAX_FRAMES:,} records. Split the tub.")
@@ -49,7 +51,9 @@ def open_tub_v2(folder: Path) -> ImageFiles:
         )
     kept = [entries[index] for index in sorted(entries.keys() - deleted)]
     recording = ImageFiles(folder, "tub v2", "steering", kept)
-    recording.notes += notes
+    recording.notes += notes + [f"{file.name} is missing, and its records with it" for file in missing]
+    if missing:
+        recording.counts["missing_catalogs"] = len(missing)
     return recording
 
 
@@ -70,8 +74,7 @@ def _catalog_state(folder: Path) -> tuple[list[Path], set[int], list[str]]:
         # DonkeyCar rewrites the manifest on every record, so a pulled battery often leaves it empty.
         note = "manifest.json is missing or damaged, so every catalog is read, with any deleted records"
         return sorted(folder.glob("catalog_*.catalog"), key=natural_order), set(), [note]
-    notes = [f"{file.name} is missing, and its records with it" for file in catalogs if not file.is_file()]
-    return [file for file in catalogs if file.is_file()], deleted, notes
+    return catalogs, deleted, []
 
 
 def is_tub_v1(folder: Path) -> bool:
@@ -98,14 +101,18 @@ def open_tub_v1(folder: Path) -> ImageFiles:
 def _entry(index: int, record: dict[str, Any], images: Path, clock_key: str) -> Entry:
     name, angle, clock_ms = (
         record.get(IMAGE_KEY),
-        _number(record.get("user/angle")),
+        _number(record.get("user/angle", record.get("user/steering"))),  # so in some builds of 4.4
         _number(record.get(clock_key)),
     )
+    mode = str(record.get("user/mode") or "")
+    throttles = _number(record.get("user/throttle")), _number(record.get("pilot/throttle"))
     return Entry(
         number=index,
         file=images / _file_name(name) if isinstance(name, str) else None,
         clock_s=None if clock_ms is None else clock_ms / 1000,
         label=None if angle is None else (angle + 1) / 2,
+        throttle=throttle_sent(mode, *throttles),
+        autopilot=not person_steered(mode),
     )
 
 

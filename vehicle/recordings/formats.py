@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 
 from monitor.errors import InputError
+from monitor.files import require_file
 from monitor.log.reader import is_log
 from vehicle.recordings import clicked, donkey, explored, table
 from vehicle.recordings.bag import Bag, bag_parts
-from vehicle.recordings.image_files import Entry, ImageFiles, list_images
+from vehicle.recordings.image_files import Entry, ImageFiles, list_files
 from vehicle.recordings.logged import LoggedImages
 from vehicle.recordings.recording import Recording
 from vehicle.recordings.video import Video
 
 STILLS_FOLDERS = ("apex", "dataset_xy")  # where JetRacer's and JetBot's notebooks put the pictures
+MOST_MAPS = 4  # pictures beside a bag; more are taken for its frames
 
 
 def open_recording(path: Path) -> Recording:
     """Open a recording in any of the formats of docs/recordings.md. `BAG:TOPIC` chooses a bag's topic."""
     path = Path(path)
-    if path.is_file():
+    if path.exists() and not path.is_dir():
+        require_file(path, sys.maxsize, "")
         if path.suffix.lower() in table.SUFFIXES:
             return table.open_table(path)
         return Bag(path) if bag_parts(path) else Video(path)
@@ -48,9 +52,21 @@ def _open_folder(folder: Path) -> Recording:
         return donkey.open_tub_v2(folder)
     if donkey.is_tub_v1(folder):
         return donkey.open_tub_v1(folder)
-    files = list_images(next((folder / name for name in STILLS_FOLDERS if (folder / name).is_dir()), folder))
+    stills = next((folder / name for name in STILLS_FOLDERS if (folder / name).is_dir()), folder)
+    files, others = list_files(stills)
     if clicked.is_clicked(files):
-        return clicked.open_clicked(folder, files)
+        recording = clicked.open_clicked(folder, files)
+    elif listing := _table_in(folder):
+        return table.open_table(listing)
+    elif len(files) <= MOST_MAPS and bag_parts(folder):
+        return Bag(folder)
+    else:
+        recording = ImageFiles(folder, "images", None, [Entry(*each) for each in enumerate(files)])
+    recording.leave_out(others, "lapproof does not read their type as a picture")
+    return recording
+
+
+def _table_in(folder: Path) -> Path | None:
     tables = [
         file
         for file in sorted(folder.iterdir())
@@ -61,8 +77,4 @@ def _open_folder(folder: Path) -> Recording:
     ]
     if len(tables) > 1:
         raise InputError(f"{folder}: several files list pictures. Give one of them, such as {tables[0]}.")
-    if tables:
-        return table.open_table(tables[0])
-    if not files and bag_parts(folder):
-        return Bag(folder)
-    return ImageFiles(folder, "images", None, [Entry(number, file) for number, file in enumerate(files)])
+    return tables[0] if tables else None

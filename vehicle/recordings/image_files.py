@@ -5,21 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-import cv2
-import numpy as np
-
 from vehicle.model import LabelKind
-from vehicle.preprocessing import Image
+from vehicle.recordings.decoding import Samples, bits_used, read_samples, to_8_bits
+from vehicle.recordings.decoding import decode_image as decode_image
+from vehicle.recordings.decoding import read_image as read_image
 from vehicle.recordings.marks import mark_of
 from vehicle.recordings.recording import ASSUMED_PERIOD_S, Frame, Recording
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+JPEG_SUFFIXES = frozenset({".jfif", ".jpe", ".jpeg", ".jpg"})
+NETPBM_SUFFIXES = frozenset({".pbm", ".pgm", ".pnm", ".ppm"})
+IMAGE_SUFFIXES = JPEG_SUFFIXES | NETPBM_SUFFIXES | {".avif", ".bmp", ".jp2", ".png", ".tif", ".tiff", ".webp"}
 MAX_PAUSE_S = 3600.0  # a longer one is a wall clock being set, or another day
-MAX_IMAGE_BYTES = 256 << 20
-JPEG_START, JPEG_SCAN, JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
 @dataclass(frozen=True)
@@ -28,21 +28,37 @@ class Entry:
     file: Path | None  # None if the record that should name it is damaged
     clock_s: float | None = None  # the recorder's wall clock, which may jump
     label: float | None = None
+    throttle: float | None = None
+    autopilot: bool = False  # no person steered, so `label` is an idle stick's
 
 
 class ImageFiles(Recording):
     def __init__(self, path: Path, format_name: str, kind: LabelKind | None, entries: Sequence[Entry]):
-        labelled = any(entry.label is not None for entry in entries)
+        labelled = any(entry.label is not None and not entry.autopilot for entry in entries)
         super().__init__(path, format_name, kind if labelled else None)
         self._entries = entries
         steps_s = (step_s(before.clock_s, now.clock_s) for before, now in pairwise(entries))
         self._times_s = list(accumulate(steps_s, initial=0.0))
+        if unsteered := sum(entry.autopilot for entry in entries):
+            self.notes.append(f"frames that an autopilot steered, which have no label: {unsteered}")
+        first = next(self._pictures_but_jpegs(), None)
+        if first is not None and first.itemsize > 1 and self._bits < 16:
+            self.notes.append(
+                f"no value in its 16-bit pictures is above {2**self._bits - 1}, "
+                f"so they are read as {self._bits}-bit"
+            )
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def file_of(self, frame: Frame) -> Path | None:
         return next(entry.file for entry in self._entries if entry.number == frame.number)
+
+    def leave_out(self, files: Sequence[Path], reason: str) -> None:
+        """Count and name files that lie among the frames and are not read."""
+        if files:
+            self.counts["skipped_files"] = self.counts.get("skipped_files", 0) + len(files)
+            self.notes.append(f"files left out because {reason}: {len(files)}, such as {files[0].name}")
 
     def _read(self) -> Iterator[Frame | None]:
         return self.frames_at(range(len(self)))
@@ -51,44 +67,46 @@ class ImageFiles(Recording):
         """Those frames alone, with None for a damaged one."""
         for position in positions:
             entry = self._entries[position]
-            if entry.file is None or (image := read_image(entry.file)) is None:
+            if entry.file is None or (samples := read_samples(entry.file)) is None:
                 yield None
                 continue
-            label = None if entry.label is None else min(max(entry.label, 0.0), 1.0)
-            yield Frame(entry.number, image, self._times_s[position], label, generated=mark_of(entry.file))
+            yield Frame(
+                entry.number,
+                samples if samples.itemsize == 1 else to_8_bits(samples, self._bits),
+                self._times_s[position],
+                None if entry.autopilot else _clipped(entry.label, 0.0),
+                generated=mark_of(entry.file),
+                throttle=_clipped(entry.throttle, -1.0),
+            )
+
+    @cached_property
+    def _bits(self) -> int:
+        """Of the whole recording. Frame by frame, a dark one would be brightened."""
+        return bits_used(each for each in self._pictures_but_jpegs() if each.itemsize > 1)
+
+    def _pictures_but_jpegs(self) -> Iterator[Samples]:
+        files = (each.file for each in self._entries if each.file)
+        pictures = (read_samples(file) for file in files if file.suffix.lower() not in JPEG_SUFFIXES)
+        return (each for each in pictures if each is not None)
 
 
-def step_s(before_s: float | None, now_s: float | None) -> float:
+def _clipped(value: float | None, least: float) -> float | None:
+    return None if value is None else min(max(value, least), 1.0)
+
+
+def step_s(before_s: float | None, now_s: float | None, assumed_s: float = ASSUMED_PERIOD_S) -> float:
     if before_s is None or now_s is None or now_s <= before_s:
-        return ASSUMED_PERIOD_S
+        return assumed_s
     return min(now_s - before_s, MAX_PAUSE_S)
 
 
-def read_image(file: Path) -> Image | None:
-    """The picture, or None if the file is missing, empty, cut short or no picture."""
-    try:
-        if not file.is_file() or file.stat().st_size > MAX_IMAGE_BYTES:
-            return None
-        return decode_image(file.read_bytes())
-    except OSError:
-        return None
-
-
-def decode_image(content: bytes) -> Image | None:
-    # The decoder would fill in the missing part of a cut JPEG, and the monitor would learn from it.
-    if content.startswith(JPEG_START) and content.rfind(JPEG_END) < content.rfind(JPEG_SCAN):
-        return None
-    try:
-        image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)
-    except cv2.error:
-        return None
-    return None if image is None else np.asarray(image, dtype=np.uint8)
-
-
-def list_images(folder: Path) -> list[Path]:
-    """In natural order, so that 2 comes before 10. Hidden files, such as macOS's `._*`, are left out."""
-    files = [f for f in folder.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES and not f.name.startswith(".")]
-    return sorted(files, key=natural_order)
+def list_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The pictures, with 2 before 10, and the other files. Hidden ones, such as `._*`, are neither."""
+    files = sorted((file for file in folder.iterdir() if not file.name.startswith(".")), key=natural_order)
+    return (
+        [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES],
+        [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES and not file.is_dir()],
+    )
 
 
 def natural_order(file: Path) -> tuple[list[int | str], str]:

@@ -24,6 +24,7 @@ class Frame:
     label: float | None = None  # v, from 0 (left) to 1 (right)
     troubled: bool = False  # near a fault or the operator's mark, so nothing is to be learnt from it
     generated: str | None = None  # the mark of a picture that `explore` made
+    throttle: float | None = None  # from -1 to 1, if it was recorded
 
 
 class Recording(ABC):
@@ -35,6 +36,7 @@ class Recording(ABC):
         self.label_kind = label_kind
         self.notes: list[str] = []  # what had to be assumed, for the user to read
         self.damaged = 0  # frames that the latest pass skipped
+        self.counts: dict[str, int] = {}  # of whatever else is left out or missing, named as in a log
 
     @abstractmethod
     def __len__(self) -> int:

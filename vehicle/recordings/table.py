@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import csv
-import math
 import os
 import re
-import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timezone
-from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 
 from monitor.errors import InputError
 from monitor.files import require_file
 from vehicle.model import WAYPOINT_WIDTH_PX, LabelKind
-from vehicle.recordings.image_files import IMAGE_SUFFIXES, Entry, ImageFiles, read_image
+from vehicle.recordings.cells import clocks_s, date_s, number_in
+from vehicle.recordings.decoding import read_image
+from vehicle.recordings.image_files import IMAGE_SUFFIXES, Entry, ImageFiles
+from vehicle.recordings.modes import AUTOPILOT, PERSON, person_steered, throttle_sent
 from vehicle.recordings.recording import MAX_FRAMES
 
 SUFFIXES = (".csv", ".tsv")
@@ -30,12 +28,15 @@ UDACITY = ("center", "left", "right", "steering", "throttle", "brake", "speed")
 UDACITY_CLOCK = re.compile(r"\d{4}(_\d\d){5}_\d{3}$")
 IMAGE_FOLDERS = ("IMG", "images")
 SLACK = 0.1  # of a label's range; a click may land just outside the picture
+CAPTION = re.compile(r"[^\W\d_]+[:.]?([ -][^/\\]*)?")  # starts with a word, and is no path
 
 # Column names, in lower case and without spaces or punctuation.
 _CENTRE = ("center", "centre", "centercam", "centerimage")
-_STEERING = ("steering", "steeringangle", "steer", "angle", "userangle")
+_STEERING = ("steering", "steeringangle", "steer", "angle", "userangle", "usersteering")
 _LABELS = (*_STEERING, "waypoint", "v", "x", "label")
 _CLOCKS = ("time", "timestamp", "times", "timems", "timestampms", "timens", "timestampns", "t")
+_MODES = ("usermode", "mode", "drivemode", "drivingmode", "controlmode")
+_THROTTLES, _PILOT_THROTTLES = ("userthrottle", "throttle"), ("pilotthrottle",)
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 
 
@@ -52,7 +53,7 @@ def lists_images(file: Path) -> bool:
 
 
 def open_table(path: Path) -> ImageFiles:
-    names, rows = _read_rows(path)
+    names, rows, captions = _read_rows(path)
     pictures = [index for index in range(len(names)) if any(_is_picture(row.cells[index]) for row in rows)]
     column = next((index for index in pictures if names[index] in _CENTRE), pictures[0])
     files = _locate(path, [row.cells[column] for row in rows])
@@ -64,15 +65,20 @@ def open_table(path: Path) -> ImageFiles:
     kind, labels, notes = _labels(path, names, rows, files)
     clocks = _clocks(names, rows, column)
     if set(names) & set(_CLOCKS) and set(clocks) == {None}:
-        notes.append("its times are neither numbers nor ISO dates, so they are left out")
-    entries = map(Entry, range(len(rows)), files, clocks, labels)
+        notes.append("its times are neither numbers nor times of day, so they are left out")
+    if captions:
+        notes.append(f"rows that are no frames: {len(captions)}, such as line {captions[0].line}")
+    modes = _modes(names, rows, notes)
+    users, pilots = (_throttles(names, rows, wanted, notes) for wanted in (_THROTTLES, _PILOT_THROTTLES))
+    throttles, autopilot = map(throttle_sent, modes, users, pilots), (not person_steered(m) for m in modes)
+    entries = map(Entry, range(len(rows)), files, clocks, labels, throttles, autopilot)
     recording = ImageFiles(path, "Udacity" if tuple(names) == UDACITY else "CSV", kind, list(entries))
     recording.notes += notes
     return recording
 
 
-def _read_rows(path: Path) -> tuple[list[str], list[_Row]]:
-    """The columns' names, and each row from the first that names a picture. Titles above are passed over."""
+def _read_rows(path: Path) -> tuple[list[str], list[_Row], list[_Row]]:
+    """The columns' names, each frame's row, and rows such as totals. Titles above are passed over."""
     rows = _split(path)
     start = next(index for index, row in enumerate(rows) if any(map(_is_picture, row.cells)))
     headers = [row.cells for row in reversed(rows[:start]) if _is_header(row, rows[start])]
@@ -80,19 +86,31 @@ def _read_rows(path: Path) -> tuple[list[str], list[_Row]]:
     header = max(headers, key=lambda cells: any(name in _LABELS for name in _plain(cells)), default=None)
     names = _plain(header) if header else _guess(rows[start].cells)
     _require_room(path, len(names) * len(rows))
-    kept = []
+    kept: list[_Row] = []
+    captions = []
     for row in rows[start:]:
+        if not any(map(_is_picture, row.cells)):
+            if row.cells == header or row.cells[0].startswith("#"):
+                continue
+            if _is_caption(row, kept[-1]):
+                captions.append(row)
+                continue
         if any(row.cells[len(names) :]):
             raise InputError(
                 f"{path}: line {row.line} has {len(row.cells)} cells, and {len(names)} were expected. Write "
                 "decimals with a point, and name the columns in a first row, as in 'image,steering'."
             )
-        if row.cells != header and not (
-            row.cells[0].startswith("#") and not any(map(_is_picture, row.cells))
-        ):
-            row.cells.extend([""] * (len(names) - len(row.cells)))
-            kept.append(row)
-    return names, kept
+        row.cells.extend([""] * (len(names) - len(row.cells)))
+        kept.append(row)
+    return names, kept, captions
+
+
+def _is_caption(row: _Row, before: _Row) -> bool:
+    """Whether it starts with words such as "Total", and is not a frame's row that has lost its picture."""
+    index, cell = next((index, cell) for index, cell in enumerate(row.cells) if cell)
+    above = before.cells[index] if index < len(before.cells) else ""
+    is_value = above.startswith(cell) or cell.lower() in _NO_VALUE or _is_known_mode(cell)
+    return not is_value and CAPTION.fullmatch(cell) is not None
 
 
 def _split(path: Path) -> list[_Row]:
@@ -146,7 +164,7 @@ def _is_header(row: _Row, first: _Row) -> bool:
     """Words and no numbers, in more cells than a title fills."""
     named = [index for index, cell in enumerate(row.cells) if cell]
     filled = [index for index, cell in enumerate(first.cells) if cell]
-    return len(named) >= min(2, len(filled)) and all(_number(row.cells[index]) is None for index in named)
+    return len(named) >= min(2, len(filled)) and all(number_in(row.cells[index]) is None for index in named)
 
 
 def _guess(cells: Sequence[str]) -> list[str]:
@@ -194,7 +212,7 @@ def _labels(
     if names.count(name) > 1:
         raise InputError(f"{path}: two columns are named '{name}'. Rename or remove one.")
     cells = [row.cells[names.index(name)] if any(map(_is_picture, row.cells)) else "" for row in rows]
-    values = [_number(cell) for cell in cells]
+    values = [number_in(cell) for cell in cells]
     steers = name in _STEERING or (name == "label" and any(value and value < -SLACK for value in values))
     left, right = (-1, 1) if steers else (0, _width_px(files) if name == "x" else 1)
     if name == "x" and all(abs(value or 0) <= 1 for value in values) and any(values):
@@ -224,29 +242,44 @@ def _width_px(files: list[Path | None]) -> int:
     return next((image.shape[1] for image in images if image is not None), WAYPOINT_WIDTH_PX)
 
 
+def _column(names: list[str], rows: list[_Row], wanted: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The first of these names that a column has, and its cells, which are empty where they hold no value."""
+    name = next((each for each in wanted if each in names), None)
+    if name is None:
+        return None, [""] * len(rows)
+    cells = (row.cells[names.index(name)] for row in rows)
+    return name, ["" if cell.lower() in _NO_VALUE else cell for cell in cells]
+
+
+def _modes(names: list[str], rows: list[_Row], notes: list[str]) -> list[str]:
+    """Who drove each row. A column called mode may as well hold a gear, or 'train' and 'test'."""
+    name, cells = _column(names, rows, _MODES)
+    if name == "usermode" or not any(cells) or any(map(_is_known_mode, set(cells))):
+        return cells
+    notes.append(f"column '{name}' holds neither 'user' nor 'auto', so a person is taken to have steered")
+    return [""] * len(rows)
+
+
+def _is_known_mode(cell: str) -> bool:
+    return bool(PERSON.fullmatch(cell) or AUTOPILOT.fullmatch(cell))
+
+
+def _throttles(
+    names: list[str], rows: list[_Row], wanted: Sequence[str], notes: list[str]
+) -> list[float | None]:
+    name, cells = _column(names, rows, wanted)
+    values = [number_in(cell) if cell else None for cell in cells]
+    # Percent or microseconds. An autopilot may ask for a little over 1.
+    if any(cell and (value is None or abs(value) > 2) for cell, value in zip(cells, values, strict=True)):
+        notes.append(f"column '{name}' is not all numbers from -1 to 1, so it is left out")
+        return [None] * len(rows)
+    return values
+
+
 def _clocks(names: list[str], rows: list[_Row], pictures: int) -> list[float | None]:
-    """In seconds. A column of numbers is in the unit that puts most frames under 5 s apart."""
-    name = next((each for each in _CLOCKS if each in names), None)
+    """In seconds."""
+    name, cells = _column(names, rows, _CLOCKS)
     if name is None:
         stamps = (UDACITY_CLOCK.search(PureWindowsPath(row.cells[pictures]).stem) for row in rows)
-        return [stamp and _date_s(stamp[0], "%Y_%m_%d_%H_%M_%S_%f") for stamp in stamps]
-    cells = [row.cells[names.index(name)] for row in rows]
-    clocks = [_date_s(cell, None) if _number(cell) is None else _number(cell) for cell in cells]
-    steps = [now - before for before, now in pairwise(clocks) if before is not None and now is not None]
-    unit = next((each for each in (1, 1e3, 1e6) if statistics.median(steps or [0]) < 5 * each), 1e9)
-    return [None if clock is None else clock / unit for clock in clocks]
-
-
-def _date_s(text: str, pattern: str | None) -> float | None:
-    with suppress(ValueError):
-        date = datetime.strptime(text, pattern) if pattern else datetime.fromisoformat(text.removesuffix("Z"))
-        return date.replace(tzinfo=date.tzinfo or timezone.utc).timestamp()
-    return None
-
-
-def _number(cell: str) -> float | None:
-    """No label has thousands, so a comma is a decimal one."""
-    with suppress(ValueError):
-        value = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-        return value if math.isfinite(value) else None
-    return None
+        return [stamp and date_s(stamp[0], "%Y_%m_%d_%H_%M_%S_%f") for stamp in stamps]
+    return clocks_s(cells)

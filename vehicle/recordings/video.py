@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from array import array
 from collections.abc import Iterator
 from itertools import repeat
 from pathlib import Path
@@ -11,27 +13,22 @@ import cv2
 import numpy as np
 
 from monitor.errors import InputError
+from vehicle.recordings.image_files import step_s
 from vehicle.recordings.recording import ASSUMED_PERIOD_S, MAX_PIXELS, Frame, Recording
 
-# FFmpeg would also take a text file for a video, and follow a playlist to other files.
 COUNTED_SUFFIXES = (".avi", ".m4v", ".mov", ".mp4")  # these state how many frames they hold
+TIMED_SUFFIXES = (".flv", ".mkv", ".webm", ".wmv")  # and these how long they last
+# FFmpeg would also take a text file for a video, and follow a playlist to other files.
 SUFFIXES = (
     *COUNTED_SUFFIXES,
-    ".flv",
-    ".gif",
-    ".h264",
-    ".h265",
-    ".mjpeg",
-    ".mjpg",
-    ".mkv",
-    ".mpeg",
-    ".mpg",
-    ".mts",
-    ".ogv",
-    ".ts",
-    ".webm",
-    ".wmv",
+    *TIMED_SUFFIXES,
+    *(".gif", ".h264", ".h265", ".mjpeg", ".mjpg", ".mpeg", ".mpg", ".mts", ".ogv", ".ts"),
 )
+# The ids of Matroska's header and segment, and then the segment's size in the 8 bytes that muxers reserve.
+# It starts with FF if it is unknown.
+MATROSKA_SIZE = re.compile(rb"\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67\x01(\0.{6})", re.DOTALL)
+OVERHANG_S = 1.0  # by which the sound may outlast the pictures
+GAP_STEPS = 2.5  # times the usual time between frames
 MAX_UNREADABLE_RUN = 1000  # frames; the end of the file looks the same as damage
 MAX_MISSING = 10_000_000  # frames; a damaged header may state any count
 
@@ -68,17 +65,39 @@ class Video(Recording):
     def _read(self) -> Iterator[Frame | None]:
         capture = self._open()
         number = unreadable = 0
+        time_s, before_s, steps_s = 0.0, None, array("d")
         try:
             while unreadable < MAX_UNREADABLE_RUN:
                 decoded, image = capture.read()
                 if decoded:
+                    clock_s = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+                    if before_s is not None:
+                        steps_s.append(step_s(before_s, clock_s, (unreadable + 1) * self.period_s))
+                        time_s += steps_s[-1]
                     yield from [None] * unreadable
-                    unreadable = 0
-                    yield Frame(number, np.asarray(image, dtype=np.uint8), number * self.period_s)
+                    unreadable, before_s = 0, clock_s
+                    yield Frame(number, np.asarray(image, dtype=np.uint8), time_s)
                 else:
                     unreadable += 1
                 number += 1
-            if self.path.suffix.lower() in COUNTED_SUFFIXES:
-                yield from repeat(None, min(self._listed - (number - unreadable), MAX_MISSING))
         finally:
             capture.release()
+        usual_s = float(np.median(steps_s)) if steps_s else self.period_s
+        if self.path.suffix.lower() not in COUNTED_SUFFIXES:
+            # FFmpeg passes over damage in silence, so it cannot be told from a pause.
+            self.counts["gaps_in_video"] = int(np.count_nonzero(np.array(steps_s) > GAP_STEPS * usual_s))
+        yield from repeat(None, min(self._missing(number - unreadable, time_s, usual_s), MAX_MISSING))
+
+    def _missing(self, found: int, last_s: float, usual_s: float) -> int:
+        """How many frames the file should hold beyond those found. An estimate, unless it counts them."""
+        if self.path.suffix.lower() in COUNTED_SUFFIXES:
+            return self._listed - found
+        with self.path.open("rb") as file:
+            stated, size = MATROSKA_SIZE.match(file.read(256)), file.seek(0, os.SEEK_END)
+        if stated and (whole := stated.end() + int.from_bytes(stated[1], "big")) > size:
+            return max(round((found + 0.5) * whole / size) - found, 1)  # the cut is inside a frame
+        # OpenCV's count for these is the duration times the rate, pauses included.
+        left_s = (self._listed - 1) * self.period_s - last_s
+        if self.path.suffix.lower() in TIMED_SUFFIXES and left_s > OVERHANG_S:
+            return round(left_s / usual_s)
+        return 0
