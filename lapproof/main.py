@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import io
 import json
 import os
 import sys
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lapproof.command import BAD_INPUT, Output
+from lapproof.signals import unwinding_on_signals
+from lapproof.streams import guard_streams
 from monitor.errors import InputError
 from monitor.paths import as_path
 
@@ -40,7 +41,8 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         misplaced = message.startswith(("the following", "one of", "unrecognized")) and self.epilog != ENDING
-        raise InputError(f"{message}. See '{self.prog} --help'." + f"\n{self.epilog}" * misplaced)
+        example = f"\n{self.epilog}" if misplaced else ""
+        raise InputError(f"{message}. See '{self.prog} --help'.{example}")
 
     def parse_known_args(self, *words: Any, **options: Any) -> Any:
         """Left to itself, argparse passes a command's unknown flag up, and names the wrong --help."""
@@ -91,6 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    guard_streams()
     os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(1 << 26))  # OpenCV reads it as it is imported
     words = list(sys.argv[1:] if argv is None else argv)
     try:
@@ -99,7 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "run" not in arguments:
             parser.print_help(sys.stderr)
             return BAD_INPUT
-        output: Output = arguments.run(arguments)
+        with unwinding_on_signals():
+            output: Output = arguments.run(arguments)
     except InputError as error:
         return _fail(str(error), BAD_INPUT, words)
     except OSError as error:
@@ -110,22 +114,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("out of memory. Give it less at a time, or use a larger computer.", BAD_INPUT, words)
     except KeyboardInterrupt:
         return _fail("interrupted.", INTERRUPTED, words)
-    _print(json.dumps(output.data, allow_nan=False) if arguments.json else output.text)
+    print(json.dumps(output.data, allow_nan=False) if arguments.json else output.text)
     return output.exit_code
 
 
 def _fail(message: str, exit_code: int, words: list[str]) -> int:
     print(f"lapproof: {message}", file=sys.stderr)
     if "--json" in words:
-        _print(json.dumps({"error": message}))
+        print(json.dumps({"error": message}))
     return exit_code
-
-
-def _print(text: str) -> None:
-    """A reader that has left, as `head` does, must not change the verdict's exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
