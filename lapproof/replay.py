@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.arguments import add_images, add_inference, add_model, finite, number, seconds, whole
 from lapproof.command import Commands, Output, add_command
+from lapproof.signals import TERMINATING, handling
 from lapproof.watching import add_view, live_view
 from monitor.errors import InputError
 
@@ -84,6 +86,7 @@ def _replay(arguments: argparse.Namespace) -> Output:
     from vehicle.recorder import LogSettings
     from vehicle.recordings import open_recording
     from vehicle.replay import drive_simulation, replay_log, replay_recording
+    from vehicle.simulator import Simulation
     from vehicle.staging import require_new
     from vehicle.view.audience import Audience
     from vehicle.view.video import video_file
@@ -96,21 +99,35 @@ def _replay(arguments: argparse.Namespace) -> Output:
     inference = InferenceSettings(provider=arguments.provider, threads=arguments.threads)
     pilot = Pilot.load(arguments.model, inference=inference)
     settings = LogSettings(record=arguments.record, image_format=arguments.image_format)
-    with ExitStack() as stack:
+    received: list[int] = []
+
+    def interrupt(number: int) -> None:
+        received.append(number)
+        audience.interrupted = True
+
+    with ExitStack() as signals, ExitStack() as stack:
         video = [stack.enter_context(video_file(arguments.video, pilot.model))] if arguments.video else []
+        log = Log(source) if not simulation and is_log(source) and not arguments.from_images else None
+        frames = log if log and log.backbone_digest else simulation or open_recording(source)
         view = stack.enter_context(live_view(arguments, pilot.model))
         report, status = stack.enter_context(replay_line())
         audience = Audience([*status, *video], view)
-        if simulation:
+        if view:
+            signals.enter_context(handling((signal.SIGINT, *TERMINATING), interrupt))
+        if isinstance(frames, Simulation):
             summary = drive_simulation(
-                pilot, simulation, out, arguments.frames, arguments.laps or 1, settings, report, audience
+                pilot, frames, out, arguments.frames, arguments.laps or 1, settings, report, audience
             )
-        elif is_log(source) and not arguments.from_images and (log := Log(source)).backbone_digest:
+        elif isinstance(frames, Log):
             # Its images are decoded only for those who look at them.
-            summary = replay_log(pilot, log, out, settings, report, audience if video or view else None)
+            summary = replay_log(pilot, frames, out, settings, report, audience if video or view else None)
         else:
-            summary = replay_recording(pilot, open_recording(source), out, settings, report, audience)
-    return summary_output(summary, out)
+            summary = replay_recording(pilot, frames, out, settings, report, audience)
+    output = summary_output(summary, out)
+    if received:
+        text = f"{output.text}\nInterrupted. The log so far is kept."
+        return Output({**output.data, "error": "interrupted."}, text, 128 + received[0])
+    return output
 
 
 def _simulation(arguments: argparse.Namespace) -> Simulation | None:

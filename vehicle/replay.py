@@ -1,25 +1,30 @@
 """Making a log without a car: from a recording, the simulator or another log.
 
-Such a log loses nothing, and appears whole or not at all.
+Such a log loses nothing, and appears whole or not at all. With a live page it is written in place, as a
+drive's is, since a person's marks cannot be replayed.
 """
 
 from __future__ import annotations
 
+import math
+import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from monitor.errors import InputError
 from monitor.log.reader import Item, Log, Loss, is_log
-from monitor.log.records import FAULT, TROUBLE, Event, FrameRecord, ImageRecord
+from monitor.log.records import FAULT, STOP, TROUBLE, Event, FrameRecord, ImageRecord
 from monitor.log.summary import Summary, summarise
 from vehicle.inference import Taps
-from vehicle.loop import Watch, run_loop, unsupervised
-from vehicle.pilot import Pilot
+from vehicle.loop import run_loop, unsupervised
+from vehicle.pilot import Pilot, Step
 from vehicle.progress import Report, silent
 from vehicle.recorder import LogSettings, Recorder
 from vehicle.recordings import Frame, Recording
-from vehicle.recordings.image_files import decode_image
+from vehicle.recordings.decoding import decode_image
 from vehicle.simulator import RATE_HZ, Simulation
 from vehicle.staging import staged_folder
 from vehicle.view.audience import Audience
@@ -27,8 +32,9 @@ from vehicle.view.pictures import Pictures
 
 SIMULATOR_THROTTLE = 0.15
 OFF_LANE_S = 2.0  # after this long outside its lane, the simulated car has crashed
-CARRIED_OVER = ("label", "manual_steering", "telemetry", "generated")  # when a log is replayed
+CARRIED_OVER = ("throttle", "label", "manual_steering", "telemetry", "generated")  # when a log is replayed
 STAGE = "Replaying"
+AFTER_STOP = "frames_after_the_stop"  # the count of those that were not replayed
 
 
 def replay_recording(
@@ -39,39 +45,61 @@ def replay_recording(
     report: Report = silent,
     audience: Audience | None = None,
 ) -> Summary:
+    audience = audience or Audience()
+    original = _Original(Log(recording.path) if is_log(recording.path) else None)
+
     def frames(recorder: Recorder) -> Iterator[Frame]:
-        stream = _with_trouble(recording, recorder) if is_log(recording.path) else recording
-        for done, frame in enumerate(stream, 1):
+        for done, frame in enumerate(recording, 1):
+            original.align(frame)
+            original.carry_events(recorder, before=frame.number)
             yield frame
+            original.carry_events(recorder, before=frame.number + 1)
             report(STAGE, done + recording.damaged, len(recording) or None)
+            if audience.stops(recorder, round(frame.time_s * 1e9)):
+                recorder.writer.count(AFTER_STOP, max(len(recording) - done - recording.damaged, 0))
+                return
+        original.carry_events(recorder, before=math.inf)
+
+    def as_recorded(frame: Frame, step: Step | None) -> Mapping[str, Any]:
+        return {"throttle": original.throttles.get(frame.number, frame.throttle)}
 
     source = recording.path.absolute().name
-    with _recorder(pilot, out, settings, audience, source, recording.notes) as (recorder, watch):
-        act = unsupervised(lambda steering, throttle: None, 0.0)
-        run_loop(frames(recorder), pilot, act, recorder, watch=watch)
-        recorder.writer.count("damaged_frames", recording.damaged)
+    with _recorder(pilot, out, settings, audience, source, recording.notes) as recorder:
+        run_loop(frames(recorder), pilot, as_recorded, recorder, watch=audience.watch)
+        counts = {**recording.counts, **original.counts, "damaged_frames": recording.damaged}
+        counts["frames_without_an_image"] = max(len(original.throttles) - len(recording), 0)
+        for name, count in counts.items():
+            recorder.writer.count(name, count)
     return summarise(out)
 
 
-def _with_trouble(images: Recording, recorder: Recorder) -> Iterator[Frame]:
-    """A log's images, with its marks, faults and gaps put in between, so that they still hold frames back."""
-    trouble: deque[Event] = deque()
-    times_ns = {}
-    for item in _gaps_as_faults(Log(images.path).read()):
-        if isinstance(item, FrameRecord):
-            times_ns[item.number] = item.time_ns
-        elif isinstance(item, Event) and item.kind in TROUBLE:
-            trouble.append(item)
-    shift_ns = 0  # from the log's clock to the recording's
-    for frame in images:
-        if frame.number in times_ns:
-            shift_ns = round(frame.time_s * 1e9) - times_ns[frame.number]
-        while trouble and trouble[0].frame < frame.number:
-            event = trouble.popleft()
-            recorder.event(event.kind, event.detail, event.time_ns + shift_ns)
-        yield frame
-    for event in trouble:
-        recorder.event(event.kind, event.detail, event.time_ns + shift_ns)
+class _Original:
+    """What a log holds beside its images. Its marks, faults, stops and gaps must still hold frames back."""
+
+    def __init__(self, log: Log | None) -> None:
+        self.throttles: dict[int, float] = {}
+        self._times_ns: dict[int, int] = {}
+        self._events: deque[Event] = deque()
+        self._shift_ns = 0  # from the log's clock to the recording's
+        for item in _gaps_as_faults(log.read()) if log else ():
+            if isinstance(item, FrameRecord):
+                self._times_ns[item.number], self.throttles[item.number] = item.time_ns, item.throttle
+            elif isinstance(item, Event) and item.kind in (*TROUBLE, STOP):
+                self._events.append(item)
+        self.counts = _original_counts(log) if log else {}
+
+    def align(self, frame: Frame) -> None:
+        if frame.number in self._times_ns:
+            self._shift_ns = round(frame.time_s * 1e9) - self._times_ns[frame.number]
+
+    def carry_events(self, recorder: Recorder, before: float) -> None:
+        while self._events and self._events[0].frame < before:
+            event = self._events.popleft()
+            recorder.event(event.kind, event.detail, event.time_ns + self._shift_ns)
+
+
+def _original_counts(log: Log) -> dict[str, int]:
+    return {f"original_{name}": count for name, count in log.counts.items()}
 
 
 def _gaps_as_faults(items: Iterable[Item]) -> Iterator[Item]:
@@ -103,12 +131,16 @@ def drive_simulation(
     audience: Audience | None = None,
 ) -> Summary:
     """Drive in closed loop for `frames`, or else for `laps`. A crash ends the drive with a fault."""
+    audience = audience or Audience()
 
     def camera(recorder: Recorder) -> Iterator[Frame]:
         number = off_lane = stalled = 0
         start_laps = best_laps = simulation.laps
         while number < frames if frames else simulation.laps - start_laps < laps:
-            yield Frame(number, simulation.frame(), simulation.time_s, simulation.label)
+            frame = Frame(number, simulation.frame(), simulation.time_s, simulation.label)
+            yield frame
+            if audience.stops(recorder, round(frame.time_s * 1e9)):
+                return
             number += 1
             off_lane = 0 if simulation.in_lane else off_lane + 1
             stalled = 0 if simulation.laps > best_laps else stalled + 1
@@ -121,9 +153,9 @@ def drive_simulation(
                 "Driving", number if frames else round(100 * (best_laps - start_laps) / laps), frames or 100
             )
 
-    with _recorder(pilot, out, settings, audience, "simulator") as (recorder, watch):
+    with _recorder(pilot, out, settings, audience, "simulator") as recorder:
         act = unsupervised(simulation.step, SIMULATOR_THROTTLE)
-        run_loop(camera(recorder), pilot, act, recorder, watch=watch)
+        run_loop(camera(recorder), pilot, act, recorder, watch=audience.watch)
     return summarise(out)
 
 
@@ -144,20 +176,27 @@ def replay_log(
     )
     images = settings is None or settings.record != "none"
     pictures = Pictures(log) if audience else None
-    with _recorder(pilot, out, settings, audience, f"log {log.id}") as (recorder, watch):
+    audience = audience or Audience()
+    last: int | None = None  # the frame at which the audience stopped it
+    with _recorder(pilot, out, settings, audience, f"log {log.id}") as recorder:
+        # It is read on after a stop, since a frame's image may come seconds after its record.
         for item in _gaps_as_faults(log.read(images)):
-            if isinstance(item, FrameRecord):
+            if isinstance(item, FrameRecord) and last is not None:
+                recorder.writer.count(AFTER_STOP)
+            elif isinstance(item, FrameRecord):
                 step = pilot.step_from(Taps(item.features, item.early), item.time_ns / 1e9)
                 kept = {name: getattr(item, name) for name in CARRIED_OVER}
                 recorder.frame(step, item.number, item.time_ns, **kept)
                 report(STAGE, item.number + 1, None)
                 picture = pictures.at(item.number) if pictures else None
                 if picture and (image := decode_image(picture.data)) is not None:
-                    watch(Frame(item.number, image, item.time_ns / 1e9), step, {"throttle": 0.0})
-            elif isinstance(item, Event | ImageRecord):
+                    audience.watch(Frame(item.number, image, item.time_ns / 1e9), step, kept)
+                if audience.stops(recorder, item.time_ns):
+                    last = item.number
+            elif isinstance(item, Event | ImageRecord) and (last is None or item.frame <= last):
                 recorder.writer.put(item)
-        for name, count in log.counts.items():
-            recorder.writer.count(f"original_{name}", count)
+        for name, count in _original_counts(log).items():
+            recorder.writer.count(name, count)
     return summarise(out)
 
 
@@ -166,14 +205,23 @@ def _recorder(
     pilot: Pilot,
     out: Path,
     settings: LogSettings | None,
-    audience: Audience | None,
+    audience: Audience,
     source: str,
     notes: Sequence[str] = (),
-) -> Iterator[tuple[Recorder, Watch]]:
-    with staged_folder(Path(out)) as draft:
-        draft.rmdir()  # a recorder makes its own folder
-        with (
-            Recorder(pilot, draft, settings, {"source": source, "notes": notes}, lossless=True) as recorder,
-            (audience or Audience()).watching(recorder) as watch,
-        ):
-            yield recorder, watch
+) -> Iterator[Recorder]:
+    about = {"source": source, "notes": notes}
+    if not audience.view:
+        with staged_folder(Path(out)) as draft:
+            draft.rmdir()  # a recorder makes its own folder
+            with Recorder(pilot, draft, settings, about, lossless=True) as recorder:
+                yield recorder
+        return
+    recorder = Recorder(pilot, out, settings, about, lossless=True)
+    try:
+        with recorder:
+            yield recorder
+    except (InputError, OSError) as error:
+        if not audience.begun:
+            shutil.rmtree(recorder.folder)
+            raise
+        raise InputError(f"{str(error).rstrip('.')}. The log so far is kept in {out}.") from error

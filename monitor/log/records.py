@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -57,7 +58,7 @@ class FrameRecord:
     v: float | None = None
     waypoint: tuple[int, int] | None = None
     steering: float = 0.0  # the command, from -1 (left) to 1
-    throttle: float = 0.0
+    throttle: float = math.nan  # NaN if it is unknown, as for stills: version 1 requires the key
     inference_ns: int = 0
     latency_ns: int = 0  # from the frame to the command
     mode: str | None = None

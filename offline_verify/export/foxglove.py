@@ -15,7 +15,7 @@ from monitor.log.reader import Log, Loss
 from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
 from offline_verify.drive_table import MEASURES, measures_of, read_table, readings_of
 from vehicle.progress import Report, silent
-from vehicle.recordings.image_files import decode_image
+from vehicle.recordings.decoding import decode_image
 from vehicle.staging import staged_file
 from vehicle.view.overlay import RADIUS_PX, RED, WHITE, Colour, monitor_state, waypoint_in
 from vehicle.view.pictures import Pictures

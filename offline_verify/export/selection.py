@@ -16,7 +16,7 @@ from monitor.log.records import FrameRecord
 from offline_verify.drive_table import taps_of
 from offline_verify.export.labels import FILE, Chosen, Selection
 from vehicle.progress import Report, silent
-from vehicle.recordings.image_files import decode_image
+from vehicle.recordings.decoding import decode_image
 from vehicle.staging import require_new, staged_folder
 from vehicle.view.pictures import Pictures
 

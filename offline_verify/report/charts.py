@@ -100,8 +100,9 @@ def _curves(drive: DriveTable, scores: Span) -> Iterator[Curve]:
     title, speed = "Speed, as throttle", measures["throttle"]
     if "erpm" in drive.telemetry:
         title, speed = "Speed, in 1000 ERPM", drive.telemetry["erpm"] / 1000
-    span = _span(speed, 0, 0.2)
-    yield Curve("speed", title, speed, span, _ends(span))
+    if np.isfinite(speed).any():
+        span = _span(speed, 0, 0.2)
+        yield Curve("speed", title, speed, span, _ends(span))
 
 
 def _ends(span: Span) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from offline_verify.drive_table import Column, DriveTable
 from offline_verify.report.heat import Heat, painted
 from offline_verify.report.review import Finding
 from vehicle.preprocessing import Image
-from vehicle.recordings.image_files import decode_image
+from vehicle.recordings.decoding import decode_image
 from vehicle.view.overlay import jpeg, with_waypoint
 
 SIZE = (224, 224)

@@ -1,3 +1,4 @@
+import csv
 import os
 import subprocess
 import sys
@@ -145,3 +146,23 @@ def test_a_terminal_gets_a_live_line_with_the_monitor_s_state(place, tmp_path):
     os.close(screen)
     assert b"100%" in shown
     assert b"frame 99, v 0.50, 3 flagged, inside" in shown
+
+
+def test_a_file_that_was_left_out_is_not_called_nothing(place, cli, tmp_path):
+    cv2.imwrite(str(tmp_path / "0.png"), grey())
+    assert "Nothing was dropped" in cli("replay", place / "model", ".", "--out", ".a", cwd=tmp_path).stdout
+    (tmp_path / "1.heic").touch()
+    text = cli("replay", place / "model", ".", "--out", ".b", cwd=tmp_path).stdout
+    assert ("Nothing was dropped" in text, "skipped files 1" in text) == (False, True)
+
+
+def test_a_recording_s_throttle_is_reported_and_exported_and_an_unknown_one_is_not(place, cli, tmp_path):
+    rows = "".join(f"{place}/drive/{n}.png,{throttle}\n" for n, throttle in enumerate(["0.5", "0", ""]))
+    (tmp_path / "a.csv").write_text(f"image,throttle\n{rows}")
+    cli("replay", place / "model", "a.csv", "--out", "log", cwd=tmp_path)
+    cli("export", "log", place / "log", "--out", "out.csv", cwd=tmp_path)
+    with (tmp_path / "out.csv").open() as file:
+        assert [row["throttle"] for row in csv.DictReader(file)] == ["0.5", "0.0"] + [""] * 100
+    for log, lanes in ((tmp_path / "log", 1), (place / "log", 0)):
+        cli("report", log, "--out", tmp_path / f"{lanes}.html")
+        assert (tmp_path / f"{lanes}.html").read_text().count('class="lane speed"') == lanes

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import signal
 import socket
 from urllib.parse import urlsplit
 
@@ -10,11 +11,14 @@ import numpy as np
 import pytest
 from browser import LAPTOP, OURS, PHONE, address_in, ask, chromium, serving, visit
 from car_rig import UNATTENDED, Rig, left_curve, save_proved_model, save_video
+from emulators import wait_until
 from tiny_drives import log_of, proved_model, red_centre
 from tiny_model import grey, spotted
 
+from monitor.log.reader import Log
+from monitor.log.records import ImageRecord
 from monitor.log.summary import summarise
-from vehicle.recordings.image_files import decode_image
+from vehicle.recordings.decoding import decode_image
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +48,7 @@ def test_a_replay_is_watched_marked_and_stopped_from_the_page(model, video, brow
             page.wait_for_selector("#monitor.inside")
             assert page.inner_text("#mode") == "REPLAY"
             assert float(page.inner_text("#score")) < 0 > float(page.inner_text("#steering"))
+            assert page.inner_text("#throttle") == "\N{EN DASH}"
             stop = page.locator("#stop").bounding_box()
             assert stop["y"] + stop["height"] <= size["height"]
             picture = decode_image(base64.b64decode(page.get_attribute("#camera", "src").partition(",")[2]))
@@ -56,6 +61,53 @@ def test_a_replay_is_watched_marked_and_stopped_from_the_page(model, video, brow
     assert [event["kind"] for event in data["events"]] == ["mark", "stop"]
     assert data["complete"]
     assert 0 < data["frames"] < 3600
+
+
+@pytest.fixture(scope="module")
+def late_images(tmp_path_factory):
+    """A log of two minutes in which nearly every image is written seconds after its frame."""
+    folder = tmp_path_factory.mktemp("late")
+    strange = dict.fromkeys(range(60, 2400, 80), spotted())
+    log_of(proved_model(folder / "m"), folder / "log", 2400, strange, throttle=0.25)
+    return folder
+
+
+@pytest.mark.parametrize("options", [[], ["--from-images"]])
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_mark_and_its_images_outlive_a_stop_or_a_signal(late_images, tmp_path, options, ending):
+    words = late_images / "m", late_images / "log", "--out", tmp_path / "log", "--view-on", "0", "--json"
+    with serving("replay", *words, *options) as (run, url):
+        wait_until(lambda: state(url).get("frame", 0) > 2)
+        assert state(url)["throttle"] == 0.25
+        ask(url, "POST", "/mark", OURS)
+        if ending:
+            run.send_signal(ending)
+        else:
+            ask(url, "POST", "/stop", OURS)
+        data = json.loads(run.communicate(timeout=60)[0])
+    assert (run.returncode, data["complete"]) == (128 + ending if ending else 0, True)
+    mark, stop = data["events"]
+    assert (mark["kind"], stop["kind"]) == ("mark", "stop")
+    assert data["frames"] + data["counts"]["frames_after_the_stop"] == 2400
+    images = {item.frame for item in Log(tmp_path / "log").read(True) if isinstance(item, ImageRecord)}
+    assert images >= set(range(max(mark["frame"] - 60, 0), mark["frame"] + 1))
+    assert [path.name for path in tmp_path.iterdir()] == ["log"]
+
+
+def test_a_mark_outlives_a_kill(model, video, tmp_path):
+    with serving("replay", model, video, "--out", tmp_path / "log", "--view-on", "0") as (run, url):
+        wait_until(lambda: state(url).get("frame", 0) > 2)
+        ask(url, "POST", "/mark", OURS)
+        wait_until(lambda: summarise(tmp_path / "log").events)
+        run.kill()
+    summary = summarise(tmp_path / "log")
+    assert ([event.kind for event in summary.events], summary.complete) == (["mark"], False)
+
+
+def test_a_watched_replay_of_nothing_leaves_nothing(cli, model, tmp_path):
+    (tmp_path / "0.png").write_bytes(b"junk")
+    assert cli("replay", model, tmp_path, "--out", tmp_path / "log", "--view-on", "0").returncode == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["0.png"]
 
 
 def test_the_page_stops_a_car_despite_stalled_clients_and_other_sites_cannot(model, video, browser, tmp_path):

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from monitor.log.records import MARK
+from monitor.log.records import MARK, STOP
 from vehicle.controls.wishes import Wishes
 from vehicle.loop import Watch
 from vehicle.pilot import Step
@@ -19,40 +17,35 @@ from vehicle.view.live import LiveView
 LONGEST_PAUSE_S = 0.5  # a recording of stills may have hours between two
 
 
-class _Stopped(Exception):
-    pass
-
-
-@dataclass(frozen=True)
 class Audience:
-    watchers: Sequence[Watch] = ()
-    view: LiveView | None = None
+    def __init__(self, watchers: Sequence[Watch] = (), view: LiveView | None = None) -> None:
+        self.view = view
+        self.begun = False  # a frame has been logged, so there may be marks to lose
+        self.interrupted = False  # a signal handler sets this, to end the replay as the page's Stop does
+        self._watchers = watchers
+        self._previous_s: float | None = None
+        self._due_s = time.monotonic()
+        if view:
+            view.mode = lambda: ("replay", "")
 
-    @contextmanager
-    def watching(self, recorder: Recorder) -> Iterator[Watch]:
-        """The page's stop button leaves the block, with the log in good order."""
-        previous_s, due_s = None, time.monotonic()
-
-        def watch(frame: Frame, step: Step | None, sent: Mapping[str, Any]) -> None:
-            nonlocal previous_s, due_s
-            for watcher in self.watchers:
-                watcher(frame, step, sent)
-            if self.view:
-                pause_s = 0.0 if previous_s is None else min(frame.time_s - previous_s, LONGEST_PAUSE_S)
-                previous_s, due_s = frame.time_s, max(due_s + pause_s, time.monotonic())
-                time.sleep(max(due_s - time.monotonic(), 0))
-                self.view.show(frame, step, sent)
-                _obey(self.view.add_buttons(Wishes()), recorder, round(frame.time_s * 1e9))
-
+    def watch(self, frame: Frame, step: Step | None, sent: Mapping[str, Any]) -> None:
+        for watcher in self._watchers:
+            watcher(frame, step, sent)
         if self.view:
-            self.view.mode = lambda: ("replay", "")
-        with suppress(_Stopped):
-            yield watch
+            if self._previous_s is not None:
+                self._due_s += min(frame.time_s - self._previous_s, LONGEST_PAUSE_S)
+            self._previous_s, self._due_s = frame.time_s, max(self._due_s, time.monotonic())
+            time.sleep(max(self._due_s - time.monotonic(), 0))
+            self.view.show(frame, step, sent)
 
-
-def _obey(wishes: Wishes, recorder: Recorder, time_ns: int) -> None:
-    if wishes.mark:
-        recorder.event(MARK, "by the operator", time_ns)
-    if wishes.stop:
-        recorder.event("stop", "the operator stopped the replay", time_ns)
-        raise _Stopped
+    def stops(self, recorder: Recorder, time_ns: int) -> bool:
+        """Whether the replay ends with the frame just logged. Logs any mark or stop at that frame's time."""
+        self.begun = True
+        wishes = Wishes(stop=self.interrupted)
+        if self.view:
+            wishes = self.view.add_buttons(wishes)
+        if wishes.mark:
+            recorder.event(MARK, "by the operator", time_ns)
+        if wishes.stop:
+            recorder.event(STOP, "the operator stopped the replay", time_ns)
+        return wishes.stop

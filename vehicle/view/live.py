@@ -22,7 +22,7 @@ from vehicle.model import Model
 from vehicle.pilot import Step
 from vehicle.recordings import Frame
 from vehicle.view import live_process
-from vehicle.view.overlay import jpeg, monitor_state, with_waypoint
+from vehicle.view.overlay import jpeg, known_throttle, monitor_state, with_waypoint
 from vehicle.view.server import open_door
 
 PORT = 8765
@@ -103,7 +103,7 @@ class LiveView:
             "mode": mode,
             "detail": detail,
             "steering": sent.get("steering", step.steering if step else 0.0),
-            "throttle": sent["throttle"],
+            "throttle": known_throttle(sent),
             "flagged": self._flagged,
             "marks": self._marks,
         }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import cv2
 
@@ -42,6 +43,11 @@ def monitor_state(alarms: Collection[str]) -> tuple[str, Colour]:
     if FLATTEN in alarms:
         return f"OUTSIDE THE DOMAIN ({', '.join(alarms)})", OUTSIDE
     return (f"FLAGGED ({', '.join(alarms)})", FLAGGED) if alarms else ("inside the domain", INSIDE)
+
+
+def known_throttle(sent: Mapping[str, Any]) -> float | None:
+    throttle = sent.get("throttle")
+    return throttle if throttle is not None and math.isfinite(throttle) else None
 
 
 def jpeg(image: Image, quality: int) -> bytes:

@@ -21,7 +21,7 @@ from vehicle.preprocessing import Image
 from vehicle.recordings import Frame
 from vehicle.recordings.recording import ASSUMED_PERIOD_S
 from vehicle.staging import staged_file
-from vehicle.view.overlay import WHITE, monitor_state, with_waypoint
+from vehicle.view.overlay import WHITE, known_throttle, monitor_state, with_waypoint
 
 HEIGHT_PX, BAR_PX = 448, 48
 RATE_FROM = 30  # frames
@@ -56,7 +56,7 @@ class _Film:
 
     def show(self, frame: Frame, step: Step | None, sent: Mapping[str, Any]) -> None:
         if step:
-            self._waiting.append((frame.time_s, self._draw(frame, step)))
+            self._waiting.append((frame.time_s, self._draw(frame, step, known_throttle(sent))))
             self.frames += 1
         if self.frames >= RATE_FROM:
             self._flush()
@@ -66,13 +66,15 @@ class _Film:
         if self._writer:
             self._writer.release()
 
-    def _draw(self, frame: Frame, step: Step) -> Image:
+    def _draw(self, frame: Frame, step: Step, throttle: float | None) -> Image:
         height, width = frame.image.shape[:2]
         self._size = self._size or (16 * round(HEIGHT_PX * min(max(width / height, 1), 3) / 16), HEIGHT_PX)
         state, colour = monitor_state(step.alarms)
         score = self._monitor.explain(step.taps.features, step.taps.early).score
         bar = np.full((BAR_PX, self._size[0], 3), colour, np.uint8)
         facts = f"frame {frame.number}   v {step.v:.2f}   score {score:+.2f}"
+        if throttle is not None:
+            facts += f"   throttle {throttle:.2f}"
         for text, row, scale in ((state, 20, 0.55), (facts, 40, 0.45)):
             cv2.putText(bar, text, (10, row), cv2.FONT_HERSHEY_SIMPLEX, scale, WHITE, 1, cv2.LINE_AA)
         return np.vstack([with_waypoint(frame.image, step.v if step.finite else None, self._size), bar])
