@@ -9,7 +9,7 @@ from importlib import resources
 from typing import Any
 
 from offline_verify.export.labels import Labels
-from vehicle.view.server import Door, PageServer
+from vehicle.view.server import Conflict, Door, PageServer
 
 PORT = 8766
 GOODBYE_S = 0.2  # for the answer to "Done" to leave
@@ -26,14 +26,20 @@ def label_server(labels: Labels, door: Door) -> PageServer:
             {"index": index, "label": given.get(index), **labels.selection.frames[index].model_dump()}
             for index in labels.sizes
         ]
-        return {"kind": labels.selection.label_kind, "frames": frames}
+        return {"kind": labels.selection.label_kind, "frames": frames, "selection": labels.digest}
+
+    def require_ours(query: Mapping[str, str]) -> None:
+        if query["selection"] != labels.digest:
+            raise Conflict("This tab shows another selection than the one now served here. Reload it.")
 
     def image(query: Mapping[str, str]) -> dict[str, Any]:
+        require_ours(query)
         if (index := int(query["index"])) not in labels.sizes:
             raise KeyError(index)
         return {"image": base64.b64encode(labels.image(index).read_bytes()).decode()}
 
     def label(query: Mapping[str, str]) -> dict[str, Any]:
+        require_ours(query)
         with lock:
             labels.write(
                 int(query["index"]), (float(query["x"]), float(query["y"])) if "x" in query else None
@@ -41,6 +47,7 @@ def label_server(labels: Labels, door: Door) -> PageServer:
         return {}
 
     def done(query: Mapping[str, str]) -> dict[str, Any]:
+        require_ours(query)
         threading.Timer(GOODBYE_S, server.shutdown).start()
         return {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import uuid
@@ -14,8 +15,8 @@ from monitor.errors import InputError
 from monitor.files import read_file
 from vehicle.model import LabelKind
 from vehicle.recordings.clicked import NAME, UUID_TICKS_PER_S
+from vehicle.recordings.decoding import read_image
 from vehicle.recordings.donkey import IMAGE_KEY, MAX_RECORD_BYTES
-from vehicle.recordings.image_files import read_image
 
 FILE = "selection.json"
 MAX_BYTES = 16 << 20  # 2,000 frames take 200 kB
@@ -51,6 +52,8 @@ class Labels:
         except pydantic.ValidationError as error:
             raise InputError(f"{folder / FILE}: damaged, or from a later release. {remedy}") from error
         self.folder = folder
+        # Tells this folder from a copy, and from another selection that was later put in its place.
+        self.digest = hashlib.sha256(os.fsencode(folder.resolve()) + content).hexdigest()
         self.sizes: dict[int, tuple[int, int]] = {}  # of the images that are still there, as (width, height)
         for index in range(len(self.selection.frames)):
             if (image := read_image(self.image(index))) is not None:

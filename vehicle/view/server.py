@@ -34,6 +34,10 @@ MOST_CONNECTIONS = 32  # each has a thread; a browser opens up to six
 Route = Callable[[Mapping[str, str]], Mapping[str, Any]]
 
 
+class Conflict(Exception):
+    """A route's refusal of a page that is out of date. The page shows the message."""
+
+
 @dataclass(frozen=True)
 class Door:
     """A bound socket, and the token that every request must bring, if any."""
@@ -139,6 +143,8 @@ class _Handler(BaseHTTPRequestHandler):
                 answer = json.dumps(route(query))
             except (KeyError, ValueError):
                 self._reply(HTTPStatus.BAD_REQUEST, "A value is missing or out of range.")
+            except Conflict as error:
+                self._reply(HTTPStatus.CONFLICT, str(error))
             except OSError as error:
                 self._reply(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
             else:
