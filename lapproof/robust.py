@@ -67,9 +67,8 @@ def _robust(arguments: argparse.Namespace) -> Output:
     named = {name for name, value in values.items() if value is not None} | {arguments.search} - {None}
     arguments.subject.stat()  # a wrong path is neither kind of subject
     data = (_of_model if arguments.subject.is_dir() else _of_file)(arguments, values, named)
-    verdict = "true by construction" if data.get("by_construction") else data["verdict"]
     findings = finding_lines(data)
-    text = "\n".join([f"{verdict} after {duration(data['solve_s'])}: {data['statement']}", *findings])
+    text = "\n".join([f"{data['verdict']} after {duration(data['solve_s'])}: {data['statement']}", *findings])
     data |= {"question": f"In {arguments.subject}, {data['statement']}.", "findings": findings}
     return Output(data, text, EXIT_CODES[data["verdict"]])
 
@@ -113,7 +112,7 @@ def _of_file(arguments: argparse.Namespace, values: Values, named: set[str]) -> 
 
 def _of_model(arguments: argparse.Namespace, values: Values, named: set[str]) -> dict[str, Any]:
     from offline_verify.model_problems import Head
-    from offline_verify.model_verdict import stored_records
+    from offline_verify.model_verdict import model_verdict, stored_records, why_empty
     from offline_verify.properties import Robustness
     from offline_verify.robustness import car
     from offline_verify.robustness.deciding import Scale
@@ -146,6 +145,11 @@ def _of_model(arguments: argparse.Namespace, values: Values, named: set[str]) ->
     data, _ = _settle(arguments, values, lambda at: owed(at).question, scales)
     final = owed(data)
     coverage = car.robust_coverage(model, final)
+    empty = why_empty(final.by_construction(), coverage.vacuous)
+    if (verdict := model_verdict([data["verdict"]], [not empty])) != data["verdict"]:
+        data |= {"verdict": verdict, "reason": f"it holds, but that is no proof: {empty}", "leaves": None}
+        if data["search"]:
+            data["search"]["proved_at"] = None
     return (
         data
         | car.robust_facts(model, final.property)

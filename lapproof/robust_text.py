@@ -12,13 +12,11 @@ from lapproof.verdict_text import frame_change_lines, pair_text
 
 def finding_lines(data: Mapping[str, Any]) -> list[str]:
     lines = []
-    if data.get("by_construction"):
-        lines.append("The clamp on v makes that true whatever the weights are, so it is no proof.")
-    elif data["verdict"] == "proved":
+    if data["verdict"] == "proved":
         scope = "in float32" if data["arithmetic"] == "float32" else "over the real numbers"
         lines.append(f"The proof ({data['method']}) passed the auditor, and holds {scope}.")
     elif data["verdict"] == "unknown":
-        lines.append(f"Not settled: {data['reason']}.")
+        lines.append(f"Not proved: {data['reason']}.")
     else:
         lines += _witness_lines(data)
     if data["vacuous"]:
@@ -33,7 +31,7 @@ def finding_lines(data: Mapping[str, Any]) -> list[str]:
             f"The best value of {search['parameter']} that was proved is {search['proved_at']}{broken}."
         )
     elif search:
-        lines.append(f"No value of {search['parameter']} could be proved, not even this one.")
+        lines.append(f"No value of {search['parameter']} could be proved.")
     return lines + (_model_lines(data) if "coverage" in data else [])
 
 

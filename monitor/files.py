@@ -27,7 +27,13 @@ def require_file(path: Path, limit: int, remedy: str) -> None:
 
 def read_file(path: Path, limit: int, remedy: str) -> bytes:
     require_file(path, limit, remedy)
-    return path.read_bytes()
+    try:
+        return path.read_bytes()
+    except MemoryError:
+        raise InputError(
+            f"{path}: out of memory while reading its {path.stat().st_size >> 20:,} MB. "
+            "Close other programs, or use a larger computer."
+        ) from None
 
 
 def require_no_zip_bomb(content: bytes, path: Path) -> None:

@@ -10,7 +10,6 @@ from monitor.files import read_file
 from offline_verify.outcome import Outcome, Proved, Unknown, Violated
 from offline_verify.problem import Problem
 from offline_verify.proof_file import (
-    MAX_BYTES,
     DamagedProof,
     Record,
     network_digest,
@@ -20,6 +19,7 @@ from offline_verify.proof_file import (
 from offline_verify.settled import Settled
 from offline_verify.solver.search import Effort
 from offline_verify.solver.solve import solve
+from vehicle.proof_envelope import MAX_BYTES
 
 CHECK, ROBUST = "check", "robust"  # the one record of a file, by the command that wrote it
 MOST_CASE_NUMBERS = 20_000_000  # for one box, on all of whose cases a search starts at once: 1 to 2 GB
@@ -65,8 +65,8 @@ def require_room(problem: Problem, source: Path) -> None:
             )
 
 
-def evidence_bytes(problem: Problem, outcome: Proved | Violated) -> bytes:
-    return write_records({CHECK: Record.of(outcome, network_digest(problem.network))})
+def evidence_bytes(digest: str, outcome: Proved | Violated) -> bytes:
+    return write_records({CHECK: Record.of(outcome, digest)})
 
 
 def result_file_text(outcome: Outcome) -> str:
@@ -116,6 +116,6 @@ def audit_record(problem: Problem, record: Record | None) -> Outcome:
         return Proved(record.certificate, "audit")
     if record and record.witness is not None:
         return confirm_anywhere(problem, record.witness, "audit") or Unknown(
-            "the stored witness is not unsafe", "audit"
+            "the witness is not unsafe when it is run", "audit"
         )
     return Unknown("there is no proof", "audit")

@@ -13,6 +13,7 @@ from monitor.folders import what_was_given
 
 MAX_BYTES = 16 << 20
 MOST_INSTANCES = 100_000
+NO_PROOF = "no-proof.txt"  # beside the instances of an export: why they cannot prove their model
 _FORM = "Write each row as NETWORK,PROPERTY,SECONDS"
 
 
@@ -22,6 +23,14 @@ class Instance:
     property: Path
     timeout_s: float
     names: tuple[str, str]  # the two files, as the row gives them
+
+
+def why_no_proof(path: Path) -> str | None:
+    """Why this suite is not proved even if each instance is, if the export that wrote it said so."""
+    note = (path if path.is_dir() else path.parent) / NO_PROOF
+    if not note.exists():
+        return None
+    return read_file(note, 1 << 20, "Export it again.").decode(errors="replace").strip() or f"see {note}"
 
 
 def read_instances(path: Path, timeout_s: float | None, default_s: float) -> list[Instance]:
@@ -34,7 +43,7 @@ def read_instances(path: Path, timeout_s: float | None, default_s: float) -> lis
     rows = _rows(path)
     if rows and _is_header(rows[0][1], path.parent):
         del rows[0]
-    if not 0 < len(rows) <= MOST_INSTANCES:
+    if len(rows) > MOST_INSTANCES or not (rows or why_no_proof(path)):
         raise InputError(f"{path}: has {len(rows):,} instances. Give from 1 to {MOST_INSTANCES:,}.")
     instances = []
     for line, cells in rows:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from offline_verify.checking import audit_record
 from offline_verify.derived import difference_problem
 from offline_verify.model_problems import Head, coverages, domain_of, obligations, try_head
-from offline_verify.model_verdict import DIFFERENCE, NOTHING_PROVED, model_verdict, stored_records
+from offline_verify.model_verdict import NOTHING_PROVED, is_substantial, model_verdict, stored_records
 from offline_verify.outcome import Outcome, Unknown
 from offline_verify.proof_file import Record
 from offline_verify.robustness.car import robust_coverage, robust_obligations
 from offline_verify.robustness.proving import audit_answer
 from vehicle.model import Model
 from vehicle.progress import Report, silent
+from vehicle.proof_envelope import DIFFERENCE
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,20 @@ def audit_model(model: Model, report: Report = silent) -> ModelAudit:
         return ModelAudit("unknown", head, [])
     owed = obligations(model, head)
     findings: list[Finding] = []
+    substantial: list[bool] = []
     robust_owed = robust_obligations(model, head, records)
     for each, coverage in zip(owed, coverages(model, head, [each.property for each in owed]), strict=True):
         report("Auditing", len(findings), len(owed) + len(robust_owed))
         name = each.property.name
         outcome = audit_record(each.problem, records.get(name)) if each.problem else None
         findings.append(_finding(name, outcome, coverage.vacuous))
-    substantial = [not (each.by_construction or each.vacuous) for each in findings]
+        substantial.append(is_substantial(each, outcome is None, coverage.vacuous))
     for robust in robust_owed:
         report("Auditing", len(findings), len(owed) + len(robust_owed))
         name, vacuous = robust.property.name, robust_coverage(model, robust).vacuous
         outcome = None if robust.by_construction() else audit_answer(robust.question, records.get(name))
         findings.append(_finding(name, outcome, vacuous))
-        substantial.append(outcome is not None and not vacuous and robust.turns is None)
+        substantial.append(is_substantial(robust, outcome is None, vacuous))
     if DIFFERENCE in records:
         findings.append(
             _finding("change from the previous head", _audit_difference(model, head, records[DIFFERENCE]))

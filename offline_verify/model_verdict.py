@@ -9,6 +9,7 @@ from typing import Any
 
 from offline_verify.certificate import Certificate
 from offline_verify.model_problems import (
+    VACUOUS_BELOW,
     Coverage,
     Obligation,
 )
@@ -21,7 +22,6 @@ from offline_verify.robustness.car import (
 from offline_verify.settled import Settled
 from vehicle.model import WAYPOINT_WIDTH_PX, Model
 
-DIFFERENCE = ""  # the record of the bound on the change from the previous head; no property has this name
 NOTHING_PROVED = (
     "every property of the head that drives is vacuous or true by construction, "
     "so nothing has been proved of this network"
@@ -40,8 +40,7 @@ class PropertyResult:
 
     @property
     def substantial(self) -> bool:
-        drives = isinstance(self.obligation, Obligation) or self.obligation.turns is None
-        return drives and self.settled is not None and not self.coverage.vacuous
+        return is_substantial(self.obligation, self.settled is None, self.coverage.vacuous)
 
     @property
     def verdict(self) -> str:
@@ -107,8 +106,23 @@ class Verification:
         }
 
 
+def why_empty(by_construction: bool, vacuous: bool) -> str | None:
+    """Why a property of a model proves nothing by holding, or None if it proves something."""
+    if by_construction:
+        return "it is true by construction, whatever the weights are"
+    if vacuous:
+        return f"it is vacuous, since it covers under {VACUOUS_BELOW:.0%} of the held-out frames"
+    return None
+
+
+def is_substantial(owed: Obligation | RobustObligation, by_construction: bool, vacuous: bool) -> bool:
+    """Whether the property, if it holds, proves something of the head that drives."""
+    drives = isinstance(owed, Obligation) or owed.turns is None
+    return drives and why_empty(by_construction, vacuous) is None
+
+
 def model_verdict(verdicts: list[str], substantial: list[bool]) -> str:
-    """`substantial` marks the properties that are neither vacuous nor true by construction."""
+    """The verdict on properties with these verdicts. `substantial` marks those that prove something."""
     if "violated" in verdicts:
         return "violated"
     return "proved" if set(verdicts) == {"proved"} and any(substantial) else "unknown"

@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import math
 import operator
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,15 +14,12 @@ import msgpack
 import numpy as np
 
 from monitor.errors import InputError
-from monitor.unpacking import unpack_bounded
 from offline_verify.certificate import Argument, Certificate, Claim, Lemmas, MergedLayer, Table, Tree
 from offline_verify.network import Array, Network
 from offline_verify.outcome import Outcome, Proved, Violated
 from offline_verify.problem import Case
-
-MAGIC = b"lapproof-proof\n"
-VERSION = 1
-MAX_BYTES = 2 << 30
+from vehicle.proof_envelope import MAGIC as MAGIC
+from vehicle.proof_envelope import MALFORMED, MAX_BYTES, VERSION, unpack_proof, with_checksum
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,25 +45,16 @@ def network_digest(network: Network) -> str:
     return digest.hexdigest()
 
 
-def write_records(records: Mapping[str, Record]) -> bytes:
-    body = msgpack.packb({"version": VERSION, "records": dict(records)}, default=_plain)
-    return MAGIC + zlib.crc32(body).to_bytes(4, "little") + bytes(body)
+def write_records(records: Mapping[str, Record], **model: str) -> bytes:
+    """`model` is the `verdict` and the `subject` of a model's proof."""
+    stored = {"version": VERSION, **model, "records": dict(records)}
+    return with_checksum(msgpack.packb(stored, default=_plain))
 
 
 def read_records(content: bytes, source: str) -> dict[str, Record]:
-    if not content.startswith(MAGIC):
-        raise InputError(f"{source}: not a proof. Give a file that 'lapproof check --save-proof' wrote.")
-    checksum, body = content[len(MAGIC) : len(MAGIC) + 4], memoryview(content)[len(MAGIC) + 4 :]
     try:
-        if zlib.crc32(body).to_bytes(4, "little") != checksum:
-            raise ValueError("its checksum is wrong")
-        stored = unpack_bounded(body)
-        if operator.index(stored["version"]) != VERSION:
-            raise InputError(
-                f"{source}: proof format {stored['version']!r} is newer than this program. Upgrade lapproof."
-            )
-        return {_text(name): _record(record) for name, record in stored["records"].items()}
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        return {_text(name): _record(each) for name, each in unpack_proof(content, source)["records"].items()}
+    except MALFORMED as error:
         raise DamagedProof(f"{source}: the proof is damaged: {error}. Prove it again.") from error
 
 

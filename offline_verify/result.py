@@ -89,3 +89,5 @@ class NetworkResult(Result):
 
     def _details(self) -> Iterator[str]:
         yield f"by {self.facts['method']}, in {self.facts['arithmetic']} arithmetic"
+        if self.proved and self.facts.get("audited") is False:
+            yield "NOT AUDITED"

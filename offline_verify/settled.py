@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from offline_verify.outcome import Outcome, Unknown
+from offline_verify.outcome import Outcome, Proved, Unknown, Violated
 
 
 class NotSettled(Exception):
@@ -30,6 +30,13 @@ class Settled:
     attempts: list[Attempt] = field(default_factory=list)
     headroom_s: float = 0.0
     audit_s: float = 0.0
+    audited: bool = False  # the outcome's proof has passed the auditor, or its witness has been run again
+    unaudited: Proved | None = None  # a proof whose audit ran out of time, so that the outcome is unknown
+
+    @property
+    def evidence(self) -> Proved | Violated | None:
+        """What is worth saving."""
+        return self.unaudited if isinstance(self.outcome, Unknown) else self.outcome
 
     @property
     def solve_s(self) -> float:

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from monitor.errors import InputError
 from monitor.files import require_file
-from offline_verify.check_job import Asked, settle_files
+from offline_verify.check_job import Asked, audit_files, settle_files
 from offline_verify.checking import evidence_bytes, result_file_text
 from offline_verify.export.tables import FORMULA_START
 from offline_verify.formats.onnx_file import MAX_BYTES
 from offline_verify.instances import Instance
-from offline_verify.outcome import Outcome, Unknown, outcome_facts
+from offline_verify.outcome import Unknown, Violated, outcome_facts
+from offline_verify.proof_file import network_digest
+from offline_verify.settled import Settled
 from offline_verify.solver.search import Effort
-from offline_verify.workers import Shared, Workers
+from offline_verify.workers import Shared, Task, Workers
 from offline_verify.workers.parcel import Parcel
 from vehicle.progress import Report, silent
 from vehicle.staging import write_new
 
-COLUMNS = ("instance", "network", "property", "verdict", "seconds", "method", "reason")
+COLUMNS = ("instance", "network", "property", "verdict", "seconds", "method", "reason", "audited")
+_POLL_S = 0.05  # while tasks run both here and on a cluster
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,18 @@ class _Job:
     instance: Instance
     property: Parcel
     asked: Asked
-    with_evidence: bool
 
 
 @dataclass(frozen=True)
 class _Checked:
-    facts: dict[str, Any]
-    result_text: str
-    evidence: bytes | None
+    settled: Settled
+    seconds: float
+    digest: str = ""  # of the network
+    error: str | None = None
+
+    def facts(self) -> dict[str, Any]:
+        costs = {key: getattr(self.settled, key) for key in ("audited", "solve_s", "audit_s")}
+        return outcome_facts(self.settled.outcome) | costs | {"seconds": self.seconds, "error": self.error}
 
 
 def check_suite(
@@ -58,20 +66,50 @@ def check_suite(
         write_new(out / "results.csv", _line(COLUMNS))
     results: dict[int, dict[str, Any]] = {}
     report("Checking", 0, len(instances))
-    for index, checked in workers.as_finished(
-        _check, _calls(instances, asked, workers, bool(out)), spread=True
-    ):
+    if workers.remote:
+        finished = _on_cluster(instances, asked, workers)
+    else:
+        finished = workers.as_finished(_check, _calls(instances, asked, workers), spread=True)
+    for index, checked in finished:
         instance = instances[index]
         names = {"instance": index + 1, "network": instance.names[0], "property": instance.names[1]}
-        results[index] = names | checked.facts
+        results[index] = names | checked.facts()
         if out:
             _store(out, f"{index + 1:0{len(str(len(instances)))}}", results[index], checked)
         report("Checking", len(results), len(instances))
     return [results[index] for index in range(len(instances))]
 
 
+def _on_cluster(
+    instances: Sequence[Instance], asked: Asked, cluster: Workers
+) -> Iterator[tuple[int, _Checked]]:
+    """The cluster searches. Local processes check what it finds, against the files as they are here."""
+    calls = enumerate(_calls(instances, replace(asked, audit=False), cluster))
+    searching, auditing = dict[Task[_Checked], int](), dict[Task[_Checked], int]()
+    with Workers(fresh=True) as local:
+        try:
+            while True:
+                backlog = max(len(auditing) - local.window, 0)  # proofs must not pile up
+                for index, call in itertools.islice(calls, max(cluster.window - len(searching) - backlog, 0)):
+                    searching[cluster.submit(_check, *call)] = index
+                if not searching and not auditing:
+                    return
+                for task in cluster.wait(searching, _POLL_S):
+                    index, claimed = searching.pop(task), task.result()
+                    claimed.settled.audited = False
+                    outcome = claimed.settled.outcome
+                    if isinstance(outcome, Violated) or (asked.audit and not isinstance(outcome, Unknown)):
+                        auditing[local.submit(_audit, instances[index], asked, claimed)] = index
+                    else:
+                        yield index, claimed
+                for task in local.wait(auditing, 0 if searching else _POLL_S):
+                    yield auditing.pop(task), task.result()
+        finally:
+            cluster.cancel(searching)
+
+
 def _calls(
-    instances: Sequence[Instance], asked: Asked, workers: Workers, with_evidence: bool
+    instances: Sequence[Instance], asked: Asked, workers: Workers
 ) -> Iterator[tuple[_Job, Parcel | Shared[Parcel]]]:
     """A network with more instances than there are workers goes to each worker once, not with each task."""
     uses, shared = Counter(each.network for each in instances), dict[Path, Shared[Parcel]]()
@@ -79,7 +117,7 @@ def _calls(
         path = instance.network
         if path not in shared and workers.remote and uses[path] > workers.count:
             shared[path] = workers.share(_parcel(path, workers))
-        job = _Job(instance, _parcel(instance.property, workers), asked, with_evidence)
+        job = _Job(instance, _parcel(instance.property, workers), asked)
         yield job, shared.get(path) or _parcel(path, workers)
         uses[path] -= 1
         if not uses[path]:
@@ -109,26 +147,36 @@ def _weight_files(path: Path) -> set[Path]:
 
 def _check(job: _Job, network: Parcel) -> _Checked:
     """An instance's time starts when a worker takes it up. One that cannot be read spoils no other."""
-    instance, started, error, evidence = job.instance, time.monotonic(), None, None
-    outcome: Outcome
+    instance, started = job.instance, time.monotonic()
     try:
         with network.opened() as networks, job.property.opened() as properties:
             files = networks / instance.network.name, properties / instance.property.name
             problem, settled = settle_files(*files, job.asked, Effort(started + instance.timeout_s))
-        outcome, solve_s = settled.outcome, settled.solve_s
-        if job.with_evidence and problem and not isinstance(outcome, Unknown):
-            evidence = evidence_bytes(problem, outcome)
-    except InputError as refusal:
-        error = str(refusal)
-        outcome, solve_s = Unknown(error, "reading the files"), 0.0
-    facts = outcome_facts(outcome) | {"solve_s": solve_s, "seconds": time.monotonic() - started}
-    return _Checked(facts | {"error": error}, result_file_text(outcome), evidence)
+    except InputError as error:
+        return _unreadable(error, time.monotonic() - started)
+    return _Checked(settled, time.monotonic() - started, network_digest(problem.network) if problem else "")
+
+
+def _audit(instance: Instance, asked: Asked, claimed: _Checked) -> _Checked:
+    """It has the time that the search left. Waiting for a process is not counted."""
+    started = time.monotonic() - claimed.seconds
+    deadline = started + instance.timeout_s
+    try:
+        settled = audit_files(instance.network, instance.property, asked, claimed.settled, deadline)
+    except InputError as error:
+        return _unreadable(error, time.monotonic() - started)
+    settled.audited &= asked.audit
+    return _Checked(settled, time.monotonic() - started, claimed.digest)
+
+
+def _unreadable(error: InputError, seconds: float) -> _Checked:
+    return _Checked(Settled(Unknown(str(error), "reading the files")), seconds, error=str(error))
 
 
 def _store(out: Path, stem: str, facts: dict[str, Any], checked: _Checked) -> None:
-    if checked.evidence:
-        write_new(out / f"{stem}.proof", checked.evidence)
-    write_new(out / f"{stem}.result", checked.result_text.encode())
+    if evidence := checked.settled.evidence:
+        write_new(out / f"{stem}.proof", evidence_bytes(checked.digest, evidence))
+    write_new(out / f"{stem}.result", result_file_text(checked.settled.outcome).encode())
     cells = facts | {"seconds": round(facts["seconds"], 3)}
     with (out / "results.csv").open("ab") as table:
         table.write(_line([cells[column] for column in COLUMNS]))

@@ -19,7 +19,7 @@ from offline_verify.model_problems import (
     obligations,
     try_head,
 )
-from offline_verify.model_verdict import DIFFERENCE, PropertyResult, model_verdict, stored_records
+from offline_verify.model_verdict import PropertyResult, model_verdict, stored_records
 from offline_verify.model_verdict import Verification as Verification
 from offline_verify.outcome import Proved
 from offline_verify.proof_file import Record, network_digest, write_records
@@ -40,6 +40,7 @@ from offline_verify.solver.search import MOST_PROOF_BYTES, Effort
 from offline_verify.workers import Workers
 from vehicle.model import Model, StoredProof
 from vehicle.progress import Report, silent
+from vehicle.proof_envelope import DIFFERENCE
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,7 @@ def verify_model(
     """Every proof in the result has passed the auditor."""
     options = options or Options()
     if isinstance(head := try_head(model.head), str):
-        unproved = dataclasses.replace(
-            model, proof=StoredProof("unknown", model.subject_digest, write_records({}))
-        )
+        unproved = _with_proof(model, "unknown", {})
         verification = Verification(unproved, "unknown", [], 0.0, None, None, 0.0, head)
         return dataclasses.replace(verification, model=_with_cost(verification))
     before = head if previous is None or previous.head == model.head else try_head(previous.head)
@@ -71,8 +70,7 @@ def verify_model(
         difference = None if before is head else _difference(model, before, head, workers)
         difference_s = time.perf_counter() - started
     verdict = model_verdict([r.verdict for r in results], [r.substantial for r in results])
-    content = _proof_bytes(results, network_digest(head.network), difference, before)
-    proved = dataclasses.replace(model, proof=StoredProof(verdict, model.subject_digest, content))
+    proved = _with_proof(model, verdict, _records(results, network_digest(head.network), difference, before))
     verification = Verification(
         proved, verdict, results, solve_s, _unclamped(model, head), difference, difference_s
     )
@@ -123,9 +121,14 @@ def _prove(
     return results, solve_s
 
 
-def _proof_bytes(
+def _with_proof(model: Model, verdict: str, records: dict[str, Record]) -> Model:
+    content = write_records(records, verdict=verdict, subject=model.subject_digest)
+    return dataclasses.replace(model, proof=StoredProof(verdict, model.subject_digest, content))
+
+
+def _records(
     results: list[PropertyResult], digest: str, difference: Difference | None, before: Head
-) -> bytes:
+) -> dict[str, Record]:
     records = {
         r.obligation.property.name: Record.of(r.settled.outcome, digest, search_s=r.search_s, **r.notes)
         for r in results
@@ -134,7 +137,7 @@ def _proof_bytes(
     if difference:
         notes = {"previous_head": before.content, "form": difference.form, "at_most": difference.at_most}
         records[DIFFERENCE] = Record(digest, difference.certificate, notes=notes)
-    return write_records(records)
+    return records
 
 
 def _result(

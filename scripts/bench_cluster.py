@@ -151,7 +151,8 @@ def suite(arguments):
             Path(folder, name).symlink_to(arguments.acasxu.resolve() / name)
         Path(folder, "instances.csv").write_text("\n".join(rows))
         name = f"a suite: {len(rows)} ACAS Xu instances"
-        compare(name, ["check", folder], lambda data: [each["verdict"] for each in data["instances"]])
+        for label, flags in ((name, []), (f"{name}, --no-audit", ["--no-audit"])):
+            compare(label, ["check", folder, *flags], lambda data: [e["verdict"] for e in data["instances"]])
 
 
 def simulate(_):

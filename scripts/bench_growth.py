@@ -45,7 +45,7 @@ class Row(NamedTuple):
 ROWS = {
     "import": Row("import driver.onnx --data tub --timeout 1 --out OUT", ACTIVATIONS_MB),
     "replay": Row("replay ../1/model spoilt.csv --record all --out OUT"),
-    "check, cases": Row("check small.onnx many.vnnlib --workers 1 --save-proof OUT", 200),
+    "check, cases": Row("check small.onnx many.vnnlib --no-audit --workers 1 --save-proof OUT", 200),
     "replay, of a log": Row("replay ../1/model log --out OUT"),
     "inspect": Row("inspect log"),
     "export, CSV": Row("export log --out OUT.csv"),
@@ -66,8 +66,8 @@ ROWS = {
     "verify, properties": Row("verify ../1/old-model --properties properties.toml --workers 1 --out OUT"),
     "audit, a model": Row("audit model", ACTIVATIONS_MB),
     "audit, cases": Row("audit many.proof small.onnx many.vnnlib"),
-    "check, boxes": Row("check small.onnx boxes.vnnlib --workers 1"),
-    "check, weights": Row("check net.onnx one.vnnlib --workers 1", 300),
+    "check, boxes": Row("check small.onnx boxes.vnnlib --no-audit --workers 1"),
+    "check, weights": Row("check net.onnx one.vnnlib --no-audit --workers 1", 300),
     "robust, weights": Row(
         "robust net.onnx --lower 0 --upper 1 --eps 1e-4 --confidence 0.9 --workers 1", 200
     ),

@@ -3,7 +3,7 @@
 
   hard MODEL LOG      the paper's experiment, on plain heads that take seconds to prove (needs torch)
   trained MODEL LOG   the same steps on the model's own head, with each proposition's result (needs torch)
-  rounded SUITE       `check --reuse` after rounding the weights of a suite's networks
+  rounded SUITE       `check --reuse` after rounding the weights of a suite's networks, without the audits
   long                `verify --logs` on ten minutes of the simulator, as a whole process
 
 LOG is a replay of a labelled drive with MODEL.
@@ -233,7 +233,7 @@ def rounded(arguments):
         for number, (network, spec, limit) in enumerate(instances):
             network, terms, proof = (
                 arguments.suite / network,
-                (arguments.suite / spec, "--timeout", limit),
+                (arguments.suite / spec, "--timeout", limit, "--no-audit"),
                 None,
             )
             for bits, found in speedups.items():

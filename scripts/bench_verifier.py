@@ -1,8 +1,9 @@
 """Time `lapproof check` and other verifiers, as whole processes, on VNN-COMP suites.
 
 A suite is a folder with instances.csv (network, property, seconds) and, if the answers are known,
-expected.csv (onnx, vnnlib, expected). Every proof is audited. Every witness is replayed in onnxruntime and
-tested against the property's text by this script, which uses none of lapproof's code for that.
+expected.csv (onnx, vnnlib, expected). `check` is timed with --no-audit, since no peer checks its own proof.
+Every proof is then audited, and that is timed apart. Every witness is replayed in onnxruntime and tested
+against the property's text by this script, which uses none of lapproof's code for that.
 
     python scripts/bench_verifier.py suites/acasxu --peer 'other=./other.sh {net} {prop} {timeout} {result}'
 
@@ -49,7 +50,7 @@ FUNCTIONS = {
     "+": sum,
     "-": lambda values: values[0] - sum(values[1:]) if values[1:] else -values[0],
     "*": math.prod,
-    "/": lambda values: values[0] / values[1],
+    "/": lambda values: values[0] / math.prod(values[1:]),
 }
 
 
@@ -143,6 +144,7 @@ def measure_ours(net, prop, limit_s, scratch):
         "check",
         net,
         prop,
+        "--no-audit",
         "--timeout",
         limit_s,
         "--save-proof",

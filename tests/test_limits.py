@@ -6,8 +6,10 @@ import hashlib
 import io
 import json
 import os
+import resource
 import shutil
 import struct
+import sys
 import threading
 import zipfile
 import zlib
@@ -32,6 +34,7 @@ from offline_verify.formats.load import load_problem
 from offline_verify.proof_file import MAGIC
 from offline_verify.solver.search import Effort
 from offline_verify.solver.solve import solve
+from vehicle import model_folder
 
 PROOFS = Path(__file__).parent / "offline_verify" / "proofs-version-1"
 SEGMENT = "log/segment-000000.mcap"
@@ -89,6 +92,7 @@ SIZES = {  # a file, the command that reads it, and its limit in MB
     "model/model.json": ("history model", 256),
     "model/properties.toml": ("history model", 1),
 }
+MODEL_FILES = {"backbone.onnx": 2, "head.onnx": 2, "bounds.npz": 2, "examples.npz": 8, "proof.bin": 2}  # GB
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -98,6 +102,26 @@ def test_a_huge_file(refusal, name):
         file.truncate((megabytes << 20) + 1)  # sparse
     size = f"{megabytes} MB" if megabytes < 1024 else f"{megabytes >> 10} GB"
     assert f"{name}: larger than {size}" in refusal(command, name)
+
+
+@pytest.mark.parametrize("name", MODEL_FILES)
+def test_a_huge_file_in_a_model(refusal, name):
+    os.truncate(f"model/{name}", (MODEL_FILES[name] << 30) + 1)
+    assert f"model/{name}: larger than {MODEL_FILES[name]} GB" in refusal("history model")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.parametrize("name", ["backbone.onnx", "proof.bin"])
+def test_a_models_file_that_does_not_fit_in_memory_is_named(cli, here, name):
+    os.truncate(f"model/{name}", 2 << 30)
+    done = cli("history", "model", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2 << 30,) * 2))
+    assert (done.returncode, f"model/{name}: out of memory" in done.stderr) == (2, True)
+
+
+def test_no_model_is_written_that_could_not_be_opened(refusal, monkeypatch):
+    monkeypatch.setitem(model_folder.MAX_BYTES, "proof.bin", 100)
+    Path("model/proof.bin").unlink()
+    assert "out/proof.bin: would be" in refusal("verify model --out out --workers 1")
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -275,7 +299,7 @@ def huge_array():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(declaring(2**31), "would unpack to 2048 MB"), (huge_array(), "damaged")],
+    [(declaring(2**31), "would unpack to 2048 MB"), (huge_array(), "examples.npz: out of memory")],
     ids=["zip", "npy"],
 )
 def test_a_zip_bomb_in_a_model(refusal, content, message):

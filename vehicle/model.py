@@ -33,7 +33,12 @@ class Examples:
 class StoredProof:
     verdict: str  # proved, violated or unknown
     subject: str  # the `Model.subject_digest` that the verdict is about
-    certificates: bytes  # only offline_verify reads these
+    certificates: bytes  # the content of proof.bin
+
+    @cached_property
+    def digest(self) -> str:
+        """Ties the verdict to its subject and its evidence."""
+        return digest_of(self.verdict.encode(), self.subject.encode(), self.certificates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +70,11 @@ class Model:
     @cached_property
     def digest(self) -> str:
         """Names everything that decides how the car drives and what it flags."""
-        names = f"{self.backbone_digest} {self.subject_digest} {self.label_kind}"
+        return self.digest_with(self.subject_digest, self.label_kind)
+
+    def digest_with(self, subject: str, label_kind: LabelKind) -> str:
+        """What `digest` would be, were these its subject and its kind of label."""
+        names = f"{self.backbone_digest} {subject} {label_kind}"
         arrays = sorted(self.bounds.arrays().items())
         rest = [name.encode() + array.tobytes() for name, array in arrays if not name.startswith(_BOXES)]
         return digest_of(names.encode(), _box_bytes(self.bounds.early), *rest)

@@ -151,6 +151,7 @@ def _passes(problem: Problem, settled: Settled, check: bool) -> bool:
     try:
         if check:
             audit(problem, settled.outcome.certificate)
+            settled.audited = True
     except Rejected as error:
         why_not = f"the auditor rejected its proof: {error}"
         settled.attempts[-1] = dataclasses.replace(settled.attempts[-1], settled=False, why_not=why_not)

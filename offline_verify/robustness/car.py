@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from monitor.errors import InputError
 from offline_verify.model_problems import Coverage, Head, domain_of
 from offline_verify.outcome import Proved
 from offline_verify.proof_file import Record
@@ -18,8 +19,7 @@ from offline_verify.robustness.proving import Answer
 from offline_verify.robustness.question import Question, SameClass, SmallChange, log_odds_against
 from offline_verify.robustness.turns import TurnHead, fit_turn_head, turn_of
 from vehicle.model import WAYPOINT_WIDTH_PX, Model
-
-_TURN_HEAD = "turn_head"  # its key in a record's notes
+from vehicle.proof_envelope import TURN_HEAD
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class RobustObligation:
         return isinstance(self.question.wanted, SmallChange) and self.question.wanted.by_construction
 
     def notes(self) -> dict[str, Any]:
-        return {_TURN_HEAD: self.turns.as_bytes()} if self.turns else {}
+        return {TURN_HEAD: self.turns.as_bytes()} if self.turns else {}
 
 
 def robust_obligation(
@@ -55,14 +55,17 @@ def robust_obligations(model: Model, head: Head, records: Mapping[str, Record]) 
     """Those that the model lists. The turn head is fitted once, and then passed on from proof to proof."""
     turns, found = stored_turn_head(model, records), []
     for asked in parse_robustness(model.properties, "properties.toml"):
-        found.append(robust_obligation(model, head, asked, turns))
+        try:
+            found.append(robust_obligation(model, head, asked, turns))
+        except InputError as error:
+            raise InputError(f"properties.toml: '{asked.name}': {error}") from None
         turns = turns or found[-1].turns
     return found
 
 
 def stored_turn_head(model: Model, records: Mapping[str, Record]) -> TurnHead | None:
     inputs = model.bounds.flatten.size
-    heads = (TurnHead.from_bytes(record.notes.get(_TURN_HEAD), inputs) for record in records.values())
+    heads = (TurnHead.from_bytes(record.notes.get(TURN_HEAD), inputs) for record in records.values())
     return next(filter(None, heads), None)
 
 

@@ -75,6 +75,11 @@ class Workers:
         return self.remote or self._count > 1
 
     @property
+    def window(self) -> int:
+        """How many tasks to have under way, so that no worker waits for the client."""
+        return self.count + self.parallel * math.ceil(self.count / 2)
+
+    @property
     def started(self) -> bool:
         return self._pool is not None
 
@@ -128,8 +133,7 @@ class Workers:
         waiting, running = enumerate(items), dict[Task[T], int]()
         try:
             while True:
-                wanted = self.count + self.parallel * math.ceil(self.count / 2)
-                room = min(wanted, most or wanted) - len(running)
+                room = min(self.window, most or self.window) - len(running)
                 for number, item in itertools.islice(waiting, max(room, 0)):
                     running[self.submit(function, *(item if spread else (item,)), *common)] = number
                 if not running:

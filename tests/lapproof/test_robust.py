@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -6,6 +7,8 @@ from onnx_graphs import Builder, run_onnx
 
 from offline_verify.demo import SHIPPED_MODEL
 from offline_verify.formats.nnet import parse_nnet
+from vehicle.model import Examples
+from vehicle.model_folder import load_model, save_model
 
 BOX = ("--lower", "-1,-0.1", "--upper", "1,0.1")
 
@@ -57,6 +60,31 @@ def test_a_model_is_shown_beside_its_frames(cli):
     done = cli("robust", SHIPPED_MODEL, "--eps", 0.05, "--pixels", 10)
     assert done.returncode == 10
     assert "from one held-out frame to the next" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("asked", "verdict", "cause"),
+    [
+        ({"eps": 0.01, "pixels": 300}, "unknown", "true by construction"),
+        ({"eps": 0.001, "pixels": 30}, "proved", ""),
+        ({"eps": 0.05, "pixels": 10}, "violated", ""),
+        ({"eps": 0.001, "pixels": 30, "shift": 100}, "unknown", "vacuous"),
+        ({"eps": 0.001, "confidence": 0.8, "shift": 100}, "unknown", "vacuous"),
+    ],
+)
+def test_a_model_gets_the_verdict_that_verify_gives(cli, tmp_path, asked, verdict, cause):
+    model, asked = load_model(SHIPPED_MODEL), dict(asked)
+    held_out = Examples(model.held_out.features + asked.pop("shift", 0), model.held_out.labels)
+    listed = "[[robust]]\nname = 'r'\n" + "".join(f"{key} = {value}\n" for key, value in asked.items())
+    save_model(dataclasses.replace(model, held_out=held_out, properties=listed), tmp_path / "m")
+    done = cli("robust", tmp_path / "m", *(f"--{key}={value}" for key, value in asked.items()), "--json")
+    assert (done.data["verdict"], done.returncode) == (verdict, cli("verify", tmp_path / "m").returncode)
+    assert cause in (done.data["reason"] or "")
+
+
+def test_a_search_that_only_the_clamp_settles_proves_no_value(cli):
+    done = cli("robust", SHIPPED_MODEL, "--pixels", 300, "--search", "eps", "--json")
+    assert (done.returncode, done.data["search"]["proved_at"]) == (11, None)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,30 @@
+"""A search that gets every verdict wrong. As a script, it is the command line with that search."""
+
+import dataclasses
+import sys
+
+import numpy as np
+
+from offline_verify import checking
+from offline_verify.outcome import Proved, Violated
+from offline_verify.solver.solve import solve
+
+
+def lie(problem, effort):
+    """For a safe problem, a point that is not unsafe. For an unsafe one, the proof for one safe corner."""
+    (region,) = problem.regions
+    if isinstance(solve(problem, effort), Proved):
+        return Violated(region.lower, np.full(problem.network.outputs, 99.0), "attack")
+    corner = dataclasses.replace(region, upper=region.lower)
+    return solve(dataclasses.replace(problem, regions=(corner,)), effort)
+
+
+def install():
+    checking.solve = lie
+
+
+if __name__ == "__main__":
+    from lapproof.main import main
+
+    install()
+    sys.exit(main(sys.argv[1:]))
