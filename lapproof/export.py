@@ -6,6 +6,7 @@ import argparse
 import shlex
 import sys
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from lapproof.arguments import whole
@@ -66,15 +67,22 @@ def _export_model(folder: Path, out: Path) -> Output:
 
     if out.suffix.lower() in (".mcap", ".csv", ".npz"):
         raise InputError(f"{folder}: is a model, which is exported to a folder. For {out}, give a log.")
-    files = export_model(load_model(folder), out)
+    found = export_model(load_model(folder), out)
+    nothing = "true by construction, so there is nothing to check"
     lines = [
-        f"Wrote {out}: head.onnx, instances.csv and a file for each property. 'unsat' means that it holds."
+        f"Wrote {out}: head.onnx, instances.csv and a file for each property. 'unsat' means that it holds "
+        "over the real numbers."
     ]
-    lines += [
-        f"  {name}: {file or 'true by construction, so there is nothing to check'}"
-        for name, file in files.items()
-    ]
-    return Output({"folder": str(out), "network": "head.onnx", "properties": files}, "\n".join(lines))
+    if found.boxes > 1:
+        lines.append(f"Each file of a [[property]] covers all {found.boxes} boxes of the domain.")
+    lines += [f"  {name}: {file or nothing}" for name, file in found.properties.items()]
+    for name, pair in found.robust.items():
+        lines.append(f"  {name}: {f'{pair.property}, of {pair.network}' if pair else nothing}")
+        if pair and pair.approximation:
+            lines.append(f"    {pair.approximation}")
+    if found.no_proof:
+        lines.append(f"Even if all are unsat, the model is NOT PROVED: {found.no_proof}.")
+    return Output({"folder": str(out), "network": "head.onnx", **asdict(found)}, "\n".join(lines))
 
 
 def _export_logs(sources: list[Path], out: Path, select: int | None) -> Output:

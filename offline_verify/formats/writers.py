@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -13,19 +14,31 @@ from offline_verify.problem import Case, Region
 VERDICTS = ("sat", "unsat", "unknown", "timeout")
 
 
-def write_vnnlib(region: Region, outputs: int, comment: str) -> str:
-    """VNN-LIB for one region. Each row takes the plainest form it can, as many readers know no sums."""
+def write_vnnlib(region: Region, outputs: int, comment: str, more_boxes: Sequence[Region] = ()) -> str:
+    """VNN-LIB for one region. Each row takes the plainest form it can, as many readers know no sums.
+
+    The region's cases are unsafe in `more_boxes` too, which become alternatives to its own box.
+    """
     lines = [f"; {line}".rstrip() for line in comment.splitlines()]
     lines += [f"(declare-const X_{index} Real)" for index in range(len(region.lower))]
     lines += [f"(declare-const Y_{index} Real)" for index in range(outputs)]
-    for index, (lower, upper) in enumerate(zip(region.lower, region.upper, strict=True)):
-        lines += [f"(assert (>= X_{index} {_number(lower)}))", f"(assert (<= X_{index} {_number(upper)}))"]
-    cases = [_rows(case) for case in region.cases] or [["false"]]
-    if len(cases) == 1:
-        lines += [f"(assert {row})" for row in cases[0]]
-    else:
-        lines += ["(assert (or", *(f"    (and {' '.join(rows) or 'true'})" for rows in cases), "))"]
+    lines += _one_of([_bounds(box) for box in (region, *more_boxes)])
+    lines += _one_of([_rows(case) for case in region.cases] or [["false"]])
     return "\n".join(lines) + "\n"
+
+
+def _one_of(alternatives: list[list[str]]) -> list[str]:
+    if len(alternatives) == 1:
+        return [f"(assert {row})" for row in alternatives[0]]
+    return ["(assert (or", *(f"    (and {' '.join(rows) or 'true'})" for rows in alternatives), "))"]
+
+
+def _bounds(box: Region) -> list[str]:
+    return [
+        f"({relation} X_{index} {_number(side[index])})"
+        for index in range(len(box.lower))
+        for relation, side in ((">=", box.lower), ("<=", box.upper))
+    ]
 
 
 def result_text(verdict: str, x: Array | None = None, y: Array | None = None) -> str:
