@@ -70,16 +70,17 @@ def _from_file(arguments: argparse.Namespace, target: Target) -> Drawn:
 
     # Unnamed columns must match the set exactly, or a column of run numbers could pass for an output.
     width = None if getattr(arguments, "class") is not None else _shape(arguments, 0).dimensions or 1
+    assumed: list[str] = []
     with progress_bars() as report:
         report("Reading", 0, None)
-        rows = read_table(arguments.outputs, arguments.column or (), width)
+        rows = read_table(arguments.outputs, arguments.column or (), width, assumed.append)
     count = target.count(len(rows) if arguments.samples is None else arguments.samples)
     if count > len(rows):
         raise InputError(f"{arguments.outputs}: it has only {len(rows):,} samples. Lower --samples.")
     shape = _shape(arguments, rows.shape[1])
     distances, notes = _measure(shape, np.array_split(rows[:count], 1 + count // 10_000), count)
     notes.append("This holds if the rows are independent draws, and their number was fixed beforehand.")
-    return Drawn(shape, distances, str(arguments.outputs), notes)
+    return Drawn(shape, distances, str(arguments.outputs), [*assumed, *notes])
 
 
 def _from_network(arguments: argparse.Namespace, count: int, random: np.random.Generator) -> Drawn:

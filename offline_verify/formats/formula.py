@@ -168,11 +168,13 @@ class _Reader:
                 for other in others:
                     product = _product(product, self.term(other), expression)
                 return product
-            case ["/", above, below]:
-                divisor = self.term(below)
-                if divisor.keys() != {_ONE} or not divisor[_ONE]:
-                    raise InputError(f"{_show(expression)} must divide by a constant other than zero")
-                return _product({_ONE: 1 / divisor[_ONE]}, self.term(above), expression)
+            case ["/", first, *others] if others:
+                quotient = self.term(first)
+                for divisor in map(self.term, others):
+                    if divisor.keys() != {_ONE} or not divisor[_ONE]:
+                        raise InputError(f"{_show(expression)} must divide by a constant other than zero")
+                    quotient = _product({_ONE: 1 / divisor[_ONE]}, quotient, expression)
+                return quotient
         raise InputError(f"cannot read the term {_show(expression)}. Use +, -, and * or / by constants")
 
 

@@ -149,6 +149,8 @@ def test_thousands_of_alternatives_over_784_inputs():
         (f"(assert (<= Y_0 (* {'1e999 ' * 9})))", "bits"),
         ("(assert (<= (* Y_0 Y_1) 0))", "not linear"),
         ("(assert (<= (/ Y_0 0) 0))", "other than zero"),
+        ("(assert (<= (/ Y_0 2 0) 0))", "other than zero"),
+        ("(assert (<= (/ Y_0 2 Y_1) 0))", "divide by a constant"),
         ("(assert (<= (abs Y_0) 0))", r"cannot read the term \(abs Y_0\)"),
         ("(assert (xor true false))", r"cannot read \(xor"),
         ("(assert (<= Y_0 0) (<= Y_1 0))", r"cannot read \(assert"),
@@ -175,3 +177,9 @@ def test_an_input_must_be_bounded_in_every_alternative():
 def test_the_deepest_nesting_allowed_is_read():
     (region,) = read("(assert " + "(or (<= Y_0 0) (and (<= Y_1 0) " * 98 + "true" + "))" * 98 + ")")
     assert len(region.cases) == 99
+
+
+def test_division_takes_any_number_of_divisors_from_the_left():
+    text = "(declare-const X_0 Real)(declare-const Y_0 Real)(assert (<= -1 (/ X_0 2 -2) (/ 12 3 2)))"
+    (region,) = read_vnnlib(text, "p", 1, 1)
+    assert (region.lower.tolist(), region.upper.tolist()) == ([-8], [4])

@@ -56,7 +56,12 @@ def test_the_header_is_optional_and_no_first_sample_is_lost(tmp_path):
         ("x,y\n1,2\n,\n\n3,4\n", ["y"], "line 3 is an empty row"),
         ("run,error\n1,2\n2\n", ["error"], "line 3"),
         ("run,error\n1,0,5\n", ["error"], "more cells"),
-        ("run;error\n1;0,5\n", ["error"], "'0,5'"),
+        ("run\terror\n1\t1,234\n", ["error"], "'1,234'.* thousands"),
+        ('error\n"1,234"\n"0,5"\n1.234\n', (), "line 4 a point"),
+        ("error\n1,7\n2,3\n3,5\n", (), "a run's number and a value"),
+        ("error\n1,0.5\n", (), "more cells"),
+        ("0,5\n0,25\n", (), "Name the columns"),
+        ("1,9\nrun,error\n2,0\n", ["error"], "line 1 has a number above"),
         ('error\n1\n""\n2\n', (), "line 3"),
         ("error\n", (), "no samples"),
         ("\n", (), "empty"),
@@ -65,6 +70,72 @@ def test_the_header_is_optional_and_no_first_sample_is_lost(tmp_path):
 def test_a_doubtful_table_is_refused(tmp_path, text, columns, cause):
     with pytest.raises(InputError, match=cause):
         table(tmp_path, text, columns, 1)
+
+
+@pytest.mark.parametrize("columns", [(), ("x", "y")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x;y\n0,5;-1,234\n2;3\n",
+        "x\ty\n0,5\t-1,234\n2\t3\n",
+        'x,y\n"0,5","-1,234"\n2,3\n',
+        "x|y\n0.5|\N{MINUS SIGN}1.234\n2|3\n",
+        "  \nx,y\n \n0.5,-1.234\n   \n2,3\n \n",
+        "Runs of 3 May; wet\n\nx,y\n0.5,-1.234\n2,3\n",
+        "Runs, all of them;\n;\n# by Kim\nx;y\n0,5;-1,234\n2;3\n",
+    ],
+)
+def test_a_table_is_read_as_spreadsheets_and_people_write_it(tmp_path, text, columns):
+    assert table(tmp_path, text, columns, 2) == [[0.5, -1.234], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("error\n0,5\n \n\N{MINUS SIGN}2\n", ()),
+        ("\N{MINUS SIGN}0\n0.5\n-2\n  \n", ()),
+        ("# error (m)\n0.5\n-2\n", ()),
+        ('Runs, 2024\n""\nError\n0,5\n-2\n', ["error"]),
+    ],
+)
+def test_so_is_one_column(tmp_path, text, columns):
+    assert table(tmp_path, text, columns, 1) == [[0]] * text.startswith("\N{MINUS SIGN}") + [[0.5], [-2]]
+
+
+FAILED = ["n/a", "NA", "#N/A", "#DIV/0!", "Err:502", "ERROR", "about 2.25", "2 m", ">9", "-", "?", '""']
+FAILED += ["None", "null", "<NA>", "failed", "Run crashed", "timed out", "DNF", "no data", "x.y.z!"]
+
+
+@pytest.mark.parametrize("above", ["", "Title\n", "Title\n\nerror\n", "error\n", "error\n\n"])
+@pytest.mark.parametrize("failed", FAILED)
+def test_a_failed_first_run_is_neither_a_header_nor_a_title(tmp_path, above, failed):
+    for columns in [(), ["error"]][: 1 + ("error" in above)]:
+        with pytest.raises(InputError, match=r"a run that failed"):
+            table(tmp_path, f"{above}{failed}\n0.5\n0.5\n", columns, 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "n/a,n/a",
+        "oops,oops",
+        ",",
+        "n/a,1",
+        "oops",
+        "Title\nfailed,see log",
+        "x,y\noops",
+        "T\nx,y\noops,sorry",
+    ],
+)
+def test_nor_is_it_in_several_columns(tmp_path, text):
+    with pytest.raises(InputError, match=f"line {text.count(chr(10)) + 1} "):
+        table(tmp_path, f"{text}\n0.5,1\n0.5,1\n", (), 2)
+
+
+def test_no_word_below_the_header_is_dropped(tmp_path):
+    for columns in ((), ["error"]):
+        with pytest.raises(InputError, match=r"line 2 .*oops"):
+            table(tmp_path, "error\noops\n0.5\n", columns, 1)
 
 
 @pytest.mark.parametrize("batch", ["batch", 1])
