@@ -13,6 +13,7 @@ _HOMES = {
     "offline_verify.result": ("Result",),
     "offline_verify.verify_job": ("verify_model",),
     "vehicle.donkey_part": ("DonkeyMonitor", "DonkeyPilot"),
+    "vehicle.guard": ("Guard",),
     "vehicle.pilot": ("Pilot", "Step"),
     "vehicle.providers": ("InferenceSettings",),
     "vehicle.recorder": ("LogSettings", "Recorder"),
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from offline_verify.verify_job import verify_model as verify_model
     from vehicle.donkey_part import DonkeyMonitor as DonkeyMonitor
     from vehicle.donkey_part import DonkeyPilot as DonkeyPilot
+    from vehicle.guard import Guard as Guard
     from vehicle.pilot import Pilot as Pilot
     from vehicle.pilot import Step as Step
     from vehicle.providers import InferenceSettings as InferenceSettings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -134,7 +135,14 @@ def _drive(arguments: argparse.Namespace) -> Output:
         status_line(drive),
     ):
         drive.run(view)
+    _warn_of(drive.watchdog.status.hazard)
     return summary_output(summarise(out), out)
+
+
+def _warn_of(hazard: str | None) -> None:
+    if hazard:
+        with suppress(OSError):  # the terminal may have gone
+            print(f"WARNING: {hazard}. Until then a background process sends it neutral.", file=sys.stderr)
 
 
 def _calibrate(arguments: argparse.Namespace) -> Output:
@@ -181,6 +189,12 @@ def _stop(arguments: argparse.Namespace) -> Output:
     from vehicle.actuators.link import stop_directly
 
     car = _car(arguments)
-    if problem := stop_directly(car):
-        raise InputError(f"{car.actuator.port}: no stop was sent: {problem}. Switch the car off by hand.")
+    done = stop_directly(car)
+    _warn_of(done.hazard)
+    if done.unsent:
+        raise InputError(f"{car.actuator.port}: no stop was sent: {done.unsent}. Switch the car off by hand.")
+    if done.rival:
+        raise InputError(
+            f"{car.actuator.port}: a stop was sent, but {done.rival}. End it, or switch the car off."
+        )
     return Output({"port": car.actuator.port}, f"Sent a stop to {car.actuator.port}.")

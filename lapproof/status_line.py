@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from vehicle.controls.keys import HELP
+from vehicle.controls.operator import HOW_TO_HOLD
 from vehicle.driving import Drive
 
 STANDARD_ERROR = 2
@@ -27,12 +28,15 @@ def status_line(drive: Drive) -> Iterator[None]:
 
 
 def _show(drive: Drive, done: threading.Event) -> None:
-    """Each change of mode gets a line that stays. On a terminal, a live line is kept below them."""
+    """Each new mode and each warning gets a line that stays. On a terminal, a live one is kept below."""
     live, shown, last = os.isatty(STANDARD_ERROR), None, False
     wipe = "\r\x1b[K" if live else ""
+    warned: list[str] = []
     with suppress(OSError):  # the terminal has gone
         if os.isatty(0):
             os.write(STANDARD_ERROR, f"Keys: {HELP}\n".encode())
+        if drive.operator.deadman:
+            os.write(STANDARD_ERROR, f"Dead-man: {HOW_TO_HOLD[drive.operator.deadman]}\n".encode())
         while not last:
             last = done.wait(REFRESH_S)
             state, text = drive.state, wipe
@@ -41,9 +45,14 @@ def _show(drive: Drive, done: threading.Event) -> None:
                 mode += " (will arm then)"
             if mode != shown:
                 text, shown = f"{wipe}{mode}\n", mode
+            warnings = drive.warnings
+            text += "".join(f"WARNING: {warning}\n" for warning in warnings if warning not in warned)
+            warned = warnings
             if live and not last:
                 alarms = "+".join(drive.step.alarms) if drive.step else ""
                 command = f"steering {state.steering:+.2f}, throttle {state.throttle:.2f}"
                 text += f"{drive.frames} frames, {command} {alarms}"
+                if drive.recorder.writer.latest_drop:
+                    text += " LOG INCOMPLETE"
             if text:
                 os.write(STANDARD_ERROR, text.encode(errors="replace"))

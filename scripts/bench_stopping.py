@@ -17,7 +17,8 @@ from offline_verify.camera_faults import FAULTS
 from offline_verify.demo import SHIPPED_MODEL, TRACK
 from vehicle.pilot import Pilot
 from vehicle.replay import SIMULATOR_THROTTLE
-from vehicle.safety.supervisor import Inputs, SafetySettings, State, advance
+from vehicle.safety.controller import Controller, Observation
+from vehicle.safety.supervisor import SafetySettings, State
 from vehicle.simulator import Simulation
 from vehicle.simulator.bicycle import CarState
 
@@ -37,7 +38,7 @@ def drive(pilot, seed, response, fault=None):
     settings = SafetySettings(
         throttle=throttle, slow_throttle=SLOW_SHARE * throttle, max_throttle=throttle, **response
     )
-    state, image = State("driving"), None
+    controller, image = Controller(settings, State("driving")), None
     while simulation.time_s < fault_s + WATCHED_S if fault else simulation.laps < end:
         if not fault or simulation.time_s < fault_s:
             image = simulation.frame()
@@ -46,8 +47,7 @@ def drive(pilot, seed, response, fault=None):
                 simulation.frame(), np.random.default_rng(seed) if fault != "noise" else random
             )
         step = pilot.step(image, simulation.time_s)
-        inputs = Inputs(simulation.time_s, steering=step.steering, flagged=step.flagged, blind=step.blind)
-        state = advance(state, inputs, settings)
+        state, _ = controller.tick(simulation.time_s, Observation(step))
         simulation.step(state.steering, state.throttle)
         if not simulation.in_lane:
             return "left"

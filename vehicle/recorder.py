@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import shutil
 import threading
 import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -20,7 +21,7 @@ from pydantic import Field
 
 from monitor.incidents import LEAD_UP_NS, QUIET_NS
 from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
-from monitor.log.writer import RESERVE_BYTES, LogWriter
+from monitor.log.writer import IMAGES, ORDINARY, RESERVE_BYTES, LogWriter
 from monitor.paths import PathName, as_path
 from vehicle.pilot import Pilot, Step
 from vehicle.preprocessing import Image
@@ -29,6 +30,7 @@ from vehicle.staging import require_new
 
 MAX_LEAD_UP_IMAGES = 120
 JPEG_QUALITY = 90
+FRAME_BYTES = {"none": 3_000, "jpeg": 15_000, "png": 110_000}  # a record and its 224 by 224 picture, roughly
 NUMBERS = {"latency_ns": int, "steering": float, "throttle": float, "label": float, "manual_steering": float}
 
 
@@ -44,6 +46,9 @@ class Recorder:
 
     `about` goes into the log's header. With `lossless` a slow disk is waited for, which suits a replay
     and never a car. With no pilot, only `picture` and `event` can be used.
+
+    When the disk costs it records, the next call passes a message to `on_drop`, once for each cause. By
+    default that gives a warning.
     """
 
     def __init__(
@@ -57,6 +62,8 @@ class Recorder:
         self._pilot, self._settings = pilot, settings or LogSettings()
         self._recent: deque[tuple[int, int, Image]] = deque(maxlen=MAX_LEAD_UP_IMAGES)
         self._keep_until_ns = self._number = -1
+        self.on_drop: Callable[[str], None] = partial(warnings.warn, stacklevel=3)
+        self._drops_told: set[str] = set()
         self._clock_offset_ns = 0  # puts events on the clock of the frames, whichever that is
         header = {**(about or {}), **(_describe(pilot) if pilot else {}), "record": self._settings.record}
         self.folder = folder = as_path(folder)
@@ -115,6 +122,7 @@ class Recorder:
                 **{"steering": step.steering, "latency_ns": step.inference_ns, **_plain(fields)},
             )
             self._put(record, step.image)
+        self._tell_of_drops()
         return step
 
     def picture(self, image: Image, number: int, time_ns: int, **fields: Any) -> None:
@@ -122,6 +130,7 @@ class Recorder:
         record = FrameRecord(int(number), int(time_ns), np.empty(0, np.float32), **_plain(fields))
         with self._lock:
             self._put(record, image.copy())
+        self._tell_of_drops()
 
     def event(self, kind: str, detail: str = "", time_ns: int | None = None) -> None:
         """A "fault" or a "mark" opens an incident. Other kinds, such as "mode", are only noted."""
@@ -143,6 +152,7 @@ class Recorder:
         else:
             _close_aside(self.writer, complete)
         self._when_forgotten.detach()
+        self._tell_of_drops()
 
     def __enter__(self) -> Recorder:
         return self
@@ -151,6 +161,11 @@ class Recorder:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close(complete=not isinstance(error, Exception))  # Ctrl-C is how many drives end
+
+    def _tell_of_drops(self) -> None:
+        if (drop := self.writer.latest_drop) and drop.detail not in self._drops_told:
+            self._drops_told.add(drop.detail)
+            self.on_drop(f"{self.folder}: {drop.detail}. It will be incomplete.")
 
     def _is_too_late(self) -> bool:
         """An error would end a camera's thread, and leave the car with its last command."""
@@ -181,6 +196,19 @@ def next_log(folder: Path) -> Path:
     """By a counter, since a car's clock may say 1970."""
     numbers = [path.name.removeprefix("drive-") for path in folder.glob("drive-*")]
     return folder / f"drive-{max(map(int, filter(str.isdecimal, numbers)), default=0) + 1:04}"
+
+
+def room_s(settings: LogSettings, folder: Path, fps: float) -> float:
+    """For how long a new log in `folder` could keep every image, or with `record = "none"` every frame."""
+    images = settings.record != "none"
+    headroom = (IMAGES if images else ORDINARY).headroom_bytes
+    room = shutil.disk_usage(nearest_folder(folder)).free - (settings.reserve_mb << 20) - headroom
+    return max(0, room) / (fps * FRAME_BYTES[settings.image_format if images else "none"])
+
+
+def nearest_folder(path: Path) -> Path:
+    """`path`, or the first above it that exists."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.is_dir())
 
 
 def _close_aside(writer: LogWriter, complete: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from monitor.incidents import Incident, IncidentTracker
 from monitor.log.reader import Log, Loss, Report
 from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
-from monitor.log.writer import ORDINARY
+from monitor.log.writer import IMAGES, ORDINARY
 from monitor.paths import PathName
 
 
@@ -27,7 +27,7 @@ class Summary:
 
     id: str
     frames: int
-    complete: bool  # closed in good order, with every frame's record
+    complete: bool  # closed in good order, with every record and image that it was asked to keep
     duration_s: float
     flagged: list[int]
     outside_domain: int  # frames about which the proof said nothing
@@ -67,7 +67,7 @@ def summarise(folder: PathName, report: Report | None = None) -> Summary:
     return Summary(
         id=log.id,
         frames=latencies.total(),
-        complete=not losses and not log.counts.get(ORDINARY.counter),
+        complete=not losses and not any(log.counts.get(lost.counter) for lost in (ORDINARY, IMAGES)),
         duration_s=(end_ns - start_ns) / 1e9,
         flagged=flagged,
         outside_domain=outside_domain,

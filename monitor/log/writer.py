@@ -7,10 +7,10 @@ import secrets
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from monitor.errors import InputError
 from monitor.log.disk import Disk
@@ -42,6 +42,12 @@ FLAGGED = Priority("dropped_flagged_frames", 16384, 0)
 EVENTS = Priority("dropped_events", 16384, 0)
 URGENT = (FLAGGED, EVENTS)
 
+
+class Drop(NamedTuple):
+    time_s: float  # on the monotonic clock
+    detail: str  # what was dropped, and why
+
+
 _Queue = deque[tuple[Priority, Record] | None]  # None: urgent records were dropped here
 
 
@@ -70,9 +76,11 @@ class LogWriter:
         self._counts: Counter[str] = Counter()
         self._closing: bool | None = None  # once closing, whether the drive ended in good order
         self._failure: Exception | None = None
+        self.latest_drop: Drop | None = None
+        self._dropped_kinds: set[str] = set()
         self._chunks = self._frames = self._time_ns = 0
         self._place = folder.absolute().parent  # for messages; the folder itself may be a hidden draft
-        self._retry_s = 0.0
+        self._retry_s, self._write_error = 0.0, ""
         self._gap = False  # whether urgent records were dropped since the latest chunk
         identity = {"format": FORMAT, "version": VERSION, "log": self.id, "backbone": backbone_digest}
         self._disk = Disk(folder, pack({**header, **identity}))
@@ -101,6 +109,7 @@ class LogWriter:
                 self._changed.notify_all()
             else:
                 self._counts[priority.counter] += 1
+                self._note_drop([priority.counter], "the disk is too slow")
                 if priority in URGENT and self._waiting[-1]:
                     self._waiting.append(None)
 
@@ -163,11 +172,12 @@ class LogWriter:
                 if self._lossless:
                     raise
                 self.count(priority.counter)
+                self._note_drop([priority.counter], "one could not be encoded")
                 self._gap |= priority in URGENT
         return batch, False
 
     def _write(self, batch: list[tuple[Priority, Message]], last: bool) -> None:
-        dropped = Counter(priority.counter for priority, _ in batch)
+        dropped, errors = Counter(priority.counter for priority, _ in batch), 0
         try:
             room = self._disk.free_bytes() - self._reserve_bytes - sum(len(m.data) for _, m in batch)
             if self._lossless and room < 0:
@@ -180,11 +190,21 @@ class LogWriter:
         except OSError as error:
             if self._lossless:
                 raise OSError(error.errno, error.strerror, str(self._place)) from error
-            self._retry_s = time.monotonic() + RETRY_S
-            dropped["write_errors"] += 1
+            self._retry_s, self._write_error = time.monotonic() + RETRY_S, error.strerror or str(error)
+            errors = 1
+        if dropped:
+            failing = errors or time.monotonic() < self._retry_s
+            self._note_drop(
+                dropped, f"a write failed ({self._write_error})" if failing else "the disk is nearly full"
+            )
         self._gap |= _any_urgent(dropped)
         with self._changed:
-            self._counts.update(dropped)
+            self._counts.update(dropped + Counter(write_errors=errors))
+
+    def _note_drop(self, counters: Iterable[str], cause: str) -> None:
+        self._dropped_kinds.update(counters)
+        what = "images" if self._dropped_kinds == {IMAGES.counter} else "records"
+        self.latest_drop = Drop(time.monotonic(), f"the log is dropping {what}: {cause}")
 
     def _append(self, messages: list[Message], last: bool, dropped: Counter[str]) -> None:
         status = Status(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -13,7 +13,8 @@ from offline_verify.sampling.camera import Disturbance, pilot_for
 from offline_verify.workers import Workers
 from vehicle.pilot import Pilot
 from vehicle.replay import SIMULATOR_THROTTLE
-from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
+from vehicle.safety.controller import Controller, Observation
+from vehicle.safety.supervisor import SafetySettings, State
 from vehicle.simulator import Simulation
 from vehicle.simulator.bicycle import TOP_SPEED_M_S, CarState
 from vehicle.simulator.track import make_track
@@ -64,6 +65,7 @@ def drive_once(pilot: Pilot, course: Course, disturbance: Disturbance, random: n
     )
     simulation, usual_s = _start(course, disturbance, random)
     steer, state = SteeringLaw(pilot.model.label_kind, pilot.steering_settings), State("driving")
+    controller = Controller(settings, state)
     end, worst_m, flagged = simulation.laps + course.laps, abs(simulation.cross_track_m), False
     while simulation.laps < end and (state.armed or simulation.car.speed_m_s > _AT_REST_M_S):
         if state.armed:
@@ -72,11 +74,8 @@ def drive_once(pilot: Pilot, course: Course, disturbance: Disturbance, random: n
                 simulation.time_s,
                 colours="bgr",
             )
-            stops = () if step.finite else (Stop("fault", "the network gave NaN"),)
-            inputs = Inputs(
-                simulation.time_s, stops, steering=steer(step.v), flagged=step.flagged, blind=step.blind
-            )
-            state, flagged = advance(state, inputs, settings), flagged or step.flagged
+            state, _ = controller.tick(simulation.time_s, Observation(replace(step, steering=steer(step.v))))
+            flagged |= step.flagged
         simulation.step(state.steering, state.throttle)
         worst_m = max(worst_m, abs(simulation.cross_track_m))
         if not simulation.in_lane or simulation.time_s > 2 * usual_s / _SLOW_SHARE + 5:

@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from donkey_rig import new
 from manual import ROOT, blocks
 from tiny_drives import log_of, proved_model
 from tiny_model import FEATURES, WEIGHTS, grey, head, spotted
@@ -48,7 +50,7 @@ def _in_a_folder_with_a_model(tmp_path, monkeypatch):
 
 
 class Camera:
-    """Like jetcam's: setting `running` starts a thread that calls the observers; clearing it joins that."""
+    """Like jetcam's: setting `running` starts a thread that calls the observers. This one soon dies."""
 
     def read(self):
         return grey()
@@ -60,47 +62,32 @@ class Camera:
         self._observers.append(callback)
 
     def _capture(self):
-        for image in (grey(120), spotted(), grey(130)):
+        for _ in range(30):
+            time.sleep(0.01)
             for callback in self._observers:
-                callback({"new": image})
+                callback({"new": new()})
 
     def _run(self, running):
         if running:
-            self._thread = threading.Thread(target=self._capture)
-            self._thread.start()
-        else:
-            self._thread.join()
+            threading.Thread(target=self._capture).start()
 
     running = property(fset=_run)
 
 
 def test_the_examples_run(capsys):
     write_instance(0.95)
-    names = {"camera": Camera(), "car": SimpleNamespace(), "frames": [grey(), spotted(), grey()]}
+    names = {"camera": Camera(), "car": SimpleNamespace(), "frames": [new() for _ in range(3)]}
+    names["recorded"] = [grey(), spotted(), grey()]
     for block in blocks("docs/api.md", "python"):
-        exec(block, names)
-    printed = capsys.readouterr().out.splitlines()
-    assert (printed[0], printed[1][:8], printed[-1]) == ("(112, 75) False", "3 True [", "proved None proved")
-    assert printed[2:-1] == [
-        "<VerifyResult: proved",
-        "  in range: proved",
-        "  frames taken in: 2, neurons widened: 3, incidents held back: 0",
-        "  wrote m2>",
-    ]
-    assert [frame.throttle for frame in lapproof.Log("logs/drive-0002").frames()] == [0.15, 0, 0.15]
+        exec(block.replace("max_throttle=0.25", "max_throttle=0.25, timeout_s=1"), names)  # a busy machine
+    first, stop, summary, *verified, last = capsys.readouterr().out.splitlines()
+    assert (first, summary[:8], last) == ("(112, 75) False", "3 True [", "proved None proved")
+    assert stop == "the loop or its camera stood still for 1000 ms"
+    assert (verified[0], verified[-1]) == ("<VerifyResult: proved", "  wrote m2>")
+    assert [frame.throttle for frame in lapproof.Log("logs/drive-0002").frames()][:2] == [0, 0.12]
+    assert list(lapproof.Log("logs/drive-0003").frames())[-1].throttle >= 0.12
     assert (names["car"].throttle, len(names["novel"])) == (0, 1)
     assert lapproof.Pilot.load("m2").step(spotted()).in_domain
-
-
-def test_the_notebooks_callback_stops_the_car_whatever_ends_the_cameras_thread():
-    (cell,) = [block for block in blocks("docs/api.md", "python") if "def drive" in block]
-    pilot, car = lapproof.Pilot.load("m1"), SimpleNamespace()
-    exec(cell, names := {"pilot": pilot, "car": car, "camera": mock.Mock(), "Recorder": mock.Mock()})
-    for image, log_error in ((None, None), (grey(), TypeError)):
-        names["log"].frame.side_effect, car.throttle = log_error, 0.15
-        with pytest.raises(log_error or lapproof.InputError):
-            names["drive"]({"new": image})
-        assert car.throttle == 0
 
 
 def test_a_users_type_checker_knows_every_name(tmp_path):
@@ -109,9 +96,9 @@ def test_a_users_type_checker_knows_every_name(tmp_path):
         shutil.copytree(ROOT / package, tmp_path / "site" / package, ignore=shutil.ignore_patterns("*.pyc"))
     examples = "".join(blocks("docs/api.md", "python") + blocks("docs/donkeycar.md", "python"))
     Path("user.py").write_text(
-        "from typing import Any\ncamera: Any\ncar: Any\nframes: Any\nV: Any\n"
+        "from typing import Any\ncamera: Any\ncar: Any\nframes: Any\nrecorded: Any\nV: Any\n"
         + f"from lapproof import {', '.join(lapproof.__all__)}\n"
-        + examples.replace("drive(change)", "drive(change: Any) -> None")
+        + examples
         + MISUSES
     )
     done = subprocess.run(

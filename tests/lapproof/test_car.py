@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 from car_rig import left_curve, save_proved_model, save_video
-from emulators import Pca9685Emulator, VescEmulator, vesc_frame, wait_until
+from emulators import Mm1Emulator, Pca9685Emulator, VescEmulator, other_program, vesc_frame, wait_until
 from tiny_model import tiny_model
 
 from lapproof.main import build_parser
 from vehicle.car_settings import PRESETS, load_car
 from vehicle.model_folder import save_model
-from vehicle.preflight.car import _check_disk, check_car
+from vehicle.preflight.car import _check_actuator, _check_disk, check_car
 from vehicle.providers import InferenceSettings
 
 
@@ -112,6 +112,29 @@ def test_stop_brakes_a_car_that_was_left_driving(cli, tmp_path):
         assert cli("stop", "--car", "f1tenth", "--port", vesc.port).returncode == 0
         assert wait_until(lambda: not vesc.moving)
     assert "no stop was sent" in cli("stop", "--car", "f1tenth", "--port", vesc.port).stderr
+
+
+def test_stop_brakes_beside_another_program_and_names_it(cli, tmp_path):
+    with VescEmulator(tmp_path) as vesc, other_program(vesc) as other:
+        done = cli("stop", "--car", "f1tenth", "--port", vesc.port)
+    assert (done.returncode, 7 in vesc.ids) == (2, True)
+    assert f"a stop was sent, but another program has it open: pid {other.pid}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "result", "words"),
+    [
+        ("receiver", None, "ok", "answers"),
+        ("mute", True, "failed", "does not answer"),
+        ("receiver", (1500, 1900), "failed", "release its trigger"),
+    ],
+)
+def test_doctor_listens_to_an_mm1(tmp_path, attribute, value, result, words):
+    with Mm1Emulator(tmp_path) as board:
+        setattr(board, attribute, value)
+        changes = {"actuator.port": str(board.port), "actuator.settle_s": 0.2, "safety.timeout_s": 1}
+        check = _check_actuator(load_car("donkeycar-mm1").changed(changes, "test"))
+    assert (check.result, words in check.detail) == (result, True)
 
 
 def test_calibration_moves_the_real_driver_and_writes_a_car_file(cli, tmp_path):

@@ -5,16 +5,18 @@ import shutil
 import struct
 import subprocess
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from car_rig import FAULTS, LIVE_CAMERA, UNATTENDED, Rig, deal, left_curve, save_proved_model, save_video
-from emulators import VescEmulator
+from emulators import VescEmulator, other_program
 from tiny_model import grey, tiny_model
 
 from monitor.log.reader import Log
 from monitor.log.records import FrameRecord, ImageRecord
 from monitor.log.summary import summarise
+from vehicle.car_settings import load_car
 from vehicle.model_folder import save_model
 from vehicle.recordings import open_recording
 
@@ -138,12 +140,13 @@ def test_a_person_with_a_gamepad_and_no_model_records_examples(video, tmp_path):
     os.mkfifo(tmp_path / "js0")
     pad = os.open(tmp_path / "js0", os.O_RDWR)
     words = ["--manual", "--arm", "--camera", video, "--gamepad", tmp_path / "js0"]
-    with Rig(tmp_path, "f1tenth", words, PATIENT) as rig:
-        rig.wait_for(lambda: "hold the gamepad" in rig.said)
+    with Rig(tmp_path, "f1tenth", words, PATIENT | {"operator.idle_timeout_s": 30}) as rig:
+        rig.wait_for(lambda: "DISARMED: no dead-man: hold the gamepad" in rig.said)
         assert not rig.device.moved_since(0)
         os.write(pad, struct.pack("IhBB" * 3, 0, 32767, 2, 3, 0, -32767, 2, 1, 0, 1, 1, 4))
         rig.wait_for(lambda: sum(outputs.moving for outputs in rig.device.history) > 10)
         assert rig.device.history[-1][1:3] == (0.85, 6975)
+        time.sleep(3.5)  # what leads up to a stop is no example
         os.close(pad)
         rig.wait_for(lambda: not rig.device.moving)
         assert rig.finish() == 0
@@ -163,13 +166,88 @@ def test_in_shadow_an_rc_driver_is_watched_but_not_slowed(tmp_path):
     with Rig(
         tmp_path, "donkeycar-mm1", [tmp_path / "unproved", "--shadow", "--arm", "--camera", dark], changes
     ) as rig:
-        rig.device.receiver = (1750, 2000)
-        rig.wait_for(lambda: sum(outputs.moving for outputs in rig.device.history) > 10)
-        assert rig.device.history[-1][1:3] == (1750, 1675)
+        rig.wait_for(lambda: "DISARMED: no dead-man" in rig.said)  # the board reports with no receiver too
+        assert not rig.device.moved_since(0)
+        rig.device.receiver, rig.device.jitter_us = (1750, 2000), 6
+        rig.wait_for(lambda: rig.device.history[-1][1:3] == pytest.approx((1747, 1674), abs=3))
         rig.device.receiver = None
         rig.wait_for(lambda: not rig.device.moving)
         assert rig.finish() == 0
+    assert "WARNING: the RC trigger is silent" in rig.said
+    assert "the RC trigger has been silent" in dict(events(rig.log))["stop"]
+    assert "WARNING: the RC receiver's throttle is at 199" in rig.said
     assert len(summarise(rig.log).flagged) == summarise(rig.log).frames
+
+
+def press(pad, *changes):
+    os.write(pad, b"".join(struct.pack("IhBB", 0, value, kind, number) for kind, number, value in changes))
+
+
+@pytest.fixture
+def pad(tmp_path):
+    os.mkfifo(tmp_path / "js0")
+    yield (descriptor := os.open(tmp_path / "js0", os.O_RDWR))
+    os.close(descriptor)
+
+
+def test_a_gamepad_that_goes_silent_at_full_throttle_is_warned_of_and_stops_the_car(video, tmp_path, pad):
+    words = ["--manual", "--arm", "--camera", video, "--gamepad", tmp_path / "js0"]
+    with Rig(tmp_path, "f1tenth", words, PATIENT) as rig:
+        rig.wait_for(lambda: "move a stick every few seconds" in rig.said)
+        press(pad, (1, 5, 1), (2, 1, -32767))
+        rig.wait_for(lambda: "STOPPED" in rig.said and not rig.device.moving)
+        stopped_s = rig.device.stopped_at()
+        press(pad, (2, 3, 900))  # back in range, with everything still held
+        time.sleep(0.3)
+        assert rig.finish() == 0
+    assert not rig.device.moved_since(stopped_s)
+    assert rig.said.index("WARNING: the gamepad is silent: move a stick") < rig.said.index("STOPPED")
+    assert "the gamepad has been silent for 4 s" in dict(events(rig.log))["stop"]
+
+
+def test_taking_over_from_the_network_is_logged_as_a_stop(model, video, tmp_path, pad):
+    words = [model, *UNATTENDED, "--camera", video, "--gamepad", tmp_path / "js0"]
+    with Rig(tmp_path, "f1tenth", words, PATIENT) as rig:
+        rig.wait_for(lambda: rig.device.moving)
+        press(pad, (1, 4, 1))
+        rig.wait_for(lambda: "MANUAL" in rig.said)
+        assert rig.finish() == 0
+    assert events(rig.log)[:3] == [
+        ("armed", ""),
+        ("stop", "the operator took over"),
+        ("stop", "ended by SIGTERM"),
+    ]
+
+
+@pytest.mark.parametrize(("preset", "kind"), [("f1tenth", "holder"), ("jetracer", "notebook")])
+def test_another_program_that_turns_up_stops_the_car_and_is_named(model, video, tmp_path, preset, kind):
+    with Rig(tmp_path, preset, [model, "--camera", video, *UNATTENDED], PATIENT) as rig:
+        rig.wait_for(lambda: rig.device.moving)
+        if kind == "holder":
+            rig.device.admit_others()
+        with other_program(rig.device, kind) as other:
+            rig.wait_for(lambda: other.act() and f"pid {other.pid} (" in rig.said)
+            rig.wait_for(lambda: "STOPPED" in rig.said and not rig.device.moving)
+            rig.wait_for(lambda: any(k == "fault" and f"the-{kind}" in text for k, text in events(rig.log)))
+        assert rig.finish() == 0
+    assert records(rig.log)[-1].mode == "stopped"
+
+
+@pytest.mark.parametrize("manual", [True, False])
+def test_a_disk_that_fills_is_shown_and_stops_only_a_person(model, video, tmp_path, pad, manual):
+    words = ["--manual"] if manual else [model, "--record", "all"]
+    words += [*UNATTENDED, "--camera", video, "--gamepad", tmp_path / "js0"]
+    with Rig(tmp_path, "f1tenth", words, PATIENT | {"operator.idle_timeout_s": 30}) as rig:
+        press(pad, (2, 1, -32767))
+        rig.wait_for(lambda: rig.device.moving)
+        rig.fill_disk()
+        said = f"{'STOPPED' if manual else 'WARNING'}: the log is dropping images: the disk is nearly full"
+        rig.wait_for(lambda: said in rig.said)
+        press(pad, (1, 7, 1))
+        time.sleep(0.5)
+        rig.wait_for(lambda: rig.device.moving != manual)
+        assert rig.finish() == 0
+    assert not summarise(rig.log).complete
 
 
 def test_an_unproved_model_drives_only_with_a_flag_that_the_log_records(video, tmp_path):
@@ -194,15 +272,21 @@ def test_an_unproved_model_drives_only_with_a_flag_that_the_log_records(video, t
         ("port", "No such file"),
         ("camera", "/dev/video987"),
         ("out", "already exists"),
+        ("disk", "would drop its images"),
+        ("rival", "the-holder). End that program"),
     ],
 )
 def test_a_drive_that_cannot_start_says_why_and_leaves_nothing(cli, video, tmp_path, spoil, words):
     model = save_proved_model(tmp_path / "m")
     if spoil == "properties":
         (model / "properties.toml").write_text("# edited")
-    with VescEmulator(tmp_path) as vesc:
+    reserve_mb = (shutil.disk_usage(tmp_path).free >> 20) - 100 if spoil == "disk" else 100
+    (tmp_path / "car.toml").write_text(
+        load_car("f1tenth").changed({"log.reserve_mb": reserve_mb}, "").as_toml()
+    )
+    with VescEmulator(tmp_path) as vesc, other_program(vesc) if spoil == "rival" else nullcontext():
         done = cli(
-            *("drive", model, "--car", "f1tenth", *UNATTENDED[: 1 if spoil == "dead-man" else 2]),
+            *("drive", model, "--car", tmp_path / "car.toml", *UNATTENDED[: 1 if spoil == "dead-man" else 2]),
             *("--camera", "usb:987" if spoil == "camera" else video),
             *("--port", tmp_path / "nothing" if spoil == "port" else vesc.port),
             *("--out", model if spoil == "out" else tmp_path / "log"),

@@ -86,6 +86,7 @@ def test_a_hung_disk_drops_images_first_and_flagged_frames_last(tmp_path, monkey
     for number in range(30_000):  # returns although no write does
         log.put(record(number, OUT) if number % 2 else record(number))
         log.put(image(number))
+    assert "the disk is too slow" in log.latest_drop.detail
     release.set()
     wait_until(lambda: not log._waiting)
     log.put(record(30_000))
@@ -152,7 +153,11 @@ def test_a_filling_disk_sheds_in_order_and_keeps_its_reserve(tmp_path, monkeypat
     summary = summarise(tmp_path / "log")
     assert (summary.images, summary.frames, len(summary.flagged)) == kept
     assert sum(summary.counts.values()) == 3 - summary.images - summary.frames
-    assert summary.complete == (summary.frames == 2)
+    assert summary.complete == (kept == (1, 2, 1))
+    what = {400: None, 200: "images"}.get(free_mb, "records")
+    assert (log.latest_drop and log.latest_drop.detail) == (
+        what and f"the log is dropping {what}: the disk is nearly full"
+    )
 
 
 def test_a_full_disk_is_refused_at_the_start_and_fails_a_lossless_log(tmp_path, monkeypatch):
@@ -179,6 +184,7 @@ def test_after_a_failed_write_the_log_goes_on_in_a_new_segment(tmp_path, monkeyp
     log.close()
     summary = summarise(tmp_path / "log")
     assert (summary.flagged, summary.complete) == ([1], False)
+    assert "a write failed (I/O error)" in log.latest_drop.detail
     assert summary.counts == {"write_errors": 1, "dropped_flagged_frames": 1}
 
 

@@ -113,6 +113,9 @@ class Rig:
     def inference(self, fault):
         self._switch.write_text(fault)
 
+    def fill_disk(self):
+        self._switch.with_suffix(".full").touch()
+
     def close_terminal(self):
         if self.terminal is not None:
             os.close(self.terminal)

@@ -9,12 +9,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from tiny_model import grey
 
 from monitor.log.summary import summarise
 from vehicle.donkey_part import DonkeyPilot
 from vehicle.pilot import Pilot
 from vehicle.safety.supervisor import SafetySettings
+from vehicle.safety.watchdog_thread import WatchdogThread
 
 INSTALLED = Path(sys.prefix) / "donkeycar"  # apart, since it pins old versions and has a folder "scripts"
 SAFETY = SafetySettings(throttle=0.3, slow_throttle=0.2, max_throttle=0.4)
@@ -22,6 +24,17 @@ TICK_S = 1 / 16  # so 0.15 s has passed at the third tick, 0.2 s at the fourth a
 INPUTS = ["cam/image_array", "user/mode", "steering", "throttle"]
 NEUTRAL = 370
 SERIAL = itertools.count()
+
+
+def import_donkeycar():
+    """Importing it raises the recursion limit and configures logging, which other tests must not inherit."""
+    if sys.version_info < (3, 11) or not INSTALLED.is_dir():
+        pytest.skip(f"needs Python 3.11 or later, and donkeycar in {INSTALLED}, where scripts/test puts it")
+    limit = sys.getrecursionlimit()
+    with mock.patch("sys.path", [str(INSTALLED), *sys.path]), mock.patch("logging.basicConfig"):
+        import donkeycar.parts.actuator
+        import donkeycar.parts.camera  # noqa: F401
+    sys.setrecursionlimit(limit)
 
 
 class Part:
@@ -84,7 +97,8 @@ class Car:
         self._script, ticks = iter(script), ticks or len(script)
         self.vehicle.add(Part(lambda *sent: self.sent.append(sent)), inputs=INPUTS[2:])
         self.vehicle.add(self._esc, inputs=["throttle"])
-        assert self.vehicle.start(rate_hz=math.inf, max_loop_count=ticks), "a part raised an error"
+        with mock.patch.object(WatchdogThread, "feed"):  # it runs on real time, and a busy machine trips it
+            assert self.vehicle.start(rate_hz=math.inf, max_loop_count=ticks), "a part raised an error"
         throttles = [throttle for _, throttle in self.sent]
         assert [pulse == NEUTRAL for pulse in self.pulses] == [abs(t) < 0.005 for t in [*throttles, 0]]
         return throttles

@@ -3,16 +3,23 @@
 Each keeps its last command for ever, and records every change of its outputs with the monotonic time.
 """
 
+import fcntl
+import math
 import os
 import select
 import struct
+import subprocess
+import sys
+import termios
 import threading
 import time
 import tty
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 I2C_HOOK = Path(__file__).parent / "i2c"
+TIOCGEXCL = 0x80045440
 VALUES_REPLY = bytes.fromhex(
     "024A04013B0118000000FA0000007800000000000000FA0064000012060076"
     + "00" * 16
@@ -69,6 +76,10 @@ class SerialEmulator(Emulator):
         self._thread = None
         self.plug_in()
 
+    def admit_others(self):
+        """Let a test that is not root's open the port as root could."""
+        fcntl.ioctl(self._slave, termios.TIOCNXCL)
+
     def plug_in(self):
         self._master, self._slave = os.openpty()
         tty.setraw(self._slave)
@@ -96,6 +107,20 @@ class SerialEmulator(Emulator):
                 data = os.read(self._master, 4096)
                 self.received += data
                 self._unread = self._obey(self._unread + data)
+            self._release_if_closed()
+
+    @property
+    def exclusive(self):
+        """Whether the kernel refuses to open the port, for anyone but root."""
+        return any(fcntl.ioctl(self._slave, TIOCGEXCL, bytes(4)))
+
+    def _release_if_closed(self):
+        """A real port loses that mode when its program is killed. A pseudo-terminal does not."""
+        if self.exclusive:
+            with suppress(BlockingIOError):
+                fcntl.flock(self._slave, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.ioctl(self._slave, termios.TIOCNXCL)
+                fcntl.flock(self._slave, fcntl.LOCK_UN)
 
     def _record(self, moving):
         self.history.append(Outputs(time.monotonic(), self.steering, self.throttle, moving))
@@ -170,17 +195,55 @@ class MaestroEmulator(SerialEmulator):
 
 
 class Mm1Emulator(SerialEmulator):
-    receiver = None  # the RC receiver's two pulses, reported after each line
+    """After donkeycar's contrib/robohat/code.py: a cycle of 25 ms on its own clock, whatever the host does.
 
-    def _obey(self, stream):
-        *lines, rest = stream.split(b"\r")
-        for line in lines:
-            if len(line) >= 10:
-                self.steering, self.throttle = int(line[:4]), int(line[-4:])
-                self._record(self.throttle != 1500)
-            if self.receiver:
-                self.say(b"%d, %d\r\n" % self.receiver)
-        return rest
+    Each cycle takes in the receiver's pulses, reports, reads at most one line, and sets the outputs.
+    """
+
+    CYCLE_S = 0.025
+    fall_back_s = 10  # after the last serial byte, the outputs are the receiver's held values
+
+    def __init__(self, folder):
+        self.receiver = None  # the pulses that it gives, or None for no pulses on that channel or on both
+        self.jitter_us = 0  # a hand on the trigger
+        self._held, self._commanded, self._text = [1500, 1500], (1500, 1500), b""
+        self._input_s, self._line, self._cycles = -math.inf, b"", 0
+        super().__init__(folder)
+
+    def _serve(self):
+        while self._plugged:
+            time.sleep(self.CYCLE_S)
+            self._cycle()
+
+    def _cycle(self):
+        self._cycles += 1
+        for channel, pulse in enumerate(self.receiver or ()):
+            if (
+                pulse is not None
+                and 1000 <= (pulse := pulse - self.jitter_us * (self._cycles % 7) / 6) <= 2000
+            ):
+                self._held[channel] = (self._held[channel] + pulse) / 2
+        self.say(b"%i, %i\r\n" % tuple(self._held))
+        while select.select([self._master], [], [], 0.001)[0]:
+            byte, self._input_s = os.read(self._master, 1), time.monotonic()
+            self.received += byte
+            if byte == b"\r":
+                self._line = b""
+                break
+            self._line += byte
+            self._text = self._line.strip()
+        if len(text := self._text) >= 10:
+            self._line = self._text = b""
+            try:
+                self._commanded = int(text[:4]), int(text[-4:])
+            except ValueError:
+                self._commanded = tuple(self._held)
+        falling_back = self._input_s + self.fall_back_s < time.monotonic()
+        outputs = tuple(map(int, self._held)) if falling_back else self._commanded
+        if len(text) >= 10 or outputs != (self.steering, self.throttle):
+            self.steering, self.throttle = outputs
+            self._record(abs(self.throttle - 1500) > 5)
+        self._release_if_closed()
 
 
 class Pca9685Emulator(Emulator):
@@ -242,6 +305,33 @@ class Pca9685Emulator(Emulator):
     def _pulse_us(self, channel):
         counts = self._counts(0x40, channel)
         return counts * (self._chips[0x40][0xFE] + 1) / 25 if counts else None
+
+
+_PROGRAMS = {
+    "holder": "port = os.open(sys.argv[1], os.O_RDWR | os.O_NOCTTY)",
+    # As JetRacer's notebook does, 2000 us on channel 1.
+    "notebook": "import smbus2; bus = smbus2.SMBus(sys.argv[1])",
+}
+_WORK = {"holder": "pass", "notebook": "bus.write_i2c_block_data(0x40, 0x0A, [0, 0, 0x9A, 0x01])"}
+
+
+@contextmanager
+def other_program(device, kind="holder"):
+    """A process that has the device open, and takes no lock. A "notebook" sets the throttle at each `act`."""
+    script = f"import os, sys\n{_PROGRAMS[kind]}\nprint()\nfor _ in sys.stdin: {_WORK[kind]}; print()"
+    with subprocess.Popen(
+        [sys.executable, "-uc", script, device.port, f"the-{kind}"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        env=os.environ | device.environment,
+    ) as process:
+        assert process.stdout.readline()
+        process.act = lambda: process.stdin.write(b"\n") and process.stdout.readline()
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 CARS = {

@@ -1,4 +1,7 @@
-"""The command line, with an inference that goes wrong while the file named by the first argument says how."""
+"""The command line, with an inference that goes wrong while the file named by the first argument says how.
+
+While a file of that name with the suffix .full exists, the disk is nearly full.
+"""
 
 import ctypes
 import math
@@ -9,6 +12,7 @@ from pathlib import Path
 from tiny_model import tiny_model
 
 from lapproof.main import main
+from monitor.log.disk import Disk
 from vehicle.inference import Backbone
 from vehicle.pilot import Pilot
 
@@ -28,5 +32,6 @@ if __name__ == "__main__":
             return pilot.step_from(nan_backbone(image))
         return sound_step(pilot, image, *rest, **options)
 
-    Pilot.step = step
+    Pilot.step, free_bytes = step, Disk.free_bytes
+    Disk.free_bytes = lambda disk: 250 << 20 if switch.with_suffix(".full").exists() else free_bytes(disk)
     sys.exit(main(sys.argv[2:]))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import sys
 import threading
 import time
 from pathlib import Path
@@ -11,13 +10,27 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from donkey_rig import INPUTS, INSTALLED, NEUTRAL, SAFETY, TICK_S, Car, Part, closed, fresh, new, set_off
+from donkey_rig import (
+    INPUTS,
+    NEUTRAL,
+    SAFETY,
+    TICK_S,
+    Car,
+    Part,
+    closed,
+    fresh,
+    import_donkeycar,
+    new,
+    set_off,
+)
+from emulators import wait_until
 from manual import blocks
 from tiny_drives import proved_model
 from tiny_model import grey, spotted, tiny_model
 
 import offline_verify
 from monitor.errors import InputError
+from monitor.log.disk import Disk
 from monitor.log.reader import Log
 from monitor.log.summary import summarise
 from offline_verify.demo import TRACK
@@ -25,6 +38,7 @@ from offline_verify.verify_job import verify_model
 from vehicle.donkey_part import DonkeyMonitor, DonkeyPilot
 from vehicle.model_folder import load_model, save_model
 from vehicle.pilot import Pilot
+from vehicle.recorder import LogSettings
 from vehicle.recordings import open_recording
 from vehicle.simulator import Simulation
 
@@ -33,14 +47,7 @@ DEMO_MODEL = Path(offline_verify.__file__).with_name("demo_model")
 
 @pytest.fixture(scope="module", autouse=True)
 def _donkeycar():
-    """Importing it raises the recursion limit and configures logging, which other tests must not inherit."""
-    if sys.version_info < (3, 11) or not INSTALLED.is_dir():
-        pytest.skip(f"needs Python 3.11 or later, and donkeycar in {INSTALLED}, where scripts/test puts it")
-    limit = sys.getrecursionlimit()
-    with mock.patch("sys.path", [str(INSTALLED), *sys.path]), mock.patch("logging.basicConfig"):
-        import donkeycar.parts.actuator
-        import donkeycar.parts.camera  # noqa: F401
-    sys.setrecursionlimit(limit)
+    import_donkeycar()
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +69,7 @@ def test_a_person_drives_until_the_mode_changes_and_then_the_model_does(car):
     assert car.sent[-2] == pytest.approx((0.75 * 2 * 0.15 / 3, 0.3), abs=0.005)
     summary, frames = car.summary(), list(Log(car.part.log.folder).frames())
     assert (summary.frames, summary.complete, summary.incidents) == (23, True, [])
-    assert [event.kind for event in summary.events] == ["armed", "stop"]
+    assert [(e.kind, e.detail) for e in summary.events] == [("armed", ""), ("stop", "the operator took over")]
     assert frames[-2].early == pytest.approx([0.5, 0.5, 0.575], abs=0.01)  # blue comes first
     assert [(f.mode, f.manual_steering) for f in frames[1:3]] == [("manual", 0.25), ("driving", None)]
 
@@ -102,7 +109,7 @@ def test_a_stop_comes_in_time_and_lasts_until_a_person_arms_again(car, caplog, f
     assert min(throttles[3 : 22 + moving]) >= 0.2
     assert set(throttles[22 + moving : -2]) == {0}
     assert throttles[-2:] == [0.9, 0.2]
-    assert [cause in event.detail for event in car.summary().events] == [False, True, False]
+    assert [cause in event.detail for event in car.summary().events] == [False, True, False, False]
     assert [cause in line for line in caplog.messages if "To arm" in line] == [True]
 
 
@@ -217,6 +224,28 @@ def test_the_monitor_changes_no_command_and_survives_any_frame(tmp_path):
     summary = car.summary()
     assert (summary.flagged, summary.complete, [e.kind for e in summary.events]) == ([2], True, ["fault"] * 2)
     assert [frame.steering for frame in Log(car.part.log.folder).frames()] == [0.25, 0.25, -0.5, -0.5]
+
+
+def test_a_person_who_takes_over_is_logged_by_either_part(model, tmp_path):
+    car = Car().piloted(model, tmp_path)
+    monitor = DonkeyMonitor(Pilot(model), tmp_path, clock=lambda: car.now_s)
+    car.vehicle.add(monitor, inputs=INPUTS, outputs=["pilot/flagged"])
+    car.run(set_off() + fresh(2, "local_angle") + fresh(2, "user"))
+    assert [event.detail for event in car.summary().events if event.kind == "stop"] == [
+        "the operator took over the throttle",
+        "the operator took over",
+    ]
+    assert [(e.kind, e.detail) for e in closed(monitor.log.folder).events] == [
+        ("stop", "the operator took over")
+    ]
+
+
+def test_the_console_hears_of_a_log_that_drops_images(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Disk, "free_bytes", lambda _: 250 << 20)
+    part = DonkeyMonitor(Pilot(model), tmp_path, log_settings=LogSettings(record="all"))
+    wait_until(lambda: part.run(new(), "user", 0, 0) is not None and "dropping images" in caplog.text)
+    part.shutdown()
+    assert not closed(part.log.folder).complete
 
 
 def test_a_threaded_camera_that_dies_stops_the_car_in_real_time(model, tmp_path):

@@ -13,15 +13,17 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+from emulators import wait_until
 from tiny_model import FEATURES, grey, tiny_model
 
 from monitor.bounds import Bounds
 from monitor.box import Box
 from monitor.errors import InputError
+from monitor.log.disk import Disk
 from monitor.log.reader import Log
 from monitor.log.summary import summarise
 from vehicle.pilot import Pilot
-from vehicle.recorder import Recorder
+from vehicle.recorder import LogSettings, Recorder
 
 BLUE = np.full((32, 32, 3), (204, 128, 51), np.uint8)
 RED = BLUE[..., ::-1]
@@ -143,6 +145,18 @@ def test_telemetry_is_logged_as_it_was_at_the_call(tmp_path):
     assert logged == [
         {"imu": np.array([n, 0], "<f4").tobytes(), "wheels": {"rpm": [n]}, "lap": n} for n in range(20)
     ]
+
+
+def test_a_log_that_drops_images_says_so_once_and_is_incomplete(tmp_path, monkeypatch):
+    monkeypatch.setattr(Disk, "free_bytes", lambda _: 250 << 20)
+    pilot = Pilot(tiny_model())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with Recorder(pilot, tmp_path / "log", LogSettings(record="all")) as log:
+            wait_until(lambda: log.frame(pilot.step(grey())) and caught)
+            log.frame(pilot.step(grey()))
+    assert [(w.filename, "dropping images" in str(w.message)) for w in caught] == [(__file__, True)]
+    assert (summarise(log.folder).images, summarise(log.folder).complete) == (0, False)
 
 
 def test_a_closed_log_warns_a_camera_that_goes_on_calling(tmp_path):

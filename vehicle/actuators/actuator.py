@@ -17,6 +17,7 @@ class Actuator(ABC):
     failsafe: str  # what stops this car when software cannot
     spacing_s = 0.0  # the least time between two commands
     has_timeout = False  # whether the device, as shipped, soon cuts the motor when commands cease
+    shares_port = False  # whether programs that leave the car alone may have the port open, as on a bus
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring = wiring
@@ -28,6 +29,15 @@ class Actuator(ABC):
 
     def stop(self) -> None:
         self.drive(0.0, 0.0)
+
+    @property
+    def hazard(self) -> str | None:
+        """How the device would set the car moving if commands ceased now, after a stop."""
+        return None
+
+    def was_overwritten(self) -> bool:
+        """Whether the device holds a command that is not ours, where that can be read back."""
+        return False
 
     @abstractmethod
     def _send(self, steering: float, throttle: float) -> None:

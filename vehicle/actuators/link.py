@@ -5,11 +5,16 @@ from __future__ import annotations
 import errno
 import math
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from vehicle.actuators.actuator import LINK_ERRORS, Actuator
+from vehicle.actuators.holders import Holder, HolderScan, name_all
 from vehicle.actuators.maestro import Maestro
 from vehicle.actuators.mm1 import Mm1
 from vehicle.actuators.pca9685 import Pca9685
@@ -26,23 +31,36 @@ DRIVERS: dict[Kind, type[Actuator]] = {
 }
 POLL_S = 0.04
 HOLD_S = 0.5  # a last stop is repeated for this long
+WATCH_S = 0.5  # a device on a bus that others have open must keep our neutral for this long, to be ready
+QUIET_S = 1.0  # and for this long once another program has written to it
 
+ANOTHER_PROGRAM = "another program"
+_CHECKING = "lapproof is still checking who else uses it"
 _CAUSES = {
-    errno.EAGAIN: "another program is using it",
-    errno.EBUSY: "another program or a kernel driver is using it",
+    errno.EAGAIN: f"{ANOTHER_PROGRAM} is using it",
+    errno.EBUSY: f"{ANOTHER_PROGRAM} or a kernel driver is using it",
     errno.EACCES: "no permission (join the group that owns it, usually dialout or i2c)",
 }
 
 
 class Link:
-    """Opens the device, and opens it again after any error. It never raises for a device's failure."""
+    """Opens the device, and opens it again after any error. It never raises for a device's failure.
 
-    def __init__(self, wiring: Wiring, timeout_s: float) -> None:
-        self._wiring, self._timeout_s = wiring, timeout_s
+    Another program's use of the device is a problem too. A serial port that one already has open is left
+    untouched, unless the link `owes_stop`. Later, stops go out whoever else is there.
+    """
+
+    def __init__(self, wiring: Wiring, timeout_s: float, owes_stop: bool = False) -> None:
+        self._wiring, self._timeout_s, self._owes_stop = wiring, timeout_s, owes_stop
+        self._driver = DRIVERS[wiring.actuator.kind]
         self._device: Actuator | None = None
-        self._settled_s = math.inf
+        self._scan = HolderScan(wiring.actuator.port)
+        self._opened_s, self._polled_s, self._overwritten_s = math.inf, 0.0, -math.inf
+        self._suspects: frozenset[Holder] | None = frozenset()  # of overwriting; None until they are known
+        self._answers = False
         self.problem: str | None = "it is not open yet"
         self.may_be_moving = False  # since the last throttle, no stop has gone out over a working link
+        self.hazard: str | None = None  # the device's, when it was last heard
 
     @property
     def is_open(self) -> bool:
@@ -53,27 +71,98 @@ class Link:
         return self._device.telemetry if self._device else {}
 
     def poll(self, now_s: float) -> None:
+        self._polled_s = now_s
+        if not (self._owes_stop or self._driver.shares_port) and (rival := self._rival()):
+            self.problem = rival
+            return
         with self._catching():
             if self._device is None:
-                self._device = DRIVERS[self._wiring.actuator.kind](self._wiring)
-                self._settled_s = now_s + self._wiring.actuator.settle_s
-            self.problem = self._device.poll(now_s, self._timeout_s)
-            if self.problem is None and now_s < self._settled_s:
+                self._device, self._opened_s, self._owes_stop = self._driver(self._wiring), now_s, True
+                self._scan.refresh()
+            self._read_back(self._device)
+            complaint = self._device.poll(now_s, self._timeout_s)
+            self._answers = complaint is None
+            if self._answers:
+                self.hazard = self._device.hazard
+            self.problem = (
+                self._rival() or complaint
+            )  # a rival that takes the replies is the cause of silence
+            if self.problem is None and now_s < self._opened_s + self._wiring.actuator.settle_s:
                 self.problem = "the ESC is still arming on neutral"
 
     def drive(self, steering: float, throttle: float) -> None:
         if self._device:
             self.may_be_moving = True
             with self._catching():
-                self._device.drive(steering, throttle)
+                if self._read_back(self._device):  # first, since our command would wipe out the evidence
+                    self.problem = self._rival()
+                    self._device.stop()
+                else:
+                    self._device.drive(steering, throttle)
 
     def stop(self) -> None:
         if self._device:
             with self._catching():
                 self._device.stop()
-                self.may_be_moving &= self.problem is not None
+                self.may_be_moving &= not self._answers
 
     def close(self) -> None:
+        self._scan.close()
+        self._close_device()
+
+    def leave(self) -> None:
+        """Close, and have a detached process keep a device with a `hazard` at neutral."""
+        self.close()
+        if self.hazard:
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "vehicle.actuators.keepalive",
+                    self._wiring.standalone().model_dump_json(),
+                ],
+                cwd=Path(__file__).parents[2],  # -m imports from the working folder first
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def _read_back(self, device: Actuator) -> bool:
+        if not device.was_overwritten():
+            return False
+        if self._suspects == frozenset() and self._polled_s - self._overwritten_s >= QUIET_S:
+            self._suspects = None
+            self._scan.refresh()
+        self._overwritten_s = self._polled_s
+        return True
+
+    def _rival(self) -> str | None:
+        """Why another program may overrule us, or None if none can be seen to."""
+        holders = self._scan.holders
+        if self._driver.shares_port:
+            watching = holders != frozenset() and self._polled_s < self._opened_s + WATCH_S
+            return self._writer(holders) or (_CHECKING if watching else None)
+        if holders is None:
+            return _CHECKING
+        return f"{ANOTHER_PROGRAM} has it open: {name_all(holders)}" if holders else None
+
+    def _writer(self, holders: frozenset[Holder] | None) -> str | None:
+        """The kernel does not say which chip a holder of a bus addresses, so only a write gives one away.
+
+        All that held the bus then are suspects, until the writes have ceased and one of them has left.
+        """
+        writing = self._polled_s - self._overwritten_s < QUIET_S
+        if holders is not None:
+            if self._suspects is None or (writing and holders >= self._suspects):
+                self._suspects = holders
+            elif not writing and not holders >= self._suspects:
+                self._suspects = frozenset()
+        if self._suspects:
+            return f"{ANOTHER_PROGRAM} wrote to the chip; the bus was open in {name_all(self._suspects)}"
+        return f"{ANOTHER_PROGRAM} wrote to the chip" if writing or self._suspects is None else None
+
+    def _close_device(self) -> None:
         device, self._device = self._device, None
         if device:
             with suppress(*LINK_ERRORS):
@@ -86,17 +175,26 @@ class Link:
         except LINK_ERRORS as error:
             number = getattr(error, "errno", None)
             self.problem = _CAUSES.get(number, os.strerror(number)) if number else str(error)
-            self.close()
+            if number in (errno.EAGAIN, errno.EBUSY) and (holders := self._scan.holders):
+                self.problem += f"; it is open in {name_all(holders)}"
+            self._close_device()
 
 
-def stop_directly(wiring: Wiring) -> str | None:
-    """Take the device, stop the car and let go. Return why the stop could not be sent, or None."""
-    link = Link(wiring, HOLD_S)
+class DirectStop(NamedTuple):
+    unsent: str | None  # why the stop could not be sent
+    hazard: str | None  # the device's; a detached process is then keeping it at neutral
+    rival: str | None  # the program that can overrule the stop
+
+
+def stop_directly(wiring: Wiring) -> DirectStop:
+    """Take the device, stop the car and let go."""
+    link = Link(wiring, HOLD_S, owes_stop=True)
     until_s = time.monotonic() + HOLD_S
     while (now_s := time.monotonic()) < until_s:
         link.poll(now_s)
         link.stop()
         time.sleep(POLL_S)
-    problem = None if link.is_open else link.problem
-    link.close()
-    return problem
+    unsent = None if link.is_open else link.problem
+    rival = link.problem if (link.problem or "").startswith(ANOTHER_PROGRAM) else None
+    link.leave()
+    return DirectStop(unsent, link.hazard, rival)

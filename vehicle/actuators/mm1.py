@@ -6,9 +6,9 @@ import re
 
 from vehicle.actuators.serial_actuator import READ_BYTES, SerialActuator
 
-_RC_LINE = re.compile(rb"\s*(\d{3,4}), *(\d{3,4})\s*")
+_RC_LINE = re.compile(rb"\s*(1\d{3}|2000), *(1\d{3}|2000)\s*")  # the board ignores any other pulse
 LONGEST_LINE = 32
-RC_RANGE_US = (800, 2200)
+NEUTRAL_BAND_US = 25
 
 
 class Mm1(SerialActuator):
@@ -23,12 +23,24 @@ class Mm1(SerialActuator):
     def _send(self, steering: float, throttle: float) -> None:
         self._write(f"{round(steering)}, {round(throttle)}\r".encode())
 
+    @property
+    def hazard(self) -> str | None:
+        neutral_us = self.wiring.throttle.neutral
+        pulse_us = self.telemetry.get("rc_throttle_us", neutral_us)
+        if abs(pulse_us - neutral_us) <= NEUTRAL_BAND_US:
+            return None
+        return (
+            f"the RC receiver's throttle is at {pulse_us:.0f} us, and the MM1 sends that to the motor "
+            "10 s after its last command. Switch the transmitter on and release its trigger, or switch the "
+            "car off"
+        )
+
     def poll(self, now_s: float, timeout_s: float) -> str | None:
-        """The board acknowledges nothing and may have no receiver, so its silence is no fault."""
+        """The board reports every 25 ms, unasked. That shows that it is there, but not that a receiver is."""
         *lines, tail = (self._unread + self._port.read(READ_BYTES)).split(b"\n")
         self._unread = tail[-LONGEST_LINE:]
-        for match in filter(None, map(_RC_LINE.fullmatch, lines)):
-            steering, throttle = map(float, match.groups())
-            if all(RC_RANGE_US[0] <= pulse <= RC_RANGE_US[1] for pulse in (steering, throttle)):
-                self.telemetry = {"rc_steering_us": steering, "rc_throttle_us": throttle, "rc_heard_s": now_s}
-        return None
+        reports = list(filter(None, map(_RC_LINE.fullmatch, lines)))
+        if reports:
+            steering, throttle = map(float, reports[-1].groups())
+            self.telemetry = {"rc_steering_us": steering, "rc_throttle_us": throttle, "rc_heard_s": now_s}
+        return self._ask(b"", bool(reports), now_s, timeout_s)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import fcntl
+import termios
 from contextlib import suppress
 
 import serial
@@ -26,12 +28,16 @@ class SerialActuator(Actuator):
         self._unanswered_since_s: float | None = None
         self._answering = False
         try:
+            # pyserial's lock is advisory. This makes the kernel refuse later openers, other than root.
+            fcntl.ioctl(self._port.fileno(), termios.TIOCEXCL)
             self.stop()
         except LINK_ERRORS:
             self.close()
             raise
 
     def close(self) -> None:
+        with suppress(*LINK_ERRORS):  # the kernel keeps the flag for as long as anyone has the port open
+            fcntl.ioctl(self._port.fileno(), termios.TIOCNXCL)
         self._port.close()
 
     def _write(self, message: bytes) -> None:

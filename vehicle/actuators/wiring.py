@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Literal
 
 from pydantic import Field, model_validator
@@ -69,6 +70,11 @@ class Wiring(Settings):
     def has_esc(self) -> bool:
         """Whether the throttle is a servo pulse, whose neutral has to be found."""
         return RANGES[self.actuator.kind][1][2] == "us"
+
+    def standalone(self) -> Wiring:
+        """The wiring alone, with an absolute port, as another process needs it."""
+        actuator = self.actuator.model_copy(update={"port": os.path.abspath(self.actuator.port)})
+        return Wiring(actuator=actuator, steering=self.steering, throttle=self.throttle)
 
     @model_validator(mode="after")
     def _check(self) -> Wiring:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import struct
 from contextlib import suppress
@@ -34,17 +35,23 @@ class GamepadSettings(Settings):
 
 
 class Gamepad:
-    """It may be switched on late, or unplugged and plugged in again. While it is away, nothing is held."""
+    """It may be switched on late, or unplugged and plugged in again. While it is away, nothing is held.
+
+    Linux reports only changes, so a pad that is held still and one that is out of range look alike.
+    """
 
     def __init__(self, device: str, settings: GamepadSettings) -> None:
         self._device, self._settings = device, settings
         self._descriptor: int | None = None
         self._values: dict[tuple[int, int], int] = {}
+        self.heard_s = -math.inf
 
     def poll(self, now_s: float, armed: bool) -> Wishes:
         settings, pressed = self._settings, set()
         for _, value, kind, number in EVENT.iter_unpack(self._read()):
             self._values[kind & ~INITIAL, number] = value
+            if not kind & INITIAL:  # those come from the kernel's memory, not from the pad
+                self.heard_s = now_s
             if kind == BUTTON and value:  # a button found down on opening is not a press
                 pressed.add(number)
         override = bool(self._values.get((BUTTON, settings.override_button)))

@@ -30,12 +30,14 @@ class Keys:
         self._asking = os.open(os.ttyname(descriptor), flags) if heartbeat else None
         self._ask_s = 0.0
         self._saved = termios.tcgetattr(descriptor)
-        self._first_beat_s = self._last_beat_s = -math.inf
+        self.heard_s = self._first_beat_s = self._last_beat_s = -math.inf
         self._override = False
         self._steering = self._stick = 0.0
 
     def poll(self, now_s: float, armed: bool) -> Wishes:
         tokens = [token if len(token) > 1 else token.lower() for token in _TOKEN.findall(self._read(now_s))]
+        if tokens:
+            self.heard_s = now_s
         arrows = [token for token in tokens if len(token) == 3 and token[2:] in ARROWS]
         for arrow in arrows:
             turn, push = ARROWS[arrow[2:]]

@@ -6,27 +6,42 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+from pydantic import Field
+
 from monitor.errors import InputError
 from vehicle.actuators.wiring import Wiring
 from vehicle.controls.gamepad import Gamepad, GamepadSettings
 from vehicle.controls.keys import Keys
 from vehicle.controls.rc import Rc
 from vehicle.controls.wishes import Control, Wishes
+from vehicle.safety.supervisor import Stop
 from vehicle.settings import Settings
 
 Deadman = Literal["key", "terminal", "gamepad", "rc"]
 HOW_TO_HOLD: dict[Deadman, str] = {
     "key": "hold the g key",
     "terminal": "keep the terminal connected",
-    "gamepad": "hold the gamepad's dead-man button",
-    "rc": "switch the transmitter on and hold its trigger",
+    "gamepad": "hold the gamepad's dead-man button, and move a stick every few seconds",
+    "rc": "switch the transmitter on and hold its trigger, moving it a little every few seconds",
 }
+_SIGNS_OF_LIFE: dict[
+    Deadman, tuple[str, str]
+] = {  # each device's name, and how a person shows that they have it
+    "key": ("keyboard", "press g"),
+    "terminal": ("terminal", "press g"),
+    "gamepad": ("gamepad", "move a stick"),
+    "rc": ("RC trigger", "move the trigger"),
+}
+WARN_AT = 0.5  # of the idle timeout
 STANDARD_INPUT = 0
 
 
 class OperatorSettings(Settings):
     deadman: Deadman | None = None  # by default the gamepad, else RC, else the key
     rc: bool = False
+    idle_timeout_s: float = Field(
+        default=4.0, ge=1, le=30
+    )  # with no change from a device that the car relies on
     gamepad: GamepadSettings = GamepadSettings()
 
     def offered(self) -> list[Deadman]:
@@ -60,33 +75,49 @@ def _multiplexed() -> bool:
 
 
 class Operator:
+    """After each poll, `absence` says why nobody holds the car, and `warning` that this will soon be so."""
+
     def __init__(
         self,
         settings: OperatorSettings,
         wiring: Wiring,
         telemetry: Callable[[], Mapping[str, float]],
         by_hand: bool,
+        no_deadman: bool = False,
     ) -> None:
-        self.deadman = settings.choose_deadman()
+        chosen = settings.choose_deadman()
+        self.deadman = None if no_deadman else chosen
+        self.absence: Stop | None = None
+        self.warning: str | None = None
+        self._by_hand, self._idle_timeout_s = by_hand, settings.idle_timeout_s
         self._controls: dict[Deadman, Control] = {}  # the finest steering first
         if settings.gamepad.device is not None:
             self._controls["gamepad"] = Gamepad(settings.gamepad.device, settings.gamepad)
         if settings.rc:
             self._controls["rc"] = Rc(telemetry, wiring, by_hand)
         if os.isatty(STANDARD_INPUT):
-            heartbeat = self.deadman == "terminal"
+            heartbeat = chosen == "terminal"
             self._controls["terminal" if heartbeat else "key"] = Keys(STANDARD_INPUT, heartbeat)
 
     def poll(self, now_s: float, armed: bool) -> Wishes:
         by_device = {name: control.poll(now_s, armed) for name, control in self._controls.items()}
-        every = list(by_device.values()) or [Wishes()]
-        hands = next((wishes for wishes in every if wishes.override), every[0])
+        every = by_device.values()
+        driver = next((name for name in by_device if by_device[name].override), next(iter(by_device), None))
+        hands = by_device[driver] if driver else Wishes()
+        self.absence = self.warning = None
+        if self.deadman and not by_device[self.deadman].present:
+            self.absence = Stop("deadman", f"no dead-man: {HOW_TO_HOLD[self.deadman]}")
+        elif self.deadman and (silence := self._silence(self.deadman, now_s, armed)):
+            self.absence = Stop("deadman", f"no dead-man: {silence}; {HOW_TO_HOLD[self.deadman]}")
+        elif driver and hands.stick and (self._by_hand or hands.override):
+            silence = self._silence(driver, now_s, armed)
+            self.absence = Stop("device", f"{silence}, with the throttle open") if silence else None
         return Wishes(
             arm=any(wishes.arm for wishes in every),
             stop=any(wishes.stop for wishes in every),
             mark=any(wishes.mark for wishes in every),
             quit=any(wishes.quit for wishes in every),
-            present=self.deadman is not None and by_device[self.deadman].present,
+            present=self.deadman is not None and self.absence is None,
             override=hands.override,
             steering=hands.steering,
             stick=hands.stick,
@@ -95,3 +126,12 @@ class Operator:
     def close(self) -> None:
         for control in self._controls.values():
             control.close()
+
+    def _silence(self, name: Deadman, now_s: float, armed: bool) -> str | None:
+        """What to say if this device has been idle for too long, or None. Half-way there, sets `warning`."""
+        (device, remedy), idle_s = _SIGNS_OF_LIFE[name], now_s - self._controls[name].heard_s
+        if not idle_s < self._idle_timeout_s:
+            return f"the {device} has been silent for {self._idle_timeout_s:g} s"
+        if armed and idle_s >= WARN_AT * self._idle_timeout_s:
+            self.warning = f"the {device} is silent: {remedy}, or the car stops"
+        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 
 from vehicle.actuators.wiring import SteeringAxis, ThrottleAxis, Wiring
@@ -15,17 +16,23 @@ DEAD_ZONE = 0.05
 class Rc:
     """Under the network, the trigger is the dead-man, the wheel overrides, and the brake stops and marks.
 
-    While a person drives, wheel and trigger are theirs, and the receiver's reports are the heartbeat.
+    While a person drives, wheel and trigger are theirs. The board repeats a channel's last value when its
+    pulses cease, so only a change of the throttle's shows that the trigger is still in a person's hand.
     """
 
     def __init__(self, telemetry: Callable[[], Mapping[str, float]], wiring: Wiring, by_hand: bool) -> None:
         self._telemetry, self._wiring, self._by_hand = telemetry, wiring, by_hand
         self._braking = False
+        self._throttle_us: float | None = None
+        self.heard_s = -math.inf
 
     def poll(self, now_s: float, armed: bool) -> Wishes:
         report = self._telemetry()
         if not report or now_s - report["rc_heard_s"] >= LOST_S:
             return Wishes()
+        if self._throttle_us not in (None, report["rc_throttle_us"]):
+            self.heard_s = now_s
+        self._throttle_us = report["rc_throttle_us"]
         steering = _position(self._wiring.steering, report["rc_steering_us"])
         stick = _position(self._wiring.throttle, report["rc_throttle_us"])
         if self._by_hand:

@@ -23,6 +23,8 @@ class Wishes:
 
 
 class Control(Protocol):
+    heard_s: float  # when the device last showed that a person can still work it
+
     def poll(self, now_s: float, armed: bool) -> Wishes:
         """Never waits, and never raises because the device has gone."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from monitor.errors import InputError
-from monitor.log.writer import IMAGES
+from vehicle.actuators.holders import find_holders, name_all
 from vehicle.actuators.link import DRIVERS
 from vehicle.cameras.camera import Camera
 from vehicle.car_settings import PRESETS, CarSettings, load_car
@@ -21,12 +20,12 @@ from vehicle.pilot import Pilot
 from vehicle.preflight.install import Check
 from vehicle.preprocessing import Image
 from vehicle.providers import InferenceSettings
+from vehicle.recorder import nearest_folder, room_s
 from vehicle.safety.watchdog import Watchdog
 
 SAMPLE_S = 1.5  # of the camera, and again of inference
 MARGIN = 2 / 3  # of the timeout, which a gap between frames or one step may use
 MIN_MINUTES = 10
-FRAME_BYTES = {"jpeg": 15_000, "png": 110_000}  # a record and its 224 by 224 picture, roughly
 
 
 def check_car(
@@ -105,12 +104,19 @@ def _check_latency(car: CarSettings, pilot: Pilot, image: Image) -> Check:
 def _check_actuator(car: CarSettings) -> Check:
     try:
         with Watchdog(car, car.safety.timeout_s) as watchdog:
-            volts = watchdog.status.telemetry.get("input_v")
+            status = watchdog.status
     except InputError as error:
         return Check("actuator", "failed", str(error))
-    state = "is open; it acknowledges nothing" if car.actuator.kind == "mm1" else "answers"
-    battery = f", battery {volts:g} V" if volts else ""
-    return Check("actuator", "ok", f"the {car.actuator.kind} on {car.actuator.port} {state}{battery}")
+    if status.hazard:
+        return Check("actuator", "failed", f"{status.hazard}.")
+    detail = f"the {car.actuator.kind} on {car.actuator.port} answers"
+    if volts := status.telemetry.get("input_v"):
+        detail += f", battery {volts:g} V"
+    if DRIVERS[car.actuator.kind].shares_port and (holders := find_holders(car.actuator.port)):
+        detail += (
+            f". The bus is also open in {name_all(holders)}; a write to the chip from there stops the car"
+        )
+    return Check("actuator", "ok", detail)
 
 
 def _check_deadman(car: CarSettings) -> Check:
@@ -126,10 +132,9 @@ def _check_deadman(car: CarSettings) -> Check:
 
 
 def _check_disk(car: CarSettings, logs: Path) -> Check:
-    folder = next(each for each in (logs.absolute(), *logs.absolute().parents) if each.is_dir())
+    folder = nearest_folder(logs)
     if not os.access(folder, os.W_OK):
         return Check("disk", "failed", f"{folder} is not writable. Choose another folder with --out.")
-    room = shutil.disk_usage(folder).free - (car.log.reserve_mb << 20) - IMAGES.headroom_bytes
-    minutes = max(0, room) / (60 * car.camera.fps * FRAME_BYTES[car.log.image_format])
+    minutes = room_s(car.log.model_copy(update={"record": "all"}), folder, car.camera.fps) / 60
     detail = f"about {minutes:.0f} minutes left in {folder}, if every image is kept"
     return _either("disk", minutes >= MIN_MINUTES, detail, f"{detail}. Move old logs off the car.")

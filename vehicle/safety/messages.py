@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 PAUSING_SIGNALS = (signal.SIGTSTP, signal.SIGCONT)
-MAX_BYTES = 4096
+MAX_BYTES = 16384
 ORDER = struct.Struct("=Qddd")
 
 
@@ -30,3 +30,4 @@ class Status:
     ended: int = 0  # no order of this arming or an earlier one will be obeyed
     cause: str = ""  # what ended it
     telemetry: dict[str, float] = field(default_factory=dict)
+    hazard: str | None = None  # how the device would set the car moving, once left to itself

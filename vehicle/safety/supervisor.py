@@ -33,10 +33,15 @@ class SafetySettings(Settings):
 
 
 class Stop(NamedTuple):
-    """A reason not to move. `fault` and `device` are failures of the car; the others are not."""
+    """A reason not to move. `end` is the planned end of a drive."""
 
-    kind: Literal["fault", "device", "deadman", "operator", "incident", "barred"]
+    kind: Literal["fault", "device", "deadman", "operator", "incident", "barred", "end"]
     detail: str
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether the car itself failed, so that the log has it as a fault."""
+        return self.kind in ("fault", "device")
 
 
 @dataclass(frozen=True)

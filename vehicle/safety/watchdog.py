@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import select
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from monitor.errors import InputError
-from vehicle.actuators.link import stop_directly
+from vehicle.actuators.link import ANOTHER_PROGRAM, stop_directly
 from vehicle.actuators.wiring import Wiring
 from vehicle.safety.messages import MAX_BYTES, ORDER, Status
 
@@ -28,8 +27,7 @@ class Watchdog:
     """A context in which the actuator is ready. Leaving it, in any way, stops the car."""
 
     def __init__(self, wiring: Wiring, timeout_s: float) -> None:
-        actuator = wiring.actuator.model_copy(update={"port": os.path.abspath(wiring.actuator.port)})
-        self._wiring = Wiring(actuator=actuator, steering=wiring.steering, throttle=wiring.throttle)
+        self._wiring = wiring.standalone()
         self._timeout_s = timeout_s
         # The far end stays open here too, to be handed to the next watchdog if this one dies.
         self._near, self._far = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -47,10 +45,7 @@ class Watchdog:
             until_s = time.monotonic() + self._wiring.actuator.settle_s + ANSWER_S
             while problem := self.status.problem:
                 if time.monotonic() > until_s:
-                    raise InputError(
-                        f"{problem}. Check the {self._wiring.actuator.kind}'s power and cable, "
-                        "and name its device with --port or in the car file."
-                    )
+                    raise InputError(f"{problem}. {self._remedy(problem)}.")
                 time.sleep(0.01)
         except BaseException:
             self.__exit__()
@@ -77,6 +72,14 @@ class Watchdog:
 
     def stop(self) -> None:
         self.drive(0, 0.0, 0.0)
+
+    def _remedy(self, problem: str) -> str:
+        if ANOTHER_PROGRAM in problem:
+            return "End that program first: it could overrule a stop"
+        return (
+            f"Check the {self._wiring.actuator.kind}'s power and cable and that no other user's program "
+            "has it open, and name its device with --port or in the car file"
+        )
 
     def _keep_one_running(self) -> None:
         """In a thread, so that it works while inference hangs."""

@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from vehicle.actuators.link import DRIVERS, HOLD_S, POLL_S, Link
 from vehicle.actuators.wiring import Wiring
@@ -32,12 +32,14 @@ class _Watch:
         self._written_s = self._poll_due_s = 0.0
 
     def run(self, signals: socket.socket) -> None:
-        with closing(self._link):
+        try:
             while self._loop_alive:
                 self._turn([self._loop, signals])
             gone_s = time.monotonic()
             while time.monotonic() - gone_s < self._farewell_s():
                 self._turn([signals])
+        finally:
+            self._link.leave()
 
     def _farewell_s(self) -> float:
         return LINGER_S if self._link.may_be_moving and not self._driver.has_timeout else HOLD_S
@@ -97,7 +99,8 @@ class _Watch:
         return self._link.problem and f"{self._port}: {self._link.problem}"
 
     def _report(self) -> None:
-        status = Status(self._problem(), self._gate.ended, self._gate.cause, self._link.telemetry)
+        gate, link = self._gate, self._link
+        status = Status(self._problem(), gate.ended, gate.cause, link.telemetry, link.hazard)
         with suppress(OSError):  # a loop that does not read must not hold up the watchdog
             self._loop.send(json.dumps(vars(status)).encode())
 

@@ -1,14 +1,16 @@
 import math
 import os
 import runpy
+import threading
 import time
 
 import pytest
 import smbus2.smbus2
-from emulators import CARS, I2C_HOOK, VALUES_REPLY, crc16, wait_until
+from emulators import CARS, I2C_HOOK, VALUES_REPLY, crc16, other_program, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vehicle.actuators import holders
 from vehicle.actuators.link import DRIVERS, Link
 from vehicle.actuators.vesc_packets import Id, packet, read_values, split_packets
 from vehicle.car_settings import PRESETS, load_car
@@ -188,6 +190,7 @@ def test_two_programs_cannot_share_a_device(bench, preset):
         ("f1tenth", "fault", 2, "under-voltage"),
         ("f1tenth", "mute", True, "does not answer"),
         ("maestro", "mute", True, "does not answer"),
+        ("donkeycar-mm1", "mute", True, "does not answer"),
     ],
 )
 def test_a_device_that_must_not_be_driven_says_why(bench, preset, attribute, value, words):
@@ -196,6 +199,80 @@ def test_a_device_that_must_not_be_driven_says_why(bench, preset, attribute, val
         problem_becomes(link)
     setattr(device, attribute, value)
     assert problem_becomes(link, words)
+
+
+SERIAL = ["f1tenth", "maestro", "donkeycar-mm1"]
+
+
+@pytest.mark.parametrize("preset", SERIAL)
+def test_a_port_that_another_program_has_open_is_left_alone_until_it_has_gone(bench, tmp_path, preset):
+    device = CARS[preset](tmp_path)
+    with other_program(device) as other:
+        _, link = bench(preset, device)
+        problem_becomes(link, f"another program has it open: pid {other.pid} (")
+        assert (link.problem.endswith("the-holder)"), device.received) == (True, b"")
+    problem_becomes(link)
+    assert device.exclusive
+    link.close()
+    assert not device.exclusive
+
+
+def test_a_program_that_got_in_while_the_cable_was_out_is_named_and_the_stop_still_goes_out(bench):
+    device, link = bench("f1tenth")
+    problem_becomes(link)
+    link.drive(0.0, 0.2)
+    wait_until(lambda: device.moving)
+    device.unplug()
+    problem_becomes(link, "No such file")
+    device.plug_in()
+    with other_program(device) as other:
+        while f"pid {other.pid}" not in link.problem:
+            link.poll(time.monotonic())
+            assert link.problem
+            time.sleep(0.01)
+        assert wait_until(lambda: not device.moving)
+
+
+def test_a_scan_that_hangs_holds_up_no_stop(bench, monkeypatch):
+    device, link = bench("f1tenth")
+    problem_becomes(link)
+    stuck, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(holders, "find_holders", lambda _: (stuck.set(), release.wait(60), frozenset())[-1])
+    assert stuck.wait(30)
+    link.drive(0.0, 0.2)
+    wait_until(lambda: device.moving)
+    link.poll(time.monotonic())
+    link.stop()
+    assert wait_until(lambda: not device.moving)
+    release.set()
+
+
+@pytest.mark.parametrize("found_by", ["poll", "drive"])
+def test_on_a_bus_only_a_program_that_writes_to_the_chip_is_refused(bench, tmp_path, found_by):
+    device = CARS["jetracer"](tmp_path)
+    with other_program(device):  # such as a display's service
+        _, link = bench("jetracer", device)
+        problem_becomes(link)
+        with other_program(device, "notebook") as notebook:
+            notebook.act()
+            assert device.moving
+            link.poll(time.monotonic()) if found_by == "poll" else link.drive(0.0, 0.2)
+            assert "another program wrote" in link.problem
+            link.stop()
+            assert not device.moving
+            problem_becomes(link, f"pid {notebook.pid} (")
+            link.poll(time.monotonic() + 60)
+            assert "the-notebook" in link.problem  # it is idle, but could write again
+        problem_becomes(link)
+
+
+@pytest.mark.parametrize(("register", "value"), [(0xFE, 0x65), (256 + 0x06 + 4 * 7 + 3, 0x08)])
+def test_another_rate_or_a_duty_on_an_h_bridge_is_another_programs(bench, register, value):
+    device, link = bench("jetracer-waveshare")
+    problem_becomes(link)
+    with device.port.open("r+b") as chips:
+        os.pwrite(chips.fileno(), bytes([value]), register)
+    assert problem_becomes(link, "another program wrote")
 
 
 def test_an_esc_gets_neutral_for_a_while_before_it_is_ready(bench):
@@ -213,6 +290,7 @@ def test_one_stop_brakes_a_vesc_that_took_noise_for_a_header(bench, noise):
     problem_becomes(link)
     link.drive(0.0, 0.2)
     wait_until(lambda: device.moving)
+    device.admit_others()
     with open(device.port, "wb", opener=lambda path, flags: os.open(path, flags | os.O_NOCTTY)) as line:
         line.write(noise)
     link.stop()

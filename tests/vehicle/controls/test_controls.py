@@ -9,7 +9,7 @@ from monitor.errors import InputError
 from vehicle.car_settings import load_car
 from vehicle.controls.gamepad import Gamepad, GamepadSettings
 from vehicle.controls.keys import Keys
-from vehicle.controls.operator import OperatorSettings
+from vehicle.controls.operator import Operator, OperatorSettings
 from vehicle.controls.rc import Rc
 from vehicle.controls.wishes import Wishes
 
@@ -133,6 +133,71 @@ def test_gamepad_buttons_sticks_and_unplugging(tmp_path):
 def test_rc_channels(by_hand, pulses, age_s, expected):
     report = {"rc_steering_us": pulses[0], "rc_throttle_us": pulses[1], "rc_heard_s": 0.0}
     assert Rc(lambda: report, load_car("donkeycar-mm1"), by_hand).poll(age_s, True) == expected
+
+
+RB, LB, FORWARD, NUDGE = (1, 5, 1), (1, 4, 1), (2, 1, -32767), (2, 3, 500)
+
+
+@pytest.fixture
+def pad(tmp_path):
+    """Gives a function that sends events at a time, and returns the operator's kind of stop and warning."""
+    os.mkfifo(tmp_path / "js0")
+    device = os.open(tmp_path / "js0", os.O_RDWR)
+    settings = OperatorSettings(gamepad=GamepadSettings(device=str(tmp_path / "js0")))
+
+    def connect(by_hand=False, no_deadman=False):
+        operator = Operator(settings, load_car("f1tenth"), dict, by_hand, no_deadman)
+
+        def at(now_s, *events):
+            os.write(device, b"".join(struct.pack("IhBB", 0, value, *what) for *what, value in events))
+            operator.poll(now_s, True)
+            return operator.absence and operator.absence.kind, operator.warning
+
+        return at
+
+    yield connect
+    os.close(device)
+
+
+@pytest.mark.parametrize(
+    ("options", "held", "kind"),
+    [
+        ({}, [RB], "deadman"),
+        ({"by_hand": True}, [RB, FORWARD], "deadman"),
+        ({"by_hand": True, "no_deadman": True}, [FORWARD], "device"),
+        ({"no_deadman": True}, [LB, FORWARD], "device"),
+    ],
+)
+def test_a_silent_gamepad_is_warned_of_and_then_holds_nothing(pad, options, held, kind):
+    at, warning = pad(**options), "the gamepad is silent: move a stick, or the car stops"
+    assert [at(0, *held), at(1.9), at(2), at(3.9, NUDGE)] == [(None, None)] * 2 + [
+        (None, warning),
+        (None, None),
+    ]
+    assert [at(7.8), at(8)] == [(None, warning), (kind, None)]
+
+
+def test_a_gamepad_that_the_car_does_not_rely_on_may_be_silent(pad):
+    at = pad(no_deadman=True)
+    assert [at(0, FORWARD), at(60)] == [(None, None)] * 2
+
+
+def test_a_button_that_the_kernel_remembers_as_held_is_no_person(pad):
+    at = pad()
+    assert [at(0, (0x81, 5, 1))[0], at(0.1, NUDGE)[0]] == ["deadman", None]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_only_a_trigger_that_changes_shows_a_person_on_rc(by_hand):
+    report, car = {}, load_car("donkeycar-mm1")
+    operator = Operator(car.operator, car, lambda: report, by_hand)
+
+    def present(now_s, steering_us, throttle_us):
+        report.update(rc_steering_us=steering_us, rc_throttle_us=throttle_us, rc_heard_s=now_s)
+        return operator.poll(now_s, True).present
+
+    assert [present(0, 1500, 1900), present(1, 1500, 1900), present(2, 1500, 1899)] == [False, False, True]
+    assert [present(5.9, 1510, 1899), present(6, 1520, 1899)] == [True, False]  # its lead alone came loose
 
 
 def test_a_multiplexer_may_not_be_the_heartbeat(monkeypatch):

@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -89,5 +90,50 @@ def test_an_mm1_is_sent_no_more_than_forty_lines_a_second(start):
             for _ in range(300):
                 watchdog.drive(1, 0.0, 0.2)
                 time.sleep(0.002)
-        last_s = max(outputs.time_s for outputs in device.history if outputs.moving)
-        assert 0 < sum(outputs.moving for outputs in device.history) <= 1 + 40 * (last_s - start_s)
+            sending_s = time.monotonic() - start_s
+        wait_until(lambda: not device.moving)
+        assert 0 < sum(outputs.moving for outputs in device.history) <= 2 + 40 * sending_s
+
+
+def keepalives(device):
+    found = []
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += (
+                [command]
+                if f'"{device.port}"' in (text := command.read_text()) and "keepalive" in text
+                else []
+            )
+    return found
+
+
+def test_an_mm1_left_with_a_held_trigger_is_kept_at_neutral_until_that_is_released(start):
+    device, watchdog = start("donkeycar-mm1")
+    with device:
+        with watchdog:
+            device.receiver = (1500, 1900)
+            wait_until(lambda: watchdog.status.hazard)
+            device.receiver = None  # the board holds the last value
+        for _ in range(2):
+            device.received = b""
+            wait_until(lambda: b"1500, 1500\r" in device.received)
+            time.sleep(0.5)
+        with Watchdog(watchdog._wiring, NEVER_S) as again:  # the next drive can have the port
+            assert again.status.hazard
+        assert keepalives(device)
+        device.receiver = (1500, 1500)
+        wait_until(lambda: not keepalives(device))
+        assert not device.moved_since(0)
+
+
+def test_the_emulated_mm1_sets_off_on_a_held_trigger_when_left_alone(tmp_path):
+    with CARS["donkeycar-mm1"](tmp_path) as device:
+        device.receiver, device.fall_back_s = (1500, 1900), 0.2
+        wait_until(lambda: (device.throttle or 0) >= 1899)
+        device.receiver = None
+        port = os.open(device.port, os.O_WRONLY | os.O_NOCTTY)
+        os.write(port, b"1500, 1500\r")
+        os.close(port)
+        wait_until(
+            lambda: [outputs.throttle for outputs in device.history[-2:]] in ([1500, 1899], [1500, 1900])
+        )

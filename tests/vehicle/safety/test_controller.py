@@ -1,0 +1,84 @@
+import math
+
+import pytest
+from tiny_model import grey, spotted, tiny_model
+
+from vehicle.controls.wishes import Wishes
+from vehicle.pilot import Pilot
+from vehicle.safety.controller import Controller, Observation, command_fields
+from vehicle.safety.supervisor import SafetySettings, Stop
+
+SETTINGS = SafetySettings(throttle=0.2, slow_throttle=0.1, max_throttle=0.4, on_incident="stop")
+CLEAN, FLAGGED = (Pilot(tiny_model()).step(image) for image in (grey(), spotted()))
+NAN = Pilot(tiny_model(gain=math.nan)).step(grey())
+END = Stop("end", "the time was up")
+
+
+def driving(by_hand=False):
+    controller = Controller(SETTINGS, by_hand=by_hand)
+    assert controller.tick(0, Observation(CLEAN), Wishes(arm=True))[1] == [("armed", "")]
+    return controller
+
+
+@pytest.mark.parametrize(
+    ("tick", "event"),
+    [
+        ({"seen": Observation(NAN)}, ("fault", "the network gave NaN or infinity")),
+        ({"seen": Observation(CLEAN, 0.15)}, ("fault", "no fresh frame for 150 ms: the loop is too slow")),
+        (
+            {"seen": Observation(CLEAN, math.nan, False)},
+            ("fault", "no fresh frame for 150 ms: the camera is silent"),
+        ),
+        ({"now_s": 0.2}, ("fault", "the loop stood still for 200 ms")),
+        ({"seen": Observation(FLAGGED)}, ("stop", "the monitor flagged a frame")),
+        ({"stops": [END]}, ("stop", "the time was up")),
+        ({"stops": [END], "wishes": Wishes(stop=True)}, ("stop", "the operator stopped the car")),
+        ({"stops": [END, Stop("deadman", "let go")]}, ("stop", "let go")),
+        ({"stops": [END, Stop("device", "unplugged")]}, ("fault", "unplugged")),
+    ],
+)
+def test_each_stop_is_latched_and_logged_once_by_its_worst_cause(tick, event):
+    controller, tick = driving(), {"now_s": 0.05, "seen": Observation(CLEAN), **tick}
+    assert controller.tick(**tick)[1] == [event]
+    assert controller.tick(**tick)[1] == []
+    state, events = controller.tick(tick["now_s"] + 0.05, Observation(CLEAN))
+    assert (state.mode, state.throttle, events) == ("stopped", 0, [])
+
+
+def test_a_stop_on_the_very_frame_of_arming_is_logged():
+    _, events = Controller(SETTINGS).tick(0, Observation(FLAGGED), Wishes(arm=True))
+    assert events == [("armed", ""), ("stop", "the monitor flagged a frame")]
+
+
+def test_each_takeover_is_logged_and_goes_no_faster_than_the_network():
+    controller, taking = driving(), Wishes(override=True, stick=1)
+    ticks = [controller.tick(0.05, Observation(CLEAN), w) for w in (taking, taking, Wishes(), taking)]
+    took_over = [("stop", "the operator took over")]
+    assert [events for _, events in ticks] == [took_over, [], [], took_over]
+    assert ticks[0][0].throttle == pytest.approx(0.2)
+
+
+def test_a_person_who_drives_is_not_stopped_by_a_network_that_only_watches():
+    state, events = driving(by_hand=True).tick(0.05, Observation(NAN), Wishes(stick=1))
+    assert (state.throttle, events) == (0.4, [])
+
+
+def test_a_car_that_stands_logs_each_failure_once_for_as_long_as_it_lasts():
+    controller = Controller(SETTINGS)
+    script = [["a"], ["a"], ["b"], ["a"], [], ["a"]]
+    ticks = [
+        controller.tick(0, Observation(None), stops=[Stop("device", t) for t in each]) for each in script
+    ]
+    assert [[event.detail for event in events] for _, events in ticks] == [["a"], [], ["b"], [], [], ["a"]]
+
+
+def test_a_stop_between_ticks_cancels_a_request_to_arm():
+    controller = Controller(SETTINGS)
+    controller.request_arming(0)
+    assert controller.stop(Stop("operator", "no")) == []
+    assert not controller.tick(0.05, Observation(CLEAN))[0].armed
+
+
+def test_only_a_persons_steering_while_going_forward_is_an_example():
+    cases = [(0.2, "manual"), (0, "manual"), (-0.2, "manual"), (0.2, "driving")]
+    assert [command_fields(0.5, *case)["manual_steering"] for case in cases] == [0.5, None, None, None]

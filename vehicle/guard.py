@@ -1,0 +1,200 @@
+"""`Guard`: the supervisor and a watchdog for a notebook, or any loop of the user's own."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from types import TracebackType
+
+from monitor.errors import InputError
+from monitor.log.records import FAULT
+from monitor.paths import PathName
+from vehicle.frame_monitor import FrameMonitor, fault_of, logger
+from vehicle.pilot import Pilot, Step
+from vehicle.recorder import LogSettings, Recorder
+from vehicle.safety.controller import ControlEvent, Controller, unproved
+from vehicle.safety.supervisor import DEVICE_WAIT_S, Mode, SafetySettings, State, Stop
+from vehicle.safety.watchdog_thread import WatchdogThread
+from vehicle.user_frames import Colours, UserFrame, require_colours
+
+Send = Callable[[float, float], object]  # takes steering and throttle, each from -1 to 1
+SEND_WAIT_S = 0.1  # for another thread's call of `send`, after which a stop is sent beside it
+WAIT_LOOK_S = 0.02
+
+
+class Guard:
+    """Drives a car through `send(steering, throttle)`, and stops it without the loop's help.
+
+    The car starts disarmed, and every stop lasts until `arm` is called again. Frames and stops are logged
+    in the next of `logs/drive-0001`, `drive-0002` and so on. Any thread may use it.
+
+        with Guard(pilot, "logs", safety, send) as guard:
+            guard.arm()
+            for image in frames:
+                guard.step(image)
+    """
+
+    def __init__(
+        self,
+        pilot: Pilot,
+        logs: PathName,
+        safety: SafetySettings,
+        send: Send,
+        *,
+        allow_unproved: bool = False,
+        log_settings: LogSettings | None = None,
+        colours: Colours | None = None,
+    ) -> None:
+        require_proof(pilot, allow_unproved)
+        if colours is not None:
+            require_colours(colours)
+        send(0.0, 0.0)  # one that fails must do so now, and not when the car has to stop
+        about = {"source": "guard", "safety": safety.model_dump(), "allow_unproved": allow_unproved}
+        self.log = Recorder.next_in(pilot, logs, log_settings, about)
+        self._frames = FrameMonitor(pilot, self.log, colours, time.monotonic)
+        self._controller, self._send = Controller(safety), send
+        self._watchdog = WatchdogThread(self._halt)
+        self._deciding = threading.RLock()  # never held while the network or `send` runs
+        self._stepping, self._sending = threading.RLock(), threading.RLock()
+        self._unlogged: list[ControlEvent] = []
+        self._closed = self._send_failed = False
+
+    def __repr__(self) -> str:
+        return f"<Guard: {self.mode}{f', {self.reason}' if self.reason else ''}>"
+
+    @property
+    def mode(self) -> Mode:
+        """One of "disarmed", "driving", "slow" and "stopped"."""
+        return self._controller.state.mode
+
+    @property
+    def reason(self) -> str | None:
+        """What stopped the car or kept it from being armed, or None."""
+        stop = self._controller.state.stop
+        return stop.detail if stop else None
+
+    def arm(self) -> None:
+        """Set off at the next fresh frame, if one comes within 2 s. Call it only at a person's request."""
+        with self._deciding:
+            if self._closed:
+                raise InputError("This guard is closed. Make a new one.")
+            if not self._controller.state.armed:
+                self._controller.request_arming(time.monotonic())
+                self._watchdog.feed(DEVICE_WAIT_S)
+
+    def step(self, image: UserFrame | None) -> Step | None:
+        """Run the model on a frame, send the command and log both. Any error stops the car, and is raised.
+
+        Returns the step of the newest frame, or None once the guard is closed.
+        """
+        try:
+            with self._stepping:
+                return None if self._closed else self._step(image)
+        except BaseException as error:
+            self._halt(_cause(error))
+            raise
+
+    def stop(self) -> None:
+        """Stop the car now."""
+        self._halt(Stop("operator", "the operator stopped the car"))
+
+    def wait(self) -> str | None:
+        """Block while the car is armed or about to be, and return `reason`. An interrupt stops the car."""
+        try:
+            while _is_active(self._controller.state):
+                time.sleep(WAIT_LOOK_S)
+        except BaseException as error:
+            self._halt(_cause(error))
+            raise
+        return self.reason
+
+    def close(self) -> None:
+        """Stop the car and close the log. Later frames are ignored."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Guard:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if not self._closed:
+            self._halt(_cause(error) if error else Stop("operator", "the guard was closed"), closing=True)
+            self.log.__exit__(kind, error, trace)
+
+    def _step(self, image: UserFrame | None) -> Step | None:
+        self._frames.look(image)
+        with self._deciding:
+            if self._closed:
+                return None
+            now_s, before = time.monotonic(), self._controller.state
+            state, events = self._controller.tick(now_s, self._frames.observation(now_s))
+            self._unlogged += events
+            if state.armed:
+                self._watchdog.feed(self._controller.settings.timeout_s)
+        self._send_command()
+        self._rest_if_stopped()
+        if not self._closed:
+            self._frames.log_frame(state.steering, state.throttle, state.mode)
+            self._report(before, state)
+        return self._frames.step
+
+    def _halt(self, cause: Stop, closing: bool = False) -> bool:
+        """Returns whether the stop went out. If not, the watchdog tries again."""
+        with self._deciding:
+            if self._closed and not self._send_failed:  # a newer guard may have the car by now
+                return True
+            before = self._controller.state
+            self._unlogged += self._controller.stop(cause)
+            state, was_closed = self._controller.state, self._closed
+            self._closed |= closing
+        failed_before, self._send_failed = self._send_failed, True
+        try:
+            self._send_command()
+            self._send_failed = False
+            self._rest_if_stopped()
+        except Exception as error:
+            if not failed_before:
+                self._unlogged.append(ControlEvent(FAULT, f"the stop could not be sent: {error!r}"))
+        if not was_closed:
+            self._report(before, state)
+        return not self._send_failed
+
+    def _send_command(self) -> None:
+        """Until the command in force has gone out last: a stop may overtake a slow call."""
+        our_turn, sent = self._sending.acquire(timeout=SEND_WAIT_S), None
+        try:
+            while (command := ((state := self._controller.state).steering, state.throttle)) != sent:
+                self._send(*command)
+                sent = command
+        finally:
+            if our_turn:
+                self._sending.release()
+
+    def _rest_if_stopped(self) -> None:
+        with self._deciding:
+            if not _is_active(self._controller.state):
+                self._watchdog.rest()
+
+    def _report(self, before: State, state: State) -> None:
+        with self._deciding:
+            events, self._unlogged = self._unlogged, []
+        self._frames.log_events(events)
+        if state.stop and _is_active(before) and not _is_active(state) and not self._closed:
+            logger.warning("stopped: %s. To drive on, call arm().", state.stop.detail)
+
+
+def require_proof(pilot: Pilot, allow_unproved: bool) -> None:
+    if not allow_unproved and (refusal := unproved(pilot.model, "allow_unproved=True")):
+        raise InputError(f"Will not drive: {refusal}.")
+
+
+def _is_active(state: State) -> bool:
+    return state.armed or state.requested_s is not None
+
+
+def _cause(error: BaseException) -> Stop:
+    return (
+        fault_of(error) if isinstance(error, Exception) else Stop("operator", "the program was interrupted")
+    )

@@ -1,0 +1,140 @@
+"""The safety controller: the rules around the supervisor that every loop shares. No device, no clock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from monitor.log.records import FAULT, MARK, STOP
+from vehicle.controls.wishes import Wishes
+from vehicle.model import Model
+from vehicle.pilot import Step
+from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
+
+TOOK_OVER = "the operator took over"
+# Of several stops in one tick, the first in this order is the cause. A planned end must hide no trouble.
+_PRECEDENCE = ("operator", "barred", "device", "fault", "deadman", "end")
+_NO_WISHES, _DISARMED = Wishes(), State()
+
+
+class ControlEvent(NamedTuple):
+    """What the log must be told, as the arguments of `Recorder.event`."""
+
+    kind: str
+    detail: str = ""
+
+
+class Observation(NamedTuple):
+    """The newest frame, as a tick sees it."""
+
+    step: Step | None  # None with no model, or before the first frame
+    age_s: float = 0.0
+    is_new: bool = True  # whether it came with this tick
+    problem: str | None = None  # why no fresh frame comes, if that is known
+
+
+class Controller:
+    """Turns each tick's frame, operator input and device faults into a state and the events to log.
+
+    With `by_hand` a person drives, and the network's output is ignored. For one thread at a time.
+
+        controller = Controller(settings)
+        state, events = controller.tick(now_s, Observation(step), Wishes(arm=True))
+    """
+
+    def __init__(self, settings: SafetySettings, state: State = _DISARMED, by_hand: bool = False) -> None:
+        self.settings, self.state, self._by_hand = settings, state, by_hand
+        self.failures: tuple[str, ...] = ()  # of the camera and the devices, at the latest tick
+        self.ticked_s: float | None = None
+        self._logged: set[str] = set()  # the failures since the last tick that had none
+
+    def tick(
+        self, now_s: float, seen: Observation, wishes: Wishes = _NO_WISHES, stops: Iterable[Stop] = ()
+    ) -> tuple[State, list[ControlEvent]]:
+        """`stops` are those that only the caller can know: of its devices, its dead-man and its end."""
+        stops, stale = list(stops), self._stale(seen)
+        self.failures = tuple(stop.detail for stop in stops if stop.is_failure)
+        if stale:
+            stops.append(stale)
+            if seen.problem:
+                self.failures += (stale.detail,)
+        stops += self._own_stops(now_s, seen.step, wishes)
+        stops.sort(key=lambda stop: _PRECEDENCE.index(stop.kind))
+        self.ticked_s = now_s
+        events = [ControlEvent(MARK, "by the operator")] if wishes.mark else []
+        inputs = self._inputs(Inputs(now_s, tuple(stops), wishes.arm), seen.step, wishes)
+        changes = self._enter(advance(self.state, inputs, self.settings))
+        return self.state, events + (changes or self._new_failures())
+
+    def request_arming(self, now_s: float) -> None:
+        """Between two ticks, what `Wishes.arm` is within one."""
+        if not self.state.armed:
+            self.state = replace(self.state, requested_s=now_s)
+
+    def stop(self, stop: Stop) -> list[ControlEvent]:
+        """Stop between two ticks, and cancel any request to arm. A car that stands keeps its first cause."""
+        if self.state.armed:
+            return self._enter(State("stopped", self.state.arming, stop=stop))
+        if self.state.requested_s is not None:
+            self.state = replace(self.state, stop=stop, requested_s=None)
+        return []
+
+    def _stale(self, seen: Observation) -> Stop | None:
+        if seen.age_s < self.settings.timeout_s:
+            return None
+        cause = seen.problem or ("the loop is too slow" if seen.is_new else "the camera is silent")
+        return Stop("device", f"no fresh frame for {self.settings.timeout_s * 1000:.0f} ms: {cause}")
+
+    def _own_stops(self, now_s: float, step: Step | None, wishes: Wishes) -> Iterator[Stop]:
+        if wishes.stop:
+            yield Stop("operator", "the operator stopped the car")
+        if step and not step.finite and not self._by_hand:
+            yield Stop("fault", "the network gave NaN or infinity")
+        if self.ticked_s is not None and now_s - self.ticked_s >= self.settings.timeout_s:
+            yield Stop("device", f"the loop stood still for {(now_s - self.ticked_s) * 1000:.0f} ms")
+
+    def _inputs(self, inputs: Inputs, step: Step | None, wishes: Wishes) -> Inputs:
+        if self._by_hand:
+            return replace(inputs, steering=wishes.steering, stick=wishes.stick)
+        if wishes.override:  # a trigger held as the dead-man must not make the car go faster
+            stick = wishes.stick * self.settings.throttle / self.settings.max_throttle
+            return replace(inputs, steering=wishes.steering, stick=stick)
+        if step is None:
+            return inputs
+        return replace(inputs, steering=step.steering, flagged=step.flagged, blind=step.blind)
+
+    def _enter(self, state: State) -> list[ControlEvent]:
+        before, self.state = self.state, state
+        if before.armed and state.stop:
+            self._logged.add(state.stop.detail)
+            return [ControlEvent(FAULT if state.stop.is_failure else STOP, state.stop.detail)]
+        if state.armed and not before.armed:
+            self._logged.clear()
+            return [ControlEvent("armed")]
+        if state.mode == "manual" and before.mode != "manual":
+            return [ControlEvent(STOP, TOOK_OVER)]
+        if state.arming > before.arming and state.stop:  # stopped by the very frame that it was armed on
+            return [ControlEvent("armed"), ControlEvent(STOP, state.stop.detail)]
+        return []
+
+    def _new_failures(self) -> list[ControlEvent]:
+        """What fails while the car is not armed is logged too, once."""
+        new = [ControlEvent(FAULT, detail) for detail in self.failures if detail not in self._logged]
+        self._logged = self._logged.union(self.failures) if self.failures else set()
+        return new
+
+
+def command_fields(steering: float, throttle: float, mode: str) -> dict[str, Any]:
+    """The fields of a frame's record that say what was sent, and whether it is an example for training."""
+    # Steering at a standstill or in reverse is no example to learn from.
+    example = steering if mode == "manual" and throttle > 0 else None
+    return {"steering": steering, "throttle": throttle, "mode": mode, "manual_steering": example}
+
+
+def unproved(model: Model, option: str) -> str | None:
+    """Why this model may not drive unless `option` is given, or None if it is proved."""
+    problem = model.proof_problem()
+    return (
+        problem and f"the model is not proved, since {problem}. Run 'lapproof verify' on it, or pass {option}"
+    )
