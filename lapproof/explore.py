@@ -154,8 +154,12 @@ def _explore(arguments: argparse.Namespace) -> Output:
 
 @contextmanager
 def _one_stop() -> Iterator[Callable[[], None]]:
-    """SIGTERM acts as Ctrl-C. Both are ignored after the first, or once the yielded function is called."""
-    stops = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) != signal.SIG_IGN]
+    """SIGTERM and SIGHUP act as Ctrl-C. All are ignored after the first, or once the yielded function is called."""
+    stops = [
+        each
+        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(each) != signal.SIG_IGN
+    ]
 
     def hold() -> None:
         for each in stops:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lapproof.arguments import add_timeout, finite, positive, whole
 from lapproof.command import Commands, Output, add_command
+from lapproof.monitoring import add_keep_outliers, left_out_lines
 from lapproof.training import error_table, require_training_extra, training_lines
 from monitor.errors import InputError
 
@@ -52,6 +53,7 @@ def register(commands: Commands) -> None:
         help="the maps to watch for camera faults, or 'none'",
     )
     add("--config", type=Path, metavar="FILE", help="settings, as in configs/training.toml")
+    add_keep_outliers(parser)
     add_timeout(parser, 30)
     add = parser.add_argument_group("the output that steers").add_argument
     add(
@@ -104,7 +106,9 @@ def _import(arguments: argparse.Namespace) -> Output:
     preset = arguments.preset or ("jetracer" if is_checkpoint(arguments.file) else "rgb")
     asked, recipe = _convention(preset, arguments), load_recipe(arguments.config)
     with progress_bars() as report:
-        model, facts = import_model(arguments.file, arguments.data, asked, recipe, arguments.fit_head, report)
+        model, facts = import_model(
+            arguments.file, arguments.data, asked, recipe, arguments.fit_head, report, arguments.keep_outliers
+        )
         verification = verify_model(model, options=Options(timeout_s=arguments.timeout), report=report)
     save_model(verification.model, arguments.out)
     data = {
@@ -190,7 +194,7 @@ def _data_lines(data: Mapping[str, Any]) -> list[str]:
         "",
         f"Read {data['frames']} frames; {data['held_out_frames']} from the ends are held out.",
     ]
-    lines += [f"Note: {note}" for note in data["notes"]]
+    lines += [f"Note: {note}" for note in data["notes"]] + left_out_lines(data["left_out"])
     if data["labels_used"]:
         own = "Your network may have been trained on the held-out frames, which would flatter it."
         return [*lines, "", *error_table(data), own]

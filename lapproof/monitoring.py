@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from lapproof.command import Commands, Output, add_command
 
 _MOST_BOXES = 64
 _MOST_SAMPLES = 5000
-_WEAK_BELOW = 0.8  # of the rehearsed faults
 _NOT_CLEAN_ABOVE = 0.1  # of the frames
 _FAULTS = {
     "dark": "brightness x 0.3",
@@ -59,7 +58,14 @@ def _register_calibrate(commands: Commands) -> None:
         help="make the domain a union of N clustered boxes",
     )
     add("--patterns", action=argparse.BooleanOptionalAction, help="also flag new on/off activation patterns")
+    add_keep_outliers(calibrate)
     add_timeout(calibrate, 120)
+
+
+def add_keep_outliers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--keep-outliers", action="store_true", help="learn from stretches that look like a crash too"
+    )
 
 
 def _register_evaluate(commands: Commands) -> None:
@@ -103,11 +109,13 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
         "patterns": arguments.patterns,
     }
     with progress_bars() as report:
-        new = recalibrated(old, arguments.data, report, **{k: v for k, v in asked.items() if v is not None})
+        settings = {key: value for key, value in asked.items() if value is not None}
+        new = recalibrated(old, arguments.data, report, arguments.keep_outliers, **settings)
         verification = verify_model(new, old, Options(timeout_s=arguments.timeout), report)
     save_model(verification.model, arguments.out)
     facts = {key: value for key, value in new.history[-1].items() if key not in ("step", "held_out_frames")}
-    lines = [*(f"Note: {note}" for note in facts["notes"]), *monitor_lines(facts["monitor"])]
+    lines = [f"Note: {note}" for note in facts["notes"]]
+    lines += [*left_out_lines(facts["left_out"]), *monitor_lines(facts["monitor"])]
     if any(step.get("frames_taken_in") for step in old.history):
         lines.append("What 'verify --logs' took in is forgotten, unless these recordings hold it.")
     return Output(
@@ -116,7 +124,26 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
     )
 
 
+def left_out_lines(stretches: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not stretches:
+        return []
+    lines = [
+        f"Left out {sum(each['frames'] for each in stretches)} frames around outliers, such as a crash or a "
+        "trip off the track. Nothing is learnt from them:"
+    ]
+    for each in stretches:
+        outliers = ", ".join(_span(*run) for run in each["outliers"])
+        lines.append(f"  {each['data']} frames {_span(each['first'], each['last'])} (outliers: {outliers})")
+    return [*lines, "If all of these are ordinary driving, add --keep-outliers."]
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
+
+
 def monitor_lines(report: Mapping[str, Any]) -> list[str]:
+    from monitor.calibration import WEAK_BELOW
+
     rate = report["false_incidents_per_minute"]
     lines = [
         f"Monitor: set for at most {rate:g} false incident{'s' * (rate != 1)} a minute and "
@@ -127,15 +154,10 @@ def monitor_lines(report: Mapping[str, Any]) -> list[str]:
             f"That is too little data for a rate that low, which takes {report['minutes_needed']:.3g} "
             f"min and {report['frames_needed']} frames. Expect more alarms, or record more."
         )
-    if (found := report["rehearsed_flagged"]) is not None and found < _WEAK_BELOW:
+    if (found := report["rehearsed_flagged"]) is not None and found < WEAK_BELOW:
         lines.append(
             f"WARNING: it flags only {found:.0%} of frames with a rolled camera or swapped colours. This "
             "network's early layers may miss other faults and crashes too; 'lapproof evaluate' shows which."
-        )
-    if strange := report["strange_frames"]:
-        lines.append(
-            f"Frames so unlike the rest that they were not learnt as ordinary: {strange}. "
-            "To see them, 'replay' the recording."
         )
     return lines
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lapproof.arguments import add_model, add_seed, positive
 from lapproof.command import Commands, Output, add_command
-from lapproof.monitoring import monitor_lines
+from lapproof.monitoring import add_keep_outliers, left_out_lines, monitor_lines
 from monitor.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def register(commands: Commands) -> None:
         parser.add_argument("data", type=Path, nargs="+", metavar="DATA", help=f"labelled recordings{also}")
         parser.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the folder to create")
         add_seed(parser)
+        add_keep_outliers(parser)
     train.add_argument(
         "--preset",
         choices=("default", "paper"),
@@ -75,7 +76,13 @@ def _train(arguments: argparse.Namespace) -> Output:
     recipe = load_recipe(arguments.config).model_copy(update=flags)
     with progress_bars() as report:
         trained = train_model(
-            arguments.data, arguments.preset, recipe, arguments.seed, arguments.weights, report
+            arguments.data,
+            arguments.preset,
+            recipe,
+            arguments.seed,
+            arguments.weights,
+            report,
+            arguments.keep_outliers,
         )
     return _prove_and_save(trained, None, arguments.out, training_lines(trained.facts))
 
@@ -88,7 +95,9 @@ def _tune(arguments: argparse.Namespace) -> Output:
 
     model = load_model(arguments.model)
     with progress_bars() as report:
-        tuned = tune_model(model, arguments.data, arguments.learning_rate, arguments.seed, report)
+        tuned = tune_model(
+            model, arguments.data, arguments.learning_rate, arguments.seed, report, arguments.keep_outliers
+        )
     return _prove_and_save(tuned, model, arguments.out, _tuning_lines(tuned.facts))
 
 
@@ -129,6 +138,7 @@ def _prove_and_save(trained: Trained, previous: Model | None, out: Path, lines: 
         *[read] * bool(facts["frames"]),
         *_findings_lines(facts.get("findings")),
         *(f"Note: {note}" for note in facts["notes"]),
+        *left_out_lines(facts["left_out"]),
         "",
         *error_table(facts),
         "",
@@ -164,12 +174,17 @@ def training_lines(facts: Mapping[str, Any]) -> list[str]:
     lines, turns = monitor_lines(facts["monitor"]), facts["turns"]
     if turns:
         lines.append(
-            f"Turns: the centre is v = {turns['centre']:g}. The probe says left curve up to "
+            f"Turns: straight ahead is v = {turns['centre']:g}. The probe says left curve up to "
             f"{turns['left']:g}, and right curve from {turns['right']:g}."
         )
         lines += [
+            f"The data has no {side} curves, so nothing is learnt or proved of them. Record some."
+            for side in turns["missing"]
+        ]
+        lines += [
             f"Under a fifth of the frames clearly turn {side}, so that contract covers fewer."
             for side in turns["moved"]
+            if side not in turns["missing"]
         ]
     return lines
 

@@ -44,9 +44,13 @@ def register(commands: Commands) -> None:
         action="extend",
         default=[],
         metavar="ID",
-        help="take in these held-back incidents too",
+        help="take in these held-back incidents too, or the frames FOLDER:FIRST-LAST",
     )
-    add("--accept-all", action="store_true", help="take in every incident, as the paper does")
+    add(
+        "--accept-all",
+        action="store_true",
+        help="take in every incident, but not the 3 s around a mark, a fault or an operator's stop",
+    )
     add("--share", type=share, default=1.0, metavar="S", help="enlarge the domain only this share of the way")
     add("--properties", type=Path, metavar="FILE", help="prove these properties in place of the model's")
     add(
@@ -97,7 +101,8 @@ def _verify(arguments: argparse.Namespace) -> Output:
             progress=report,
         )
     data = result.facts
-    lines = [*_enlargement_lines(data), describe(result.verification), *_next_steps(data, arguments)]
+    lines = [*_enlargement_lines(data), describe(result.verification)]
+    lines += [*(f"WARNING: {warning}" for warning in data["warnings"]), *_next_steps(data, arguments)]
     if result.held_back:
         lines.append(f"To see the held-back incidents: {report_command(arguments.logs, arguments.model)}")
     return Output(data, "\n".join(lines), EXIT_CODES[result.verdict])
@@ -113,15 +118,37 @@ def _enlargement_lines(data: Mapping[str, Any]) -> list[str]:
     lines += [
         f"Part of {log} could not be read: {causes[0]}." for log, causes in data["damaged_logs"].items()
     ]
-    if held := data["held_back"]:
+    if taken := data["taken_in"]:
+        unflagged = data["frames_taken_in"] - sum(each["frames"] for each in taken)
         lines.append(
-            f"Held back {len(held)} incident{'s' * (len(held) > 1)}. "
-            "If one is ordinary driving, add --accept ID."
+            f"Taken in, besides {unflagged} frames that lay in the buffer:" if unflagged else "Taken in:"
         )
-        lines += _listed(
-            [f"{i['id']}  {i['log']} frames {i['first']}-{i['last']}: {i['reason']}" for i in held]
-        )
+        # What a person accepted comes first, and is never cut short.
+        accepted = len(data["accepted"])
+        lines += [f"  {_place(each)}: accepted ({each['reason']})" for each in taken[:accepted]]
+        lines += _listed([f"{_place(each)}: ordinary driving" for each in taken[accepted:]])
+    if held := data["held_back"]:
+        count = len({each["id"] for each in held})
+        lines.append(f"Held back {count} incident{'s' if count > 1 else ''}:")
+        lines += _listed([f"{_place(each)}: {each['reason']}" for each in held])
+        lines += [
+            "If one is ordinary driving, add --accept ID. The 3 s around a mark, a fault or an operator's",
+            "stop stay out even then. To take in those, or part of an incident: --accept FOLDER:FIRST-LAST",
+        ]
+    if fewer := [each for each in held if each["still_flagged"] < each["flagged"]]:
+        lines.append("Frames like these were taken in, so the new model flags less of what was held back:")
+        lines += [f"  {_place(each)}: {_still_flagged(each)}" for each in fewer]
     return [*lines, ""]
+
+
+def _place(incident: Mapping[str, Any]) -> str:
+    return f"{incident['id']}  {incident['log']} frames {incident['first']}-{incident['last']}"
+
+
+def _still_flagged(incident: Mapping[str, Any]) -> str:
+    if not incident["still_flagged"]:
+        return "NO LONGER FLAGGED"
+    return f"{incident['still_flagged']} of its {incident['flagged']} frames are still flagged"
 
 
 def _next_steps(data: Mapping[str, Any], arguments: argparse.Namespace) -> list[str]:

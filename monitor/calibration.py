@@ -19,6 +19,7 @@ from monitor.thresholds import Budget, Scores, held_out_blocks, minutes_of
 
 MIN_BUFFER = 0.02  # of a neuron's scale; far above the rounding that differs between machines
 MOST_BOXES = 64
+WEAK_BELOW = 0.8  # of the rehearsed faults; an early check that flags fewer may miss a crash too
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from monitor.acceptance import parse_acceptance
 from monitor.bounds import Bounds
 from monitor.envelope import Envelope
 from monitor.errors import InputError
-from monitor.holding_back import Judgement, judge
-from monitor.incidents import Incident
+from monitor.holding_back import Fate, Judged, Judgement, Policy, count_flagged, judge
 from monitor.intake import Intake, Point, values_of
 from monitor.log.copies import fullest_copy
 from monitor.log.reader import Log, Loss
@@ -40,24 +41,14 @@ class Origin(NamedTuple):
     frame: int
 
 
-@dataclass(frozen=True)
-class Judged:
-    """An incident, and why it was held back or would have been."""
-
-    id: str
-    log: str  # the folder, as it was given
-    first: int
-    last: int
-    reason: str
-
-
 @dataclass(frozen=True, eq=False)
 class Enlargement:
     bounds: Bounds
     widened_neurons: int  # of the domain
     widened_early_neurons: int
     held_back: list[Judged]
-    accepted: list[Judged]
+    accepted: list[Judged]  # taken in on a person's word
+    ordinary: list[Judged]  # taken in unasked
     frames_taken_in: int  # flagged by the old bounds, or in the old domain's buffer
     widening_frames: dict[str, list[int]]  # for each log, those of them that widen the domain
     lower_set_by: dict[int, Origin]  # for each Flatten neuron whose lower bound moved, the frame that set it
@@ -72,23 +63,34 @@ def enlarge(
     accept: Collection[str] = (),
     accept_all: bool = False,
     each_log: EachLog = one_by_one,
+    sees_crashes: bool = True,
 ) -> Enlargement:
-    """Take the logs' new frames into `bounds`, except those near trouble that nobody accepted."""
-    wanted = {name.strip().lower() for name in accept}
+    """Take the logs' new frames into `bounds`, except those near trouble that nobody accepted.
+
+    `accept` has incidents' ids, and ranges written as LOG:FIRST-LAST. Without an early check that
+    `sees_crashes`, every incident is trouble.
+    """
     folders = _distinct(logs, backbone_digest)
+    policy = Policy(parse_acceptance(accept, accept_all, folders), sees_crashes)
     names = {log: str(folder) for log, folder in folders.items()}
 
     def read(envelope: Envelope | None) -> tuple[dict[str, Judgement], Intake]:
         found, intake = {}, Intake()
-        for number, (judgement, part) in each_log(
-            judge, [*folders.values()], bounds, wanted, accept_all, envelope
-        ):
+        for number, (judgement, part) in each_log(judge, [*folders.values()], bounds, policy, envelope):
             found[number], intake = judgement, intake.joined(part, bounds)
         return {name: found[number] for number, name in enumerate(names.values())}, intake
 
     judged, intake = read(bounds.envelope)
-    accepted = [_judged(name, *each) for name, one in judged.items() for each in one.accepted]
-    _require_found(wanted, accepted, logs)
+    _require_found(policy.accepted.incidents.difference(*(one.found for one in judged.values())), logs)
+
+    def listed(fate: Fate) -> list[Judged]:
+        # A cluster's worker reads a copy, under another name.
+        return [
+            dataclasses.replace(each, log=name)
+            for name, one in judged.items()
+            for each in one.incidents[fate]
+        ]
+
     new, rest = _holding(bounds, intake), intake
     while rest.sampled and new.envelope:  # centres chosen from a sample may leave some frames outside
         if (rest := read(new.envelope)[1]).unfamiliar:
@@ -97,8 +99,9 @@ def enlarge(
         bounds=new,
         widened_neurons=moved_neurons(bounds.domain, new.domain),
         widened_early_neurons=moved_neurons([bounds.early], [new.early]) if bounds.early and new.early else 0,
-        held_back=[_judged(name, *each) for name, one in judged.items() for each in one.held_back],
-        accepted=accepted,
+        held_back=listed("held"),
+        accepted=listed("accepted"),
+        ordinary=listed("ordinary"),
         frames_taken_in=sum(one.frames_taken_in for one in judged.values()),
         widening_frames={name: one.widening_frames for name, one in judged.items()},
         lower_set_by=_set_by(intake.features, names, -1, new.flatten.lower != bounds.flatten.lower),
@@ -107,16 +110,20 @@ def enlarge(
     )
 
 
-def _judged(log: str, incident: Incident, reason: str) -> Judged:
-    return Judged(incident.id, log, incident.first, incident.last, reason)
+def still_flagged(held: Sequence[Judged], bounds: Bounds, each_log: EachLog = one_by_one) -> list[int]:
+    """How many frames of each held-back incident the new `bounds` flag."""
+    by_folder = {folder: list(parts) for folder, parts in groupby(held, lambda each: Path(each.log))}
+    by_id = {Log(folder).id: parts for folder, parts in by_folder.items()}
+    counts = dict(each_log(count_flagged, [*by_folder], bounds, by_id))
+    return [count for number in range(len(by_folder)) for count in counts[number]]
 
 
-def _require_found(wanted: set[str], accepted: list[Judged], logs: Sequence[Path]) -> None:
-    if unknown := wanted - {incident.id for incident in accepted}:
+def _require_found(missing: Collection[str], logs: Sequence[Path]) -> None:
+    if missing:
         where = ", ".join(map(str, logs)) if 0 < len(logs) < 5 else "any log given"
         raise InputError(
-            f"No incident '{min(unknown)}' in {where}. "
-            "Take the id from what 'lapproof verify --logs' holds back, or from 'lapproof inspect'."
+            f"No incident '{min(missing)}' in {where}. Take the id from what 'lapproof verify --logs' holds "
+            "back or from 'lapproof inspect', or give frames as FOLDER:FIRST-LAST."
         )
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import accumulate, groupby
+from typing import Literal, NamedTuple
 
-import numpy as np
-
+from monitor.acceptance import Acceptance, FrameRange
 from monitor.bounds import Bounds
 from monitor.box import Activations
 from monitor.check import EARLY, FLATTEN, FROZEN, NON_FINITE, PATTERN, Monitor
@@ -18,7 +18,8 @@ from monitor.errors import InputError
 from monitor.incidents import LEAD_UP_NS, Incident, IncidentTracker
 from monitor.intake import Intake, Point
 from monitor.log.reader import Log, Loss
-from monitor.log.records import FAILURE, FAULT, HARMLESS, MARK, TROUBLE, Event, FrameRecord
+from monitor.log.records import FAILURE, FAULT, HARMLESS, MARK, STOP, TROUBLE, Event, FrameRecord
+from monitor.log.stops import stopped_by
 from monitor.widening import cores
 
 ORDINARY = (FLATTEN, PATTERN)  # every other alarm is trouble, and so is any that a later release adds
@@ -31,15 +32,38 @@ REASONS = {
     HARMLESS: "'explore' generated it",
     FAILURE: "'explore' found it to be a failure, which is never taken in",
 }
+NO_EARLY_CHECK = "this model has no early check that could tell it from a crash"
+
+
+Fate = Literal["ordinary", "accepted", "held"]
+
+
+@dataclass(frozen=True)
+class Judged:
+    """An incident or a part of one, and why it was held back or would have been."""
+
+    id: str
+    log: str  # the folder, as it was given
+    first: int
+    last: int
+    reason: str  # empty for ordinary driving
+    frames: int  # those in it that are new to the bounds
+    flagged: int  # those of them that the bounds flag; the rest lie in the buffer
+
+
+@dataclass(frozen=True)
+class Policy:
+    accepted: Acceptance = field(default_factory=Acceptance)
+    sees_crashes: bool = True  # whether the early check can be trusted to fire in one
 
 
 @dataclass(frozen=True)
 class Judgement:
-    held_back: list[tuple[Incident, str]]  # each with its reason
-    accepted: list[tuple[Incident, str]]
-    frames_taken_in: int
+    incidents: dict[Fate, list[Judged]]
+    frames_taken_in: int  # of those incidents, and frames that were not flagged
     widening_frames: list[int]
     losses: list[Loss]
+    found: set[str]  # the accepted ids that are in this log
 
 
 class _Novel(NamedTuple):
@@ -50,34 +74,132 @@ class _Novel(NamedTuple):
     features: Activations
     early: Activations | None  # if the early tap is what was new
     widens: bool  # the domain
-    incident: str | None  # None if it is not flagged, and only lies in the buffer
+    flagged: bool
+    incident: str | None  # None if it only lies in the buffer
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Scan:
     incidents: list[Incident]
     novel: list[_Novel] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)  # marks, faults and stops
     gaps_ns: list[tuple[float, float]] = field(default_factory=list)  # where the log lost something
     losses: list[Loss] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # of every frame
 
 
-def judge(
-    log: Log, bounds: Bounds, wanted: Collection[str], accept_all: bool, envelope: Envelope | None
-) -> tuple[Judgement, Intake]:
+class _Span(NamedTuple):
+    start_ns: float
+    end_ns: float
+    name: str
+
+
+class _Spans:
+    """Stretches of time, each with a name. They may overlap.
+
+    The seconds after one count like those before: a quiet early check does not put the car back on the road.
+    """
+
+    def __init__(self, spans: Iterable[_Span], margin_ns: int = LEAD_UP_NS) -> None:
+        self._spans, self._margin_ns = sorted(spans), margin_ns
+        self._reach_ns = list(accumulate((span.end_ns for span in self._spans), max))
+
+    def near(self, start_ns: float, end_ns: float) -> str | None:
+        """The name of the earliest one within the margin of this stretch."""
+        first = bisect_left(self._reach_ns, start_ns - self._margin_ns)
+        if first < len(self._spans) and self._spans[first].start_ns <= end_ns + self._margin_ns:
+            return self._spans[first].name
+        return None
+
+
+class _Rules:
+    """The fate of each new frame of one log, by the rules of docs/monitor.md."""
+
+    def __init__(
+        self, scan: _Scan, accepted: Acceptance, ranges: Sequence[FrameRange], sees_crashes: bool
+    ) -> None:
+        self._accepted, self._ranges = accepted, ranges
+        own = {each.id: _own_reason(each, sees_crashes) for each in scan.incidents}
+        # What a person or a device has reported. Only a range of frames overrules it.
+        self._reported = _Spans(_at(event) for event in scan.events if stopped_by(event) != "monitor")
+        # A lost part may have held anything, and a log that ends abruptly may have ended at a wall.
+        trouble = [_Span(*gap, "a part of the log that is lost") for gap in scan.gaps_ns]
+        trouble += [_during(each) for each in scan.incidents if own[each.id]]
+        trouble += [_at(event) for event in scan.events if event.kind == STOP]
+        self._trouble = _Spans(trouble)
+        self._reasons = {
+            each.id: own[each.id] or _near(self._trouble, each.start_ns, each.end_ns)
+            for each in scan.incidents
+        }
+        doubtful = [each for each in scan.incidents if self._reasons[each.id]]
+        self._in_doubt = _Spans(map(_during, doubtful), margin_ns=0)
+        self._vouched = _Spans(
+            (_during(each) for each in doubtful if each.id in accepted.incidents), margin_ns=0
+        )
+
+    def fate(self, frame: _Novel) -> tuple[Fate, str]:
+        """What becomes of the frame, and why it is or would have been held back."""
+        moment = frame.time_ns, frame.time_ns
+        if frame.incident:
+            reason, vouched = self._reasons[frame.incident], frame.incident in self._accepted.incidents
+        else:
+            reason = _near(self._trouble, *moment) or _near(self._in_doubt, *moment)
+            vouched = self._vouched.near(*moment) is not None
+        if not reason:
+            return "ordinary", ""
+        reported = _near(self._reported, *moment)
+        if any(each.first <= frame.frame <= each.last for each in self._ranges):
+            return "accepted", reported or reason
+        if not (vouched or self._accepted.everything):
+            return "held", reason
+        return ("held", reported) if reported else ("accepted", reason)
+
+
+def judge(log: Log, bounds: Bounds, policy: Policy, envelope: Envelope | None) -> tuple[Judgement, Intake]:
+    """Sort a log's new frames, and gather those taken in. `envelope` is that of `bounds`, or a later one."""
     scan = _scan(log, bounds)
-    novel, held, held_back, accepted = {each.incident for each in scan.novel}, [], [], []
-    for incident, reason in _reasons(scan, wanted):
-        if incident.id in wanted or (accept_all and reason and incident.id in novel):
-            accepted.append((incident, reason or ""))
-        elif reason:
-            held.append(incident)
-            held_back += [(incident, reason)] * (incident.id in novel)
-    taken = scan.novel if accept_all else _clear_of_trouble(scan, held, wanted)
+    ranges = [each for each in policy.accepted.ranges if each.log == log.id]
+    for each in ranges:
+        _require_frames(each, scan, log)
+    rules = _Rules(scan, policy.accepted, ranges, bounds.early is not None and policy.sees_crashes)
+    fates = [(each, *rules.fate(each)) for each in scan.novel]
+    taken = [each for each, fate, _ in fates if fate != "held"]
+    judgement = Judgement(
+        incidents=_by_fate(scan, fates, str(log.folder)),
+        frames_taken_in=len(taken),
+        widening_frames=[each.frame for each in taken if each.widens],
+        losses=scan.losses,
+        found={each.id for each in scan.incidents} & policy.accepted.incidents,
+    )
     features = [Point(log.id, each.frame, each.features) for each in taken]
     early = [Point(log.id, each.frame, each.early) for each in taken if each.early is not None]
-    widening = [each.frame for each in taken if each.widens]
-    judgement = Judgement(held_back, accepted, len(taken), widening, scan.losses)
     return judgement, Intake.of(bounds, features, early, envelope)
+
+
+def count_flagged(log: Log, bounds: Bounds, parts: Mapping[str, Sequence[Judged]]) -> list[int]:
+    """How many frames `bounds` flag in each of `parts[log.id]`, which are in order."""
+    monitor, own = Monitor(bounds), parts[log.id]
+    counts, lasts = [0] * len(own), [each.last for each in own]
+    for frame in log.frames():
+        index = bisect_left(lasts, frame.number)
+        if index < len(own) and own[index].first <= frame.number:
+            alarms = monitor.alarms(frame.features, frame.early)
+            counts[index] += bool(alarms) and _could_be_learnt(frame, alarms)
+    return counts
+
+
+def _by_fate(scan: _Scan, fates: Iterable[tuple[_Novel, Fate, str]], log: str) -> dict[Fate, list[Judged]]:
+    """Each incident with new frames: whole, or in parts where their fates differ."""
+    listed: dict[Fate, list[Judged]] = {"ordinary": [], "accepted": [], "held": []}
+    incidents = {each.id: each for each in scan.incidents}
+    for name, its_own in groupby((each for each in fates if each[0].incident), lambda each: each[0].incident):
+        parts = [(key, [each[0] for each in part]) for key, part in groupby(its_own, lambda each: each[1:])]
+        whole = incidents[str(name)]
+        for (fate, reason), frames in parts:
+            first, last = (frames[0].frame, frames[-1].frame) if len(parts) > 1 else (whole.first, whole.last)
+            flagged = sum(each.flagged for each in frames)
+            listed[fate].append(Judged(whole.id, log, first, last, reason, len(frames), flagged))
+    return listed
 
 
 def _scan(log: Log, bounds: Bounds) -> _Scan:
@@ -87,6 +209,7 @@ def _scan(log: Log, bounds: Bounds) -> _Scan:
     for item in log.read():
         if isinstance(item, FrameRecord):
             _require_sizes(item, bounds, log)
+            scan.numbers.append(item.number)
             time_ns = item.time_ns
             if in_gap:
                 scan.gaps_ns[-1], in_gap = (scan.gaps_ns[-1][0], time_ns), False
@@ -96,18 +219,27 @@ def _scan(log: Log, bounds: Bounds) -> _Scan:
             if item.generated:
                 tracker.trouble(item.number, item.time_ns, item.generated)
             widens = not any(core.contains(item.features) for core in inner)
-            if (alarms or widens) and NON_FINITE not in alarms and item.generated in (None, HARMLESS):
+            if (alarms or widens) and _could_be_learnt(item, alarms):
                 early = item.early if EARLY in alarms else None
                 incident = tracker.incidents[-1].id if alarms or item.generated else None
-                scan.novel.append(_Novel(item.number, item.time_ns, item.features, early, widens, incident))
+                scan.novel.append(
+                    _Novel(item.number, item.time_ns, item.features, early, widens, bool(alarms), incident)
+                )
         elif isinstance(item, Event) and item.kind in TROUBLE:
             tracker.trouble(item.frame, item.time_ns, item.kind)
+            scan.events.append(item)
+        elif isinstance(item, Event) and stopped_by(item):
+            scan.events.append(item)
         elif isinstance(item, Loss) and item.records:
             scan.losses.append(item)
             if not in_gap:
                 scan.gaps_ns.append((time_ns, math.inf))
             in_gap = True
     return scan
+
+
+def _could_be_learnt(frame: FrameRecord, alarms: Sequence[str]) -> bool:
+    return NON_FINITE not in alarms and frame.generated in (None, HARMLESS)
 
 
 def _require_sizes(frame: FrameRecord, bounds: Bounds, log: Log) -> None:
@@ -119,45 +251,28 @@ def _require_sizes(frame: FrameRecord, bounds: Bounds, log: Log) -> None:
         )
 
 
-def _trouble(scan: _Scan, accepted: Collection[str]) -> list[tuple[float, float, str]]:
-    """The times near trouble that nobody accepted, and what each is near."""
-    # A lost part may have held anything, and a log that ends abruptly may have ended at a wall.
-    trouble = [(start, end, "a part of the log that is lost") for start, end in scan.gaps_ns]
-    trouble += [
-        (incident.start_ns, incident.end_ns, f"incident {incident.id}")
-        for incident in scan.incidents
-        if _own_reason(incident) and incident.id not in accepted
-    ]
-    # The seconds after count like those before: a quiet early check does not put the car back on the road.
-    return [(start - LEAD_UP_NS, end + LEAD_UP_NS, name) for start, end, name in trouble]
+def _require_frames(wanted: FrameRange, scan: _Scan, log: Log) -> None:
+    if not any(wanted.first <= number <= wanted.last for number in scan.numbers):
+        has = f"frames {min(scan.numbers)} to {max(scan.numbers)}" if scan.numbers else "no frames"
+        raise InputError(
+            f"{log.folder}: has {has}, and none from {wanted.first} to {wanted.last}. Check the range."
+        )
 
 
-def _reasons(scan: _Scan, accepted: Collection[str]) -> list[tuple[Incident, str | None]]:
-    """Why each incident should be held back. Trouble that is accepted no longer holds its neighbours."""
-    own = [_own_reason(incident) for incident in scan.incidents]
-    starts, ends = [i.start_ns for i in scan.incidents], [i.end_ns for i in scan.incidents]
-    for start_ns, end_ns, name in _trouble(scan, accepted):
-        for near in range(bisect_left(ends, start_ns), bisect_right(starts, end_ns)):
-            own[near] = own[near] or f"within {LEAD_UP_NS / 1e9:g} s of {name}"
-    return list(zip(scan.incidents, own, strict=True))
-
-
-def _own_reason(incident: Incident) -> str | None:
+def _own_reason(incident: Incident, sees_crashes: bool) -> str:
     causes = [REASONS.get(cause, f"alarm '{cause}'") for cause in incident.causes if cause not in ORDINARY]
-    return " and ".join(causes) or None
+    return " and ".join(causes) or ("" if sees_crashes else NO_EARLY_CHECK)
 
 
-def _clear_of_trouble(scan: _Scan, held: Sequence[Incident], accepted: Collection[str]) -> list[_Novel]:
-    """A flagged frame shares its incident's fate. Any other must be away from trouble and what is held."""
-    spans = [span[:2] for span in _trouble(scan, accepted)] + [(i.start_ns, i.end_ns) for i in held]
-    starts, ends = np.sort(
-        np.array([span for span in spans if span[0] <= span[1]], float).reshape(-1, 2), axis=0
-    ).T
-    times_ns = np.array([each.time_ns for each in scan.novel], float)
-    near = np.searchsorted(starts, times_ns, "right") > np.searchsorted(ends, times_ns, "left")
-    ids = {incident.id for incident in held}
-    return [
-        each
-        for each, is_near in zip(scan.novel, near, strict=True)
-        if (each.incident not in ids if each.incident else not is_near)
-    ]
+def _during(incident: Incident) -> _Span:
+    return _Span(incident.start_ns, incident.end_ns, f"incident {incident.id}")
+
+
+def _at(event: Event) -> _Span:
+    name = {"monitor": "the monitor's stop", "person": "the operator's stop"}.get(stopped_by(event) or "")
+    return _Span(event.time_ns, event.time_ns, f"{name or 'the ' + event.kind} at frame {event.frame}")
+
+
+def _near(spans: _Spans, start_ns: int, end_ns: int) -> str:
+    name = spans.near(start_ns, end_ns)
+    return f"within {LEAD_UP_NS / 1e9:g} s of {name}" if name else ""

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from monitor.bounds import Bounds
 from monitor.box import Box
-from monitor.enlargement import Enlargement
+from monitor.calibration import WEAK_BELOW
+from monitor.enlargement import EachLog, Enlargement, enlarge, one_by_one
 from offline_verify.network import Array
 from offline_verify.outcome import Violated
 from offline_verify.problem import Problem
@@ -22,6 +25,20 @@ from vehicle.progress import Report, silent
 
 SHARE_STEPS = 7  # halvings, so the share is found to within 1%
 SHARE_BUDGET_S = 30.0
+
+
+def enlarge_model(
+    model: Model,
+    logs: Sequence[Path],
+    accept: Collection[str] = (),
+    accept_all: bool = False,
+    each_log: EachLog = one_by_one,
+) -> Enlargement:
+    """`enlarge` for a model. An early check that calibration found weak is not trusted to see a crash."""
+    reports = [step["monitor"] for step in model.history if isinstance(step.get("monitor"), dict)]
+    found = reports[-1].get("rehearsed_flagged") if reports else None
+    sees_crashes = not (isinstance(found, int | float) and found < WEAK_BELOW)
+    return enlarge(model.bounds, model.backbone_digest, logs, accept, accept_all, each_log, sees_crashes)
 
 
 def next_model(model: Model, bounds: Bounds, properties: str, **facts: Any) -> Model:

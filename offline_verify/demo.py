@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from monitor.enlargement import Enlargement, enlarge
+from monitor.enlargement import Enlargement
 from monitor.log.summary import Summary
-from offline_verify.cycle import next_model
+from offline_verify.cycle import enlarge_model, next_model
 from offline_verify.verification import Verification, verify_model
 from vehicle.model import Model
 from vehicle.model_folder import load_model, save_model
@@ -49,7 +49,7 @@ def run_demo(out: Path, report: Report = silent) -> Demo:
         daylight = _drive(old, Conditions(), draft / "daylight", report)
         dusk = _drive(old, DUSK, draft / "dusk", report)
         incidents = [each.id for each in dusk.summary.incidents]
-        enlargement = enlarge(old.bounds, old.backbone_digest, [draft / "dusk"], accept=incidents)
+        enlargement = enlarge_model(old, [draft / "dusk"], accept=incidents)
         wider = next_model(
             old,
             enlargement.bounds,

@@ -9,6 +9,7 @@ import pydantic
 from vehicle.settings import Settings, parse_settings
 
 MAX_PROPERTIES = 100
+STRAIGHT_AHEAD = 0.5  # v
 
 
 class Limits(Settings):
@@ -93,7 +94,7 @@ def parse_robustness(text: str, source: str) -> list[Robustness]:
 def turn_contracts(left: float, centre: float, right: float) -> str:
     """The default properties. The probe says "left curve" up to `left`, and "right curve" from `right`."""
     return f"""{output_range()}
-# Wherever in the domain the linear probe says "left curve", v is left of the centre (the median label).
+# Wherever in the domain the linear probe says "left curve", v is left of straight ahead.
 [[property]]
 name = "left curve"
 when = {{ output = "probe", at_most = {float(left)!r} }}
@@ -104,6 +105,20 @@ name = "right curve"
 when = {{ output = "probe", at_least = {float(right)!r} }}
 require = {{ above = {float(centre)!r} }}
 """
+
+
+def misleading_contracts(text: str) -> list[str]:
+    """A warning for each turn contract that allows steering the other way, as those of 0.2.0 could."""
+    warnings = []
+    for each in parse_properties(text, "properties.toml"):
+        for sign, limit, _ in each.require.sides():
+            name, other = ("left curve", "right") if sign > 0 else ("right curve", "left")
+            if each.name == name and each.require.output == "v" and sign * (limit - STRAIGHT_AHEAD) > 0:
+                warnings.append(
+                    f"'{name}' lets v reach {limit:g}, which steers {other}. Train again, or set that limit "
+                    f"to {STRAIGHT_AHEAD:g} in properties.toml and 'tune'."
+                )
+    return warnings
 
 
 def output_range() -> str:

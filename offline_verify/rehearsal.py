@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from monitor.box import Activations
 from monitor.envelope_fit import Rehearsal
@@ -43,9 +44,12 @@ class Rehearser:
             if (early := self._backbone(faulty).early) is not None:
                 self._made[turn][self._row] = early
 
-    def rehearsals(self) -> tuple[Rehearsal, ...]:
-        return tuple(
-            Rehearsal(np.array([*made]), np.array([*made.values()]), change is HARMLESS)
-            for change, made in zip(REHEARSED, self._made, strict=True)
-            if made
-        )
+    def rehearsals(self, kept: NDArray[np.bool_]) -> tuple[Rehearsal, ...]:
+        """Those of the frames that `kept` marks among all that were offered, numbered among these."""
+        numbers, found = np.cumsum(kept) - 1, []
+        for change, made in zip(REHEARSED, self._made, strict=True):
+            if rows := [row for row in made if kept[row]]:
+                found.append(
+                    Rehearsal(numbers[rows], np.array([made[row] for row in rows]), change is HARMLESS)
+                )
+        return tuple(found)

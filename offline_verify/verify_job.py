@@ -8,14 +8,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from monitor.enlargement import Enlargement, Judged, enlarge
+from monitor.enlargement import Enlargement, still_flagged
 from monitor.errors import InputError
+from monitor.holding_back import Judged
 from monitor.paths import PathName, as_path
 from offline_verify import verification
-from offline_verify.cycle import next_model, openings, part_of, provable_share
+from offline_verify.cycle import enlarge_model, next_model, openings, part_of, provable_share
 from offline_verify.methods import REUSE_METHODS, require_sensible
 from offline_verify.outcome import Violated
-from offline_verify.properties import parse_properties
+from offline_verify.properties import misleading_contracts, parse_properties
 from offline_verify.result import ModelResult
 from offline_verify.verification import Options, Verification
 from offline_verify.workers import Workers
@@ -40,6 +41,9 @@ class VerifyResult(ModelResult):
                 f"frames taken in: {self.facts['frames_taken_in']}, neurons widened: "
                 f"{self.facts['widened_neurons']}, incidents held back: {len(self.held_back)}"
             )
+        for each in self.facts["no_longer_flagged"]:
+            yield f"held back, but no longer flagged: {each['id']}, frames {each['first']}-{each['last']}"
+        yield from self.facts["warnings"]
         yield from (f"part of {log} could not be read" for log in self.facts["damaged_logs"])
         yield f"wrote {self.out}" if self.out else "nothing was written"
 
@@ -78,7 +82,7 @@ def verify_model(
             Options(method, from_scratch, headroom, timeout_s, pool),
             LogReading(pool, progress),
         )
-        taken = enlarge(parent.bounds, parent.backbone_digest, folders, accepted, accept_all, reading)
+        taken = enlarge_model(parent, folders, accepted, accept_all, reading)
         step = _history_step(folders, taken, share)
         child = next_model(parent, part_of(parent.bounds, taken.bounds, share), text, **step)
         found = verification.verify_model(child, earlier, options, progress)
@@ -87,8 +91,17 @@ def verify_model(
         if written := target if found.verdict == "proved" or never_proved else None:
             save_model(found.model, written)
         facts = found.as_json() | step | _diagnosis(parent, found, taken, options, share, progress)
+        counts = [each.flagged for each in taken.held_back]
+        if taken.frames_taken_in:
+            counts = still_flagged(taken.held_back, child.bounds, reading)
+    held = [
+        asdict(each) | {"still_flagged": count} for each, count in zip(taken.held_back, counts, strict=True)
+    ]
     facts |= {
-        "held_back": [asdict(incident) for incident in taken.held_back],
+        "held_back": held,
+        "no_longer_flagged": [each for each in held if each["flagged"] and not each["still_flagged"]],
+        "taken_in": [asdict(each) for each in (*taken.accepted, *taken.ordinary)],
+        "warnings": misleading_contracts(text),
         "model": written and str(written),
         "widening_frames": taken.widening_frames,
         "domain_growth": child.history[-1]["domain_growth"],

@@ -33,6 +33,7 @@ def import_model(
     recipe: Recipe,
     fit_head: bool = False,
     report: Report = silent,
+    keep_outliers: bool = False,
 ) -> tuple[Model, dict[str, Any]]:
     """The model, and what was found on the way as plain JSON values."""
     network, recordings = CutNetwork(path, asked), open_each(data_paths)
@@ -42,7 +43,15 @@ def import_model(
     frames = sample_frames(recordings)
     with reading(path):
         difference = require_equal(network, backbone, head, frames)
-    data = extract(recordings, backbone, recipe.held_out_share, MIN_FRAMES, report, any_frame_as=kind)
+    data = extract(
+        recordings,
+        backbone,
+        recipe.held_out_share,
+        MIN_FRAMES,
+        report,
+        any_frame_as=kind,
+        left_out=() if keep_outliers else None,
+    )
     v = np.array([head(row) for row in data.features])
     with reading(path):
         findings = judge(network, frames, v, data.labels)
@@ -118,10 +127,7 @@ def _with_fitted_head(
 def _probe(data: Dataset) -> tuple[Dense | None, Turns | None]:
     """Fitted to the labels. One fitted to the head's own answers would only ask it to agree with itself."""
     examples = data.training
-    if (
-        np.ptp(examples.labels) < 1 / WAYPOINT_WIDTH_PX
-        or not 0 < round(float(np.median(examples.labels)), 4) < 1
-    ):
+    if np.ptp(examples.labels) < 1 / WAYPOINT_WIDTH_PX:
         return None, None
     probe = fit_probe(examples)
     return probe, choose_turns(probe, examples)

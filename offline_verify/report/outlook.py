@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monitor.enlargement import Enlargement, enlarge
-from offline_verify.cycle import next_model
+from monitor.enlargement import Enlargement
+from monitor.holding_back import Judged
+from offline_verify.cycle import enlarge_model, next_model
 from offline_verify.properties import Limits, parse_properties
 from offline_verify.verification import Options, verify_model
 from vehicle.model import Model
@@ -36,6 +37,18 @@ class Outlook:
     held_back: dict[str, str]  # each incident's id, and why
     statements: dict[str, str]  # each property's name, and what it says
 
+    def acceptable(self, incident: str) -> bool:
+        """Whether accepting this held-back incident would take in any frame."""
+        return bool(self.everything and any(each.id == incident for each in self.everything.taken.accepted))
+
+    def kept_out(self, incident: str) -> list[Judged]:
+        """The parts of it that stay out even then."""
+        return (
+            [each for each in self.everything.taken.held_back if each.id == incident]
+            if self.everything
+            else []
+        )
+
 
 def look_ahead(model: Model, folder: Path, logs: Sequence[Path], timeout_s: float) -> Outlook:
     def scenario(taken: Enlargement) -> Scenario:
@@ -47,13 +60,13 @@ def look_ahead(model: Model, folder: Path, logs: Sequence[Path], timeout_s: floa
         each.name: (f"where {_words(each.when)}, " if each.when else "") + _words(each.require)
         for each in parse_properties(model.properties, str(folder / PROPERTIES))
     }
-    taken = enlarge(model.bounds, model.backbone_digest, logs)
-    standing = scenario(enlarge(model.bounds, model.backbone_digest, []))
+    taken = enlarge_model(model, logs)
+    standing = scenario(enlarge_model(model, []))
     default = scenario(taken) if taken.frames_taken_in else standing
     held_back = {incident.id: incident.reason for incident in taken.held_back}
     everything = None
     if held_back:
-        everything = scenario(enlarge(model.bounds, model.backbone_digest, logs, accept_all=True))
+        everything = scenario(enlarge_model(model, logs, accept_all=True))
     return Outlook(model, folder, standing, default, everything, held_back, statements)
 
 

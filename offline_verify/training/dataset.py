@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import asdict, dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from monitor.box import Activations
 from monitor.envelope_fit import Rehearsal
 from monitor.errors import InputError
 from offline_verify.rehearsal import Rehearser
+from offline_verify.training.screening import LeftOut, Seen, picture_statistics, screen
 from vehicle.inference import Backbone
 from vehicle.model import Examples, LabelKind
 from vehicle.preprocessing import Image, Preprocessing
@@ -42,6 +43,8 @@ class Dataset:
     unlabelled: int
     notes: tuple[str, ...] = ()  # what the readers had to assume
     rehearsals: tuple[Rehearsal, ...] = ()
+    places: tuple[tuple[int, int], ...] = ()  # each row's recording, by its index, and frame number
+    left_out: tuple[LeftOut, ...] = ()  # these frames have no row
 
     @classmethod
     def empty(cls, kind: LabelKind, neurons: int) -> Dataset:
@@ -64,7 +67,8 @@ class Dataset:
         skipped = ("damaged", self.damaged), ("unlabelled", self.unlabelled)
         return {
             "data": list(self.names),
-            "frames": len(self.labels),
+            "frames": len(self.labels) + sum(each.frames for each in self.left_out),
+            "left_out": [asdict(each) for each in self.left_out],
             "held_out_frames": int(self.is_held_out.sum()),
             "damaged_frames": self.damaged,
             "unlabelled_frames": self.unlabelled,
@@ -108,9 +112,10 @@ def require_one_kind(recordings: Sequence[Recording], kind: LabelKind | None = N
         if each.label_kind is None:
             if next(iter(each)).generated:
                 raise _generated(each)
+            notes = "".join(f" ({note})" for note in each.notes)
             raise InputError(
-                f"{each.path}: its frames have no labels. Give a Donkey tub, a JetRacer folder, a CSV file "
-                "or a log of 'drive --manual'. For a selection, run 'lapproof label' first."
+                f"{each.path}: its frames have no labels{notes}. Give a Donkey tub, a JetRacer folder, a "
+                "CSV file or a log of 'drive --manual'. For a selection, run 'lapproof label' first."
             )
         if each.label_kind != kind:
             raise InputError(
@@ -128,69 +133,88 @@ def extract(
     report: Report,
     any_frame_as: LabelKind | None = None,
     rehearse: bool = True,
+    left_out: Sequence[LeftOut] | None = None,
+    stage: str = "Running the backbone",
 ) -> Dataset:
     """Run the backbone on each labelled frame, as the car does, and hold out the end of each recording.
 
     With `any_frame_as`, frames that have no label are kept too, and that is the kind of the whole.
-    Rehearsed faults serve only the monitor's calibration.
+    Rehearsed faults serve only the monitor's calibration. Crashes are screened out, unless `left_out` gives
+    the stretches to drop.
     """
-    taps, labels, splits, seen, damaged = [], [], [], 0, 0
-    rehearser, clock_s = Rehearser(backbone, sum(map(len, recordings))), [0.0]
-    for recording in recordings:
-        times_s = []
+    seen: list[Seen] = []
+    read = damaged = 0
+    total = sum(map(len, recordings))
+    rehearser = Rehearser(backbone, total)
+    for index, recording in enumerate(recordings):
+        start_s = seen[-1].time_s + PAUSE_S if seen else 0.0
         for frame in _from_camera(recording):
             if not frame.troubled and (any_frame_as or frame.label is not None):
-                taps.append(backbone(frame.image))
-                labels.append(np.nan if frame.label is None else frame.label)
-                times_s.append(frame.time_s)
-                if rehearse and taps[-1].early is not None:
+                label, taps = np.nan if frame.label is None else frame.label, backbone(frame.image)
+                statistics = picture_statistics(frame.image)
+                seen.append(Seen(index, frame.number, start_s + frame.time_s, label, taps, statistics))
+                if rehearse and taps.early is not None:
                     rehearser.offer(frame.image)
-            seen += 1
-            report("Running the backbone", seen + damaged + recording.damaged, sum(map(len, recordings)))
+            read += 1
+            report(stage, read + damaged + recording.damaged, total)
         damaged += recording.damaged
-        clock_s += [clock_s[-1] + PAUSE_S + time_s for time_s in times_s]
-        splits.append(split_by_time(times_s, held_out_share))
+    if left_out is None:
+        left_out = screen(recordings, seen) if seen else ()
+    paths = [str(each.path) for each in recordings]
+    is_kept = np.array(
+        [
+            not any(s.data == paths[each.recording] and s.first <= each.number <= s.last for s in left_out)
+            for each in seen
+        ],
+        np.bool_,
+    )
+    kept = list(compress(seen, is_kept))
+    splits = [
+        split_by_time([each.time_s for each in kept if each.recording == index], held_out_share)
+        for index in range(len(recordings))
+    ]
     is_training, is_held_out = (np.concatenate(parts) for parts in zip(*splits, strict=True))
     kind = any_frame_as or recordings[0].label_kind
-    if kind is None or len(labels) < least or not is_training.any():
-        raise _too_few(recordings, f"{len(labels)} usable {'' if any_frame_as else 'labelled '}frames", least)
+    if kind is None or len(kept) < least or not is_training.any():
+        found = f"{len(kept)} usable {'' if any_frame_as else 'labelled '}frames"
+        if left_out:
+            found += f", after {len(seen) - len(kept)} around outliers were left out (see --keep-outliers)"
+        raise _too_few(recordings, found, least)
     return Dataset(
         names=tuple(each.path.resolve().name for each in recordings),
         label_kind=kind,
-        features=np.array([each.features for each in taps]),
-        early=None if taps[0].early is None else np.array([each.early for each in taps]),
-        labels=np.array(labels, dtype=np.float32),
+        features=np.array([each.taps.features for each in kept]),
+        early=None if kept[0].taps.early is None else np.array([each.taps.early for each in kept]),
+        labels=np.array([each.label for each in kept], dtype=np.float32),
         is_training=is_training,
         is_held_out=is_held_out,
-        times_s=np.array(clock_s[1:]),
-        rehearsals=rehearser.rehearsals(),
+        times_s=np.array([each.time_s for each in kept]),
+        rehearsals=rehearser.rehearsals(is_kept),
         damaged=damaged,
-        unlabelled=seen - len(labels),
+        unlabelled=read - len(seen),
         notes=tuple(note for each in recordings for note in each.notes),
+        places=tuple((each.recording, each.number) for each in kept),
+        left_out=tuple(left_out),
     )
 
 
 def training_stills(
-    recordings: Sequence[Recording], steps: Preprocessing, held_out_share: float, least: int, most: int
+    recordings: Sequence[Recording], data: Dataset, steps: Preprocessing, most: int
 ) -> Stills:
-    """The frames that `extract` will mark for training, thinned evenly to `most`."""
-
-    def labelled(recording: Recording) -> Iterator[Frame]:
-        return (frame for frame in _from_camera(recording) if frame.label is not None and not frame.troubled)
-
-    splits = [split_by_time([f.time_s for f in labelled(each)], held_out_share)[0] for each in recordings]
-    is_training = np.concatenate(splits)
-    rows = np.flatnonzero(is_training)
-    if len(is_training) < least or not len(rows):
-        raise _too_few(recordings, f"{len(is_training)} usable labelled frames", least)
-    chosen = set(rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).astype(np.intp)].tolist())
+    """The frames that `data` marks for training, thinned evenly to `most`."""
+    rows = np.flatnonzero(data.is_training)
+    chosen = {
+        data.places[row] for row in rows[np.linspace(0, len(rows) - 1, min(len(rows), most), dtype=np.intp)]
+    }
     images = np.empty((len(chosen), steps.height, steps.width, 3), np.uint8)
     labels: list[float | None] = []
-    for row, frame in enumerate(chain.from_iterable(map(labelled, recordings))):
-        if row in chosen:
-            images[len(labels)] = steps.resize(frame.image)
-            labels.append(frame.label)
-    return Stills(images[: len(labels)], np.array(labels, np.float32), recordings[0].label_kind)
+    for index, recording in enumerate(recordings):
+        for frame in recording:
+            if (index, frame.number) in chosen:
+                chosen.remove((index, frame.number))
+                images[len(labels)] = steps.resize(frame.image)
+                labels.append(frame.label)
+    return Stills(images[: len(labels)], np.array(labels, np.float32), data.label_kind)
 
 
 def _from_camera(recording: Recording) -> Iterator[Frame]:

@@ -13,13 +13,14 @@ import numpy as np
 from monitor.errors import InputError
 from offline_verify.properties import parse_properties
 from offline_verify.training.accuracy import measure
-from offline_verify.training.backbones import make_backbone
+from offline_verify.training.backbones import make_backbone, screen_recordings
 from offline_verify.training.dataset import Dataset, extract, open_labelled
 from offline_verify.training.findings import Findings, extract_findings, open_findings
 from offline_verify.training.fitting import fit_head, tune_head
 from offline_verify.training.head import HeadWeights, export_head, read_head
 from offline_verify.training.monitoring import calibrate_on
 from offline_verify.training.recipe import PRESETS, HeadKind, Recipe, stored_recipe
+from offline_verify.training.resnet import load_weights
 from vehicle.inference import Backbone
 from vehicle.model import Examples, Model
 from vehicle.preprocessing import Preprocessing
@@ -43,13 +44,18 @@ def train_model(
     seed: int = 0,
     weights: Path | None = None,
     report: Report = silent,
+    keep_outliers: bool = False,
 ) -> Trained:
-    recordings, chosen = open_labelled(paths), PRESETS[preset]
-    backbone, preprocessing = make_backbone(
-        recordings, chosen, recipe, MIN_TRAINING_FRAMES, seed, weights, report
-    )
+    recordings, chosen, start = open_labelled(paths), PRESETS[preset], load_weights(weights)
+    screened = screen_recordings(recordings, start, recipe, MIN_TRAINING_FRAMES, keep_outliers, report)
+    backbone, preprocessing = make_backbone(recordings, screened, start, chosen, recipe, seed, report)
     data = extract(
-        recordings, Backbone(backbone, preprocessing), recipe.held_out_share, MIN_TRAINING_FRAMES, report
+        recordings,
+        Backbone(backbone, preprocessing),
+        recipe.held_out_share,
+        MIN_TRAINING_FRAMES,
+        report,
+        left_out=screened.left_out,
     )
     return complete_model(backbone, preprocessing, data, chosen.head, recipe, seed, report)
 
@@ -91,7 +97,12 @@ def complete_model(
 
 
 def tune_model(
-    model: Model, paths: Sequence[Path], learning_rate: float = 1e-3, seed: int = 0, report: Report = silent
+    model: Model,
+    paths: Sequence[Path],
+    learning_rate: float = 1e-3,
+    seed: int = 0,
+    report: Report = silent,
+    keep_outliers: bool = False,
 ) -> Trained:
     """`paths` are labelled recordings, and folders that `explore` wrote."""
     explored = open_findings([path for path in paths if is_exploration(path)], model)
@@ -103,7 +114,15 @@ def tune_model(
     backbone, size = Backbone(model.backbone, model.preprocessing), model.bounds.flatten.size
     data, share = Dataset.empty(model.label_kind, size), stored_recipe(model.recipe).held_out_share
     if recordings:
-        data = extract(recordings, backbone, share, MIN_TUNING_FRAMES, report, rehearse=False)
+        data = extract(
+            recordings,
+            backbone,
+            share,
+            MIN_TUNING_FRAMES,
+            report,
+            rehearse=False,
+            left_out=() if keep_outliers else None,
+        )
     findings = extract_findings(explored, backbone, size, report) if explored else None
     return tune_on(model, data, learning_rate, seed, report, findings)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from monitor.box import Activations, neuron_scale
-from monitor.errors import InputError
 from offline_verify.network import Array
+from offline_verify.properties import STRAIGHT_AHEAD
 from offline_verify.training.head import Dense
 from vehicle.model import WAYPOINT_WIDTH_PX, Examples
 
@@ -18,6 +18,7 @@ FOLDS = 5
 MOST_UNKNOWNS = 1500  # frames or neurons, whichever are fewer; the fit's time grows with the cube of this
 MIN_GAP = 2 / WAYPOINT_WIDTH_PX
 MIN_GAP_SPREADS = 0.25
+NO_CURVES_BELOW = 0.01  # of the frames
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Turns:
     centre: float
     right: float
     moved: tuple[str, ...]  # the sides whose fifth came too near the centre to be called a curve
+    missing: tuple[str, ...]  # the sides to which the data has no curves
 
 
 def standardisation(features: Activations) -> tuple[Array, Array]:
@@ -48,22 +50,22 @@ def fit_probe(examples: Examples) -> Dense:
 
 
 def choose_turns(probe: Dense, examples: Examples) -> Turns:
-    """The median label, and the ends of the probe's lowest and highest fifths.
+    """The ends of the probe's lowest and highest fifths, each on its own side of straight ahead.
 
     A threshold on or across the centre would give a contract that even the probe alone breaks. It is
     moved outwards, and its contract then covers less than a fifth of the frames.
     """
-    centre = round(float(np.median(examples.labels)), 4)
-    if not 0 < centre < 1:
-        raise InputError(
-            f"Half of the labels or more are at the far {'right' if centre else 'left'}, so no turn can lie "
-            "beyond their median. Add a drive with turns both ways."
-        )
     says = probe(examples.features)[:, 0]
     low, high = map(float, np.quantile(says, [0.2, 0.8]))
     gap = max(MIN_GAP, MIN_GAP_SPREADS * float(says.std()))
-    moved = ("left",) * (low > centre - gap) + ("right",) * (high < centre + gap)
-    return Turns(round(min(low, centre - gap), 4), centre, round(max(high, centre + gap), 4), moved)
+    left, right = round(min(low, STRAIGHT_AHEAD - gap), 4), round(max(high, STRAIGHT_AHEAD + gap), 4)
+    moved = {"left": low > STRAIGHT_AHEAD - gap, "right": high < STRAIGHT_AHEAD + gap}
+    curves = {
+        "left": (says <= left) & (examples.labels < STRAIGHT_AHEAD),
+        "right": (says >= right) & (examples.labels > STRAIGHT_AHEAD),
+    }
+    missing = tuple(side for side, frames in curves.items() if frames.mean() < NO_CURVES_BELOW)
+    return Turns(left, STRAIGHT_AHEAD, right, tuple(side for side in moved if moved[side]), missing)
 
 
 def _ridge(features: Activations, labels: Activations) -> Dense:

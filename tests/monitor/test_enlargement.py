@@ -44,11 +44,12 @@ def test_ordinary_frames_are_taken_in_and_those_near_trouble_held_back(crash):
     assert (result.upper_set_by, result.lower_set_by) == ({0: (str(folder), 10)}, {1: (str(folder), 139)})
 
 
-def test_accepting_trouble_widens_both_boxes_and_frees_its_neighbours(crash):
+def test_accepting_trouble_widens_both_boxes_and_takes_in_that_incident_alone(crash):
     folder, log_id = crash
     result = enlarge(BOUNDS, BACKBONE, [folder], [f"{log_id}-200".upper()])
-    assert (result.held_back, [each.first for each in result.accepted]) == ([], [200])
-    assert result.bounds.flatten.upper == pytest.approx([7, 1, 6, 1], abs=2e-3)
+    listed = [[each.first for each in some] for some in (result.accepted, result.held_back, result.ordinary)]
+    assert listed == [[200], [170, 260], [10, 139, 300]]
+    assert result.bounds.flatten.upper == pytest.approx([1.5, 1, 6, 1], abs=2e-3)
     assert result.bounds.early.upper == pytest.approx([2, 1], abs=2e-3)
 
 

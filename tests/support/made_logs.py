@@ -25,13 +25,16 @@ def open_writer(folder, backbone=BACKBONE, **options):
 
 
 def write_log(folder, frames, features=None, early=None, events=None, complete=True, backbone=BACKBONE):
-    """Frames are in the middle of both boxes, except where the mappings, by frame number, say otherwise."""
+    """Frames are in the middle of both boxes, except where the mappings, by frame number, say otherwise.
+
+    An event is written as "kind" or "kind: detail".
+    """
     writer = open_writer(folder, backbone, lossless=True)
     for number in range(frames):
         writer.put(
             record(number, (features or {}).get(number, [0.5] * 4), (early or {}).get(number, [0.5] * 2))
         )
         if number in (events or {}):
-            writer.put(Event(number, number * PERIOD_NS, events[number]))
+            writer.put(Event(number, number * PERIOD_NS, *events[number].split(": ", 1)))
     writer.close(complete)
     return writer.id

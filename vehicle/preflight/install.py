@@ -10,7 +10,7 @@ from typing import Literal
 
 from vehicle.sessions import runtime
 
-LIBRARIES = ("numpy", "cv2", "onnxruntime", "mcap", "msgpack", "pydantic", "serial", "smbus2")
+LIBRARIES = ("numpy", "cv2", "onnxruntime", "mcap", "msgpack", "pydantic", "serial", "simplejpeg", "smbus2")
 RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from monitor.check import EARLY, FROZEN, NON_FINITE
 from monitor.errors import InputError
 from monitor.incidents import LEAD_UP_NS
-from monitor.log.reader import Log
+from monitor.log.reader import Item, Log
 from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
-from vehicle.recordings.image_files import decode_image
+from monitor.log.stops import stopped_by
+from monitor.log.writer import IMAGES
+from vehicle.recordings.decoding import decode_image
 from vehicle.recordings.recording import Frame, Recording
 
 REMEMBERED_LABELS = 1024  # an image follows its frame's record by at most an incident's lead-up
@@ -21,50 +23,84 @@ REMEMBERED_LABELS = 1024  # an image follows its frame's record by at most an in
 class LoggedImages(Recording):
     def __init__(self, path: Path) -> None:
         self._log = Log(path)
-        self._trouble_ns: list[int] = []
+        self._trouble_ns: list[int] = []  # marks, faults and camera alarms
+        self._stops_ns: list[int] = []
         self._generated: dict[int, str] = {}
-        images = [(record.time_ns, label is not None) for record, label in self._images(self._trouble_ns)]
+        images = [(record.time_ns, label) for record, label in self._images(self._note)]
         self._trouble_ns.sort()
-        labelled = [has_label and not self._is_troubled(time_ns) for time_ns, has_label in images]
-        if not labelled:
-            raise InputError(f"{path}: this log holds no images. Record with '--record all'.")
-        self._count = len(labelled)
-        super().__init__(path, "log", "steering" if any(labelled) else None)
-        if troubled := sum(self._is_troubled(time_ns) for time_ns, _ in images):
+        self._stops_ns.sort()
+        if not images:
+            raise InputError(f"{path}: this log holds no images. {self._remedy()}")
+        troubled = [self._is_troubled(*each) for each in images]
+        labelled = any(
+            label is not None and not near for (_, label), near in zip(images, troubled, strict=True)
+        )
+        self._count = len(images)
+        super().__init__(path, "log", "steering" if labelled else None)
+        if any(troubled):
             self.notes.append(
-                f"frames near a mark, fault or camera alarm, from which nothing is learnt: {troubled}"
+                f"frames near a mark, fault, stop or camera alarm, from which nothing is learnt: "
+                f"{sum(troubled)}"
             )
+        if dropped := self._log.counts.get(IMAGES.counter):
+            self.notes.append(f"images that were dropped as it was recorded: {dropped}")
 
     def __len__(self) -> int:
         return self._count
 
     def _read(self) -> Iterator[Frame | None]:
         start_ns = None
-        for record, label in self._images([]):
+        for record, label in self._images():
             start_ns = record.time_ns if start_ns is None else start_ns
             image = decode_image(record.data)
-            time_s, troubled = (record.time_ns - start_ns) / 1e9, self._is_troubled(record.time_ns)
+            time_s, troubled = (record.time_ns - start_ns) / 1e9, self._is_troubled(record.time_ns, label)
             label, generated = None if troubled else label, self._generated.get(record.frame)
             yield None if image is None else Frame(record.frame, image, time_s, label, troubled, generated)
 
-    def _is_troubled(self, time_ns: int) -> bool:
-        first = bisect_left(self._trouble_ns, time_ns - LEAD_UP_NS)
-        return first < len(self._trouble_ns) and self._trouble_ns[first] <= time_ns + LEAD_UP_NS
+    def _remedy(self) -> str:
+        if dropped := self._log.counts.get(IMAGES.counter):
+            return f"All {dropped} were dropped: the disk was too full or slow. Make room and record again."
+        return "Record with '--record all'."
 
-    def _images(self, trouble_ns: list[int]) -> Iterator[tuple[ImageRecord, float | None]]:
-        """Adds the time of each mark, fault and camera alarm to `trouble_ns`."""
+    def _is_troubled(self, time_ns: int, label: float | None) -> bool:
+        # A person who drives on after a stop shows the way back, which is worth learning.
+        earlier_ns = time_ns - LEAD_UP_NS
+        return _any_between(self._trouble_ns, earlier_ns, time_ns + LEAD_UP_NS) or _any_between(
+            self._stops_ns, earlier_ns if label is None else time_ns + 1, time_ns + LEAD_UP_NS
+        )
+
+    def _note(self, item: Item) -> None:
+        if isinstance(item, Event) and item.kind in TROUBLE:
+            self._trouble_ns.append(item.time_ns)
+        elif isinstance(item, Event) and stopped_by(item):
+            self._stops_ns.append(item.time_ns)
+        elif isinstance(item, FrameRecord):
+            if item.generated:
+                self._generated[item.number] = item.generated
+            # A person who steers vouches for a strange scene.
+            if item.manual_steering is None and {EARLY, FROZEN, NON_FINITE} & set(item.alarms):
+                self._trouble_ns.append(item.time_ns)
+
+    def _images(
+        self, note: Callable[[Item], None] | None = None
+    ) -> Iterator[tuple[ImageRecord, float | None]]:
+        """Each image and its label. `note` is shown every record."""
         labels: OrderedDict[int, float] = OrderedDict()
         for item in self._log.read(images=True):
+            if note:
+                note(item)
             if isinstance(item, ImageRecord):
                 yield item, labels.get(item.frame)
-            elif isinstance(item, Event) and item.kind in TROUBLE:
-                trouble_ns.append(item.time_ns)
-            elif isinstance(item, FrameRecord):
-                if item.generated:
-                    self._generated[item.number] = item.generated
-                if item.manual_steering is None:  # a person who steers vouches for a strange scene
-                    trouble_ns += [item.time_ns] * bool({EARLY, FROZEN, NON_FINITE} & set(item.alarms))
-                elif abs(item.manual_steering) <= 1:
-                    labels[item.number] = (item.manual_steering + 1) / 2
-                    if len(labels) > REMEMBERED_LABELS:
-                        labels.popitem(last=False)
+            elif (
+                isinstance(item, FrameRecord)
+                and item.manual_steering is not None
+                and abs(item.manual_steering) <= 1
+            ):
+                labels[item.number] = (item.manual_steering + 1) / 2
+                if len(labels) > REMEMBERED_LABELS:
+                    labels.popitem(last=False)
+
+
+def _any_between(times_ns: Sequence[int], start_ns: int, end_ns: int) -> bool:
+    first = bisect_left(times_ns, start_ns)
+    return first < len(times_ns) and times_ns[first] <= end_ns

@@ -18,10 +18,9 @@ from offline_verify.demo import SHIPPED_MODEL
 from offline_verify.export.selection import export_selection
 from offline_verify.importing.conventions import CONVENTIONS
 from offline_verify.importing.models import import_model
-from offline_verify.training.dataset import training_stills
 from offline_verify.training.findings import extract_findings, open_findings
 from offline_verify.training.head import read_head
-from offline_verify.training.models import tune_model
+from offline_verify.training.models import train_model, tune_model
 from offline_verify.training.monitoring import recalibrated
 from offline_verify.training.recipe import Recipe
 from offline_verify.verification import verify_model
@@ -84,7 +83,7 @@ def test_generated_frames_cannot_pass_for_a_drive(name, desk, model, tmp_path):
     routes = [
         lambda: recalibrated(model, [desk / name]),
         lambda: import_model(tmp_path / "net.onnx", [desk / name], CONVENTIONS["rgb"], Recipe()),
-        lambda: training_stills([open_recording(desk / name)], model.preprocessing, 0.2, 1, 100),
+        lambda: train_model([desk / name], "default", Recipe(backbone="small")),
         lambda: run([SHIPPED_MODEL], desk / name, tmp_path / "out", count=40, steps=1),
     ]
     for route in routes + [lambda: tune_model(model, [desk / name])] * (name != "found"):

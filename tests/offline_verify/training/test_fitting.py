@@ -7,7 +7,7 @@ import pytest
 
 from monitor.box import Box
 from monitor.errors import InputError
-from offline_verify.properties import parse_properties, turn_contracts
+from offline_verify.properties import misleading_contracts, parse_properties, turn_contracts
 from offline_verify.training.accuracy import measure
 from offline_verify.training.fitting import fit_head, tune_head
 from offline_verify.training.goal import Goal, branch_range, enforce, make_goal
@@ -143,10 +143,27 @@ def test_a_threshold_on_the_centre_is_moved_outwards():
 
 
 @pytest.mark.parametrize(
+    ("low", "high", "missing"), [(0.0, 0.7, ()), (0.05, 0.45, ("right",)), (0.6, 1, ("left",))]
+)
+def test_contracts_are_measured_from_straight_ahead_whatever_the_median_label(low, high, missing):
+    examples = drive(0)
+    labels = np.float32(low + (high - low) * np.argsort(np.argsort(examples.labels)) / len(examples.labels))
+    fitted = fit_head(Examples(examples.features, labels), DOMAIN, "probe", Recipe(steps=20))
+    _, left, right = parse_properties(fitted.properties, "properties")
+    assert (left.require.below, right.require.above, fitted.turns.missing) == (0.5, 0.5, missing)
+    assert left.when.at_most < 0.5 < right.when.at_least
+    assert not misleading_contracts(fitted.properties)
+
+
+def test_a_contract_that_allows_steering_the_other_way_is_named():
+    (warning,) = misleading_contracts(turn_contracts(0.32, 0.41, 0.49))
+    assert "'right curve' lets v reach 0.41, which steers left" in warning
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"labels": np.full(600, 0.5, np.float32)}, "nothing to learn"),
-        ({"labels": np.float32(np.arange(600) % 3 > 0)}, "far right"),
         ({"features": np.ones((600, SIZE), np.float32)}, "looks the same"),
     ],
 )

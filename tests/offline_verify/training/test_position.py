@@ -3,13 +3,14 @@ import pytest
 import torch
 from user_networks import save_bars
 
-from offline_verify.training.backbones import make_backbone
+from offline_verify.training.backbones import make_backbone, screen_recordings
 from offline_verify.training.dataset import extract, training_stills
 from offline_verify.training.finetuning import augment
 from offline_verify.training.position import fit_position
 from offline_verify.training.probe import fit_probe
 from offline_verify.training.recipe import PRESETS, Recipe
 from offline_verify.training.resnet import GRID, Layout, export_backbone, export_grid, load_weights
+from offline_verify.training.screening import LeftOut
 from offline_verify.training.torch_resnet import last_map
 from vehicle.inference import Backbone
 from vehicle.model import Examples
@@ -71,11 +72,14 @@ def test_the_backbone_is_fitted_to_the_training_frames_alone(tmp_path):
     recordings = [open_recording(save_bars(tmp_path / name, count)) for name, count in (("a", 30), ("b", 20))]
     steps = Preprocessing(112, 112)
     backbone = Backbone(export_backbone(load_weights(None), Layout("layer1", None, 1, 112)), steps)
-    training = extract(recordings, backbone, 0.2, 20, silent).training
-    stills = training_stills(recordings, steps, 0.2, 20, 1000)
+    data = extract(
+        recordings, backbone, 0.2, 20, silent, left_out=[LeftOut(str(tmp_path / "a"), 3, 9, 7, [])]
+    )
+    stills, training = training_stills(recordings, data, steps, 1000), data.training
+    assert (len(data.labels), data.places[2:4]) == (43, ((0, 2), (0, 10)))
     assert np.array_equal(stills.labels, training.labels)
     assert np.array_equal([backbone(each).features for each in stills.images], training.features)
-    assert np.array_equal(training_stills(recordings, steps, 0.2, 20, 2).labels, training.labels[[0, -1]])
+    assert np.array_equal(training_stills(recordings, data, steps, 2).labels, training.labels[[0, -1]])
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -85,8 +89,11 @@ def test_finetuning_changes_flatten_and_leaves_the_early_tap(tmp_path, preset):
         Recipe(backbone="small", position_neuron=True, finetune_backbone=on, finetune_epochs=2)
         for on in (False, True)
     )
+    weights = load_weights(None)
+    data = screen_recordings(recordings, weights, Recipe(), 20, False, silent)
     backbones = [
-        Backbone(*make_backbone(recordings, PRESETS[preset], each, 20, 0, None, silent)) for each in recipes
+        Backbone(*make_backbone(recordings, data, weights, PRESETS[preset], each, 0, silent))
+        for each in recipes
     ]
     frozen, tuned = (each(Simulation().frame()) for each in backbones)
     assert np.array_equal(frozen.early, tuned.early)

@@ -1,0 +1,174 @@
+"""Finding crashes and other outliers in driving that was given as ordinary. See docs/monitor.md.
+
+A frame's score is its Mahalanobis distance from a trimmed fit, as in the concentration steps of the minimum
+covariance determinant (Rousseeuw and Van Driessen, 1999). What is trimmed has no part in the fit, so one
+crash cannot vouch for another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monitor.box import Activations, neuron_scale
+from monitor.incidents import LEAD_UP_NS
+from monitor.thresholds import QUIET_S, Scores
+
+Mask = NDArray[np.bool_]
+
+MIN_FRAMES = 30  # that move; fewer say too little about what is ordinary
+MAX_NEURONS = 300  # a wider layer is projected at random
+KEPT_SHARE = 0.8
+CONCENTRATION_STEPS = 3
+SHRINKAGE = 0.1
+FOLDS = 10
+BLOCK_S = 5.0  # neighbouring frames are alike, so they share a fold
+MOTION_LAG_S = 0.5
+STILL_BELOW = 0.2  # of the change over that time in brisk driving
+WINDOW_S = 40.0  # driving that fills half of this is another condition, and is judged against itself
+MIN_CUTOFF = 2.0  # medians
+CUTOFF_QUARTILES = 5  # in log distance past the median
+PICTURE_CUTOFF = 1.15  # cutoffs
+PICTURE_SUPPORT = 0.7  # likewise; an ordinary frame is at 0.5
+MIN_RUN_FRAMES = 4  # a start line or a banner passes the cutoff too, but more briefly
+MIN_RUN_S = 0.18
+GROSS = 1.5  # cutoffs; no ordinary frame is this far out, even briefly
+HYSTERESIS = 0.8  # cutoffs; a run of outliers lasts until the score is back under this
+MIN_CHANGE = 0.25  # root mean square, in the pictures' statistics; on a bare floor a bend is not that far out
+MIN_VISITS = 5
+MAX_LAP_S = 45.0
+ALIKE_WITHIN = 0.5  # of the distance from the median
+MARGIN_S = LEAD_UP_NS / 1e9
+
+
+@dataclass(frozen=True, eq=False)
+class Outliers:
+    """Two masks over the frames."""
+
+    found: Mask
+    left_out: Mask  # those, and the seconds around each run of them
+
+
+def find_outliers(pictures: Activations, layers: Sequence[Activations], times_s: Scores) -> Outliers:
+    """The frames that are far from the rest, in the statistics of their pictures or at a network's layer.
+
+    A small network may be blind to a wall and wild in a bend. So the pictures suffice by themselves, and a
+    layer counts only where they are unusual too. `times_s` rises, with a pause between recordings.
+    """
+    if len(pictures) < MIN_FRAMES:
+        return Outliers(*np.zeros((2, len(pictures)), np.bool_))
+    seen, moving = outlier_scores(pictures, times_s), _moving(_standardised(pictures), times_s)
+    scores = seen / PICTURE_CUTOFF
+    for layer in layers:
+        scores = np.maximum(scores, np.minimum(outlier_scores(layer, times_s), seen / PICTURE_SUPPORT))
+    changes = pictures - np.median(pictures[moving] if moving.any() else pictures, axis=0)
+    scores = np.minimum(scores, np.sqrt(np.square(changes).mean(axis=1)) / MIN_CHANGE)
+    excursions = [slice(a, b + 1) for a, b in runs(scores > HYSTERESIS, times_s)]
+    recurring = _recurring(excursions, changes, moving, _driven_s(times_s, moving)[-1])
+    found, left_out = np.zeros((2, len(scores)), np.bool_)
+    for rows in compress(excursions, ~recurring):
+        during_s, gross = times_s[rows], scores[rows] > GROSS
+        sustained = any(
+            last - first + 1 >= MIN_RUN_FRAMES and during_s[last] - during_s[first] >= MIN_RUN_S
+            for first, last in runs(scores[rows] > 1, during_s)
+        )
+        if sustained or np.count_nonzero(gross) > 1:
+            far = rows.start + np.flatnonzero(scores[rows] > 1)
+            found[far[0] : far[-1] + 1] = True
+            start = np.searchsorted(times_s, during_s[0] - MARGIN_S)
+            left_out[start : np.searchsorted(times_s, during_s[-1] + MARGIN_S, "right")] = True
+        else:
+            found[rows] = gross
+    return Outliers(found, left_out | found)
+
+
+def _recurring(excursions: Sequence[slice], changes: Activations, moving: Mask, driven_s: float) -> Mask:
+    """Which excursions are part of the track, as a tunnel is: driven through, and met again on every lap."""
+    passed = np.array([moving[rows].all() for rows in excursions], np.bool_)
+    means = np.array([changes[rows].mean(axis=0) for rows in compress(excursions, passed)])
+    visits = [
+        np.count_nonzero(np.linalg.norm(means - mean, axis=1) < ALIKE_WITHIN * np.linalg.norm(mean))
+        for mean in means
+    ]
+    passed[passed] = np.array(visits) >= max(MIN_VISITS, driven_s / MAX_LAP_S)
+    return passed
+
+
+def runs(mask: Mask, times_s: Scores) -> list[tuple[int, int]]:
+    """The first and last row of each unbroken run of True. A pause longer than the margin breaks one."""
+    joined = mask[:-1] & mask[1:] & (np.diff(times_s) <= MARGIN_S)
+    firsts, lasts = np.flatnonzero(mask & ~np.r_[False, joined]), np.flatnonzero(mask & ~np.r_[joined, False])
+    return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+
+
+def outlier_scores(points: Activations, times_s: Scores) -> Scores:
+    """Each frame's robust distance over the cutoff. All are 0 if too few frames move, or one has NaN."""
+    if len(points) < MIN_FRAMES or not np.isfinite(points).all():
+        return np.zeros(len(points))
+    scaled = _standardised(points)
+    # A car that stands at a wall gives any number of like frames. They must not pass for the majority.
+    moving = _moving(scaled, times_s)
+    if np.count_nonzero(moving) < MIN_FRAMES:
+        return np.zeros(len(points))
+    driven_s = _driven_s(times_s, moving)
+    blocks = max(FOLDS, int(driven_s[-1] / BLOCK_S))
+    folds = np.cumsum(moving) * blocks // (np.count_nonzero(moving) + 1) % FOLDS
+    ratios = _over_median(
+        np.linalg.norm(scaled - np.median(scaled[moving], axis=0), axis=1), moving, driven_s
+    )
+    for _ in range(CONCENTRATION_STEPS):
+        kept = moving & (ratios <= np.quantile(ratios[moving], KEPT_SHARE))
+        ratios = _over_median(_held_out_distances(scaled, kept, folds), moving, driven_s)
+    median, quartile = np.quantile(ratios[moving], [0.5, 0.75])
+    return np.asarray(ratios / max(MIN_CUTOFF, (quartile / max(median, 1e-30)) ** CUTOFF_QUARTILES))
+
+
+def _standardised(points: Activations) -> Activations:
+    scaled = (points - points.mean(axis=0)) / neuron_scale(points.std(axis=0))
+    if scaled.shape[1] > MAX_NEURONS:
+        scaled = scaled @ np.random.default_rng(0).standard_normal((scaled.shape[1], MAX_NEURONS), np.float32)
+    # Outliers have inflated those deviations. The usual step from frame to frame is free of them.
+    return np.asarray(scaled / neuron_scale(np.quantile(np.abs(np.diff(scaled, axis=0)), 0.9, axis=0)))
+
+
+def _moving(points: Activations, times_s: Scores) -> Mask:
+    """Whether each frame differs both from one a little earlier and from one a little later."""
+    rows = np.arange(len(points))
+    earlier = np.minimum(np.searchsorted(times_s, times_s - MOTION_LAG_S), rows - 1).clip(0)
+    later = np.maximum(np.searchsorted(times_s, times_s + MOTION_LAG_S, "right") - 1, rows + 1).clip(
+        0, rows[-1]
+    )
+    changes = np.minimum(*(np.linalg.norm(points - points[other], axis=1) for other in (earlier, later)))
+    return np.asarray(changes > STILL_BELOW * np.quantile(changes, 0.9))
+
+
+def _driven_s(times_s: Scores, moving: Mask) -> Scores:
+    """For how long the car has moved, up to each frame."""
+    return np.cumsum(np.minimum(np.diff(times_s, prepend=times_s[0]), QUIET_S) * moving)
+
+
+def _held_out_distances(points: Activations, kept: Mask, folds: NDArray[np.intp]) -> Scores:
+    """Each fold's Mahalanobis distances from the kept frames of the other folds."""
+    distances = np.zeros(len(points))
+    for fold in np.unique(folds):
+        others = points[kept & (folds != fold)]
+        centre, spread = others.mean(axis=0), neuron_scale(others.std(axis=0))
+        standard = (others - centre) / spread
+        correlation = (standard.T @ standard) / len(others) + SHRINKAGE * np.eye(len(centre))
+        whitening = np.linalg.inv(np.linalg.cholesky(correlation)) / spread
+        distances[folds == fold] = np.linalg.norm((points[folds == fold] - centre) @ whitening.T, axis=1)
+    return distances
+
+
+def _over_median(distances: Scores, moving: Mask, driven_s: Scores) -> Scores:
+    """Each distance over the median of all the driving, or of that around it where that is greater."""
+    usual, clock_s = distances[moving], driven_s[moving]
+    starts_s = np.arange(0, max(driven_s[-1] - WINDOW_S, 0) + 1)
+    windows = np.searchsorted(clock_s, [starts_s, starts_s + WINDOW_S]).T
+    local = np.array([np.median(usual[start : max(end, start + 1)]) for start, end in windows])
+    nearest = np.round(driven_s - WINDOW_S / 2).clip(0, len(local) - 1).astype(np.intp)
+    return np.asarray(distances / np.maximum(local[nearest], max(float(np.median(usual)), 1e-30)))

@@ -1,0 +1,78 @@
+"""Screening recordings for crashes, before anything is learnt from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from monitor.box import Activations
+from monitor.outliers import find_outliers, runs
+from offline_verify.export.labels import FILE as SELECTION
+from vehicle.inference import Taps
+from vehicle.preprocessing import Image
+from vehicle.recordings import Recording
+
+SIDE_PX = 96
+SCALES = 4
+LEVEL_UNIT = 32  # grey levels that count as much as a factor of e in detail
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A stretch of a recording from which nothing is learnt. Frames are numbered as `replay` does."""
+
+    data: str
+    first: int
+    last: int
+    frames: int
+    outliers: list[list[int]]  # the first and last frame of each run of them
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """One frame, after the backbone."""
+
+    recording: int  # its place among those given
+    number: int
+    time_s: float  # on one clock for all the recordings, with a pause between two
+    label: float  # NaN if it has none
+    taps: Taps
+    statistics: Activations  # of its picture
+
+
+def picture_statistics(image: Image) -> Activations:
+    """Each colour's level and contrast, and its mean gradient in four directions at four scales.
+
+    In logarithms, a picture with too little detail, such as a wall, is as far out as one with too much.
+    """
+    small = cv2.resize(image, (SIDE_PX, SIDE_PX), interpolation=cv2.INTER_AREA)
+    planes = np.asarray(cv2.cvtColor(small, cv2.COLOR_BGR2YCrCb), np.float32)
+    level, contrast = cv2.meanStdDev(planes)
+    detail = [contrast.ravel()]
+    for _ in range(SCALES):
+        top, bottom = planes[:-1], planes[1:]
+        pairs = [(planes[:, :-1], planes[:, 1:]), (top, bottom)]
+        pairs += [(top[:, :-1], bottom[:, 1:]), (top[:, 1:], bottom[:, :-1])]
+        detail += [np.array(cv2.mean(cv2.absdiff(one, other))[:3]) for one, other in pairs]
+        planes = np.asarray(cv2.pyrDown(planes))
+    return np.concatenate([level.ravel() / LEVEL_UNIT, *np.log1p(detail)], dtype=np.float32)
+
+
+def screen(recordings: Sequence[Recording], seen: Sequence[Seen]) -> tuple[LeftOut, ...]:
+    """The stretches to leave out, in order. A person chose each frame of a selection, so it has none."""
+    times_s = np.array([each.time_s for each in seen])
+    layers = [np.array([each.taps.features for each in seen])]
+    if seen[0].taps.early is not None:
+        layers.append(np.array([each.taps.early for each in seen]))
+    outliers = find_outliers(np.array([each.statistics for each in seen]), layers, times_s)
+    stretches = []
+    for start, end in runs(outliers.left_out, times_s):
+        frames, path = seen[start : end + 1], recordings[seen[start].recording].path
+        rows = runs(outliers.found[start : end + 1], times_s[start : end + 1])
+        if rows and not (path / SELECTION).exists():
+            far = [[frames[first].number, frames[last].number] for first, last in rows]
+            stretches.append(LeftOut(str(path), frames[0].number, frames[-1].number, len(frames), far))
+    return tuple(stretches)
