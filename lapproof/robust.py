@@ -147,7 +147,7 @@ def _of_model(arguments: argparse.Namespace, values: Values, named: set[str]) ->
     coverage = car.robust_coverage(model, final)
     empty = why_empty(final.by_construction(), coverage.vacuous)
     if (verdict := model_verdict([data["verdict"]], [not empty])) != data["verdict"]:
-        data |= {"verdict": verdict, "reason": f"it holds, but that is no proof: {empty}", "leaves": None}
+        data |= {"verdict": verdict, "reason": f"it holds, but {empty}", "leaves": None}
         if data["search"]:
             data["search"]["proved_at"] = None
     return (

@@ -151,8 +151,7 @@ def _written():
 def _replies(preset, data, folder):
     """Each part between two | is one read. One that starts with ! is framed with a right checksum."""
     car = _car(preset)
-    with patch("serial.Serial", Port):
-        device = DRIVERS[car.actuator.kind](car)
+    device = on_a_mock_port(car)
     receiver = Rc(lambda: device.telemetry, car, by_hand=len(data) % 2 == 0)
     for tick, part in enumerate(data.split(b"|")):
         device._port.waiting = vesc_frame(part[1:256]) if part.startswith(b"!") else part
@@ -170,11 +169,16 @@ def _replies(preset, data, folder):
 _car = cache(load_car)
 
 
+def on_a_mock_port(car):
+    with patch("serial.Serial", Port), patch("fcntl.ioctl"):
+        return DRIVERS[car.actuator.kind](car)
+
+
 class Port:
     waiting = b""
 
     def __init__(self, *arguments, **options):
-        self.write, self.reset_output_buffer = len, tuple
+        self.write, self.reset_output_buffer, self.fileno = len, tuple, lambda: -1
 
     def read(self, size):
         return self.waiting[:size]

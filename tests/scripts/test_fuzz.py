@@ -44,9 +44,8 @@ def test_a_lenient_auditor_would_be_noticed(tmp_path, monkeypatch):
         [run("proof", seed, tmp_path) for seed in proofs.seeds()]
 
 
-def test_a_port_that_echoes_is_no_vesc(monkeypatch):
-    monkeypatch.setattr("serial.Serial", targets.Port)
-    vesc = targets.DRIVERS["vesc"](targets.load_car("f1tenth"))
+def test_a_port_that_echoes_is_no_vesc():
+    vesc = targets.on_a_mock_port(targets.load_car("f1tenth"))
     vesc._port.waiting = vesc_frame(b"\4")
     assert [vesc.poll(now_s, 0.1) for now_s in (0, 0.04)] == ["it does not answer"] * 2
 
