@@ -154,7 +154,7 @@ def _explore(arguments: argparse.Namespace) -> Output:
 
 @contextmanager
 def _one_stop() -> Iterator[Callable[[], None]]:
-    """SIGTERM and SIGHUP act as Ctrl-C. All are ignored after the first, or once the yielded function is called."""
+    """SIGTERM and SIGHUP act as Ctrl-C. All are ignored after the first, or a call of what is yielded."""
     stops = [
         each
         for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -65,7 +65,9 @@ def find_outliers(pictures: Activations, layers: Sequence[Activations], times_s:
     scores = seen / PICTURE_CUTOFF
     for layer in layers:
         scores = np.maximum(scores, np.minimum(outlier_scores(layer, times_s), seen / PICTURE_SUPPORT))
-    changes = pictures - np.median(pictures[moving] if moving.any() else pictures, axis=0)
+    changes = np.asarray(
+        pictures - np.median(pictures[moving] if moving.any() else pictures, axis=0), np.float32
+    )
     scores = np.minimum(scores, np.sqrt(np.square(changes).mean(axis=1)) / MIN_CHANGE)
     excursions = [slice(a, b + 1) for a, b in runs(scores > HYSTERESIS, times_s)]
     recurring = _recurring(excursions, changes, moving, _driven_s(times_s, moving)[-1])

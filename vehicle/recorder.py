@@ -147,10 +147,14 @@ class Recorder:
         """Write what is left. Without `wait` that is done in a thread, which Python waits for at exit."""
         with self._lock:
             self._complete = complete = complete if self._complete is None else self._complete
-        if wait:
-            self.writer.close(complete)
-        else:
-            _close_aside(self.writer, complete)
+        try:
+            if wait:
+                self.writer.close(complete)
+            else:
+                _close_aside(self.writer, complete)
+        except OSError:
+            self._when_forgotten.detach()  # the failure is reported here, and not again at exit
+            raise
         self._when_forgotten.detach()
         self._tell_of_drops()
 

@@ -52,10 +52,12 @@ def test_ticking_builds_a_command_that_accepts_just_those_incidents(day, browser
     folder, (glare, dark) = day
     with visit(browser, (folder / "r.html").as_uri()) as page:
         plain = page.inner_text("#command")
-        assert page.locator(".accept input").count() == 2
-        page.check(f"input[value='{dark}']")
+        assert page.locator(".accept input").count() == 1  # all of the dark is within 3 s of its mark
+        overrule = page.locator(".story p code").inner_text()
         page.check(f"input[value='{glare}']")
-        page.uncheck(f"input[value='{dark}']")
+        page.uncheck(f"input[value='{glare}']")
+        assert page.inner_text("#command") == plain
+        page.check(f"input[value='{glare}']")
         page.click("#basket .copy")
         page.wait_for_selector("text=Copied")
         copied = page.evaluate("navigator.clipboard.readText()")
@@ -64,6 +66,9 @@ def test_ticking_builds_a_command_that_accepts_just_those_incidents(day, browser
     done = json.loads(subprocess.run(line, shell=True, cwd=folder, capture_output=True, check=True).stdout)
     assert [[each["id"] for each in done[key]] for key in ("accepted", "held_back")] == [[glare], [dark]]
     assert (folder / "m2").is_dir()
+    line = f"{shlex.quote(sys.executable)} -m {plain.removesuffix('--out m2')} {overrule} --json"
+    done = json.loads(subprocess.run(line, shell=True, cwd=folder, capture_output=True, check=False).stdout)
+    assert [each["id"] for each in done["accepted"]] == [dark]
     assert not (folder / "ran").exists()
 
 

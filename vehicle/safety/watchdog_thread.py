@@ -20,6 +20,7 @@ EXITING = Stop("operator", "the program ended")
 
 _running: set[WatchdogThread] = set()
 _answered: set[int] = set()  # signals for which the cars have been stopped
+_answering = threading.Lock()  # held from the stop for a signal until the log is flushed
 
 
 class WatchdogThread:
@@ -85,7 +86,7 @@ def _stop_all(cause: Stop) -> None:
 
 def _on_signal(number: int, _: object) -> None:
     """The stop is left to a thread: the code that this interrupts may hold the actuator's lock."""
-    if number not in _answered and _ours():
+    if number not in _answered and (_ours() or _answering.locked()):
         threading.Thread(target=_stop_and_resend, args=(number,), name="lapproof-signal").start()
         return
     _answered.discard(number)
@@ -97,7 +98,8 @@ def _on_signal(number: int, _: object) -> None:
 def _stop_and_resend(number: int) -> None:
     cause = Stop("operator", f"the program got {signal.Signals(number).name}")
     stopping = threading.Thread(target=_stop_all, args=(cause,), daemon=True)
-    stopping.start()
-    stopping.join(SIGNAL_WAIT_S)
+    with _answering:  # a second signal must not end the program before the first one's stop is logged
+        stopping.start()
+        stopping.join(SIGNAL_WAIT_S)
     _answered.add(number)
     os.kill(os.getpid(), number)
