@@ -178,7 +178,7 @@ def training_lines(facts: Mapping[str, Any]) -> list[str]:
             f"{turns['left']:g}, and right curve from {turns['right']:g}."
         )
         lines += [
-            f"The data has no {side} curves, so nothing is learnt or proved of them. Record some."
+            f"The data has no {side} curves, so none are learnt, and that contract says nothing of real ones."
             for side in turns["missing"]
         ]
         lines += [

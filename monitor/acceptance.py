@@ -31,7 +31,7 @@ class Acceptance:
 def parse_acceptance(words: Collection[str], everything: bool, logs: Mapping[str, Path]) -> Acceptance:
     """Each word is an incident's id or LOG:FIRST-LAST. `logs` has each log's folder by its id."""
     incidents, ranges = set(), []
-    for word in (each.strip() for each in words):
+    for word in (each.strip() for given in words for each in _apart(given)):
         if match := RANGE.fullmatch(word):
             first, last = int(match["first"]), int(match["last"] or match["first"])
             if first > last:
@@ -40,6 +40,12 @@ def parse_acceptance(words: Collection[str], everything: bool, logs: Mapping[str
         else:
             incidents.add(word.lower())
     return Acceptance(frozenset(incidents), tuple(dict.fromkeys(ranges)), everything)
+
+
+def _apart(given: str) -> list[str]:
+    """Several ids, or several ranges of one log, may share a word, with commas between."""
+    log, colon, rest = given.rpartition(":")
+    return [log + colon + each for each in rest.split(",") if each.strip()] or [given]
 
 
 def _log_named(name: str, logs: Mapping[str, Path]) -> str:

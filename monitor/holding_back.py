@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from monitor.acceptance import Acceptance, FrameRange
 from monitor.bounds import Bounds
@@ -18,8 +20,9 @@ from monitor.errors import InputError
 from monitor.incidents import LEAD_UP_NS, Incident, IncidentTracker
 from monitor.intake import Intake, Point
 from monitor.log.reader import Log, Loss
-from monitor.log.records import FAILURE, FAULT, HARMLESS, MARK, STOP, TROUBLE, Event, FrameRecord
+from monitor.log.records import FAILURE, FAULT, HARMLESS, MARK, TROUBLE, Event, FrameRecord
 from monitor.log.stops import stopped_by
+from monitor.motion import changes_of, standstills, still_below
 from monitor.widening import cores
 
 ORDINARY = (FLATTEN, PATTERN)  # every other alarm is trouble, and so is any that a later release adds
@@ -32,6 +35,8 @@ REASONS = {
     HARMLESS: "'explore' generated it",
     FAILURE: "'explore' found it to be a failure, which is never taken in",
 }
+SAMPLED_NEURONS = 64
+BRISK_FRAMES = 2400  # before an event, that show how fast the picture changes while the car drives
 NO_EARLY_CHECK = "this model has no early check that could tell it from a crash"
 
 
@@ -78,6 +83,15 @@ class _Novel(NamedTuple):
     incident: str | None  # None if it only lies in the buffer
 
 
+class _Moment(NamedTuple):
+    """As much of a frame as tells whether the car stood."""
+
+    number: int
+    time_ns: int
+    stopped: bool  # by the supervisor
+    sample: Activations  # of its Flatten neurons
+
+
 @dataclass
 class _Scan:
     incidents: list[Incident]
@@ -85,7 +99,7 @@ class _Scan:
     events: list[Event] = field(default_factory=list)  # marks, faults and stops
     gaps_ns: list[tuple[float, float]] = field(default_factory=list)  # where the log lost something
     losses: list[Loss] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)  # of every frame
+    frames: list[_Moment] = field(default_factory=list)
 
 
 class _Span(NamedTuple):
@@ -121,11 +135,12 @@ class _Rules:
         self._accepted, self._ranges = accepted, ranges
         own = {each.id: _own_reason(each, sees_crashes) for each in scan.incidents}
         # What a person or a device has reported. Only a range of frames overrules it.
-        self._reported = _Spans(_at(event) for event in scan.events if stopped_by(event) != "monitor")
+        reported = [*_with_stands(scan, [each for each in scan.events if stopped_by(each) != "monitor"])]
+        self._reported = _Spans(reported)
         # A lost part may have held anything, and a log that ends abruptly may have ended at a wall.
         trouble = [_Span(*gap, "a part of the log that is lost") for gap in scan.gaps_ns]
         trouble += [_during(each) for each in scan.incidents if own[each.id]]
-        trouble += [_at(event) for event in scan.events if event.kind == STOP]
+        trouble += [*reported, *(_at(each) for each in scan.events if stopped_by(each) == "monitor")]
         self._trouble = _Spans(trouble)
         self._reasons = {
             each.id: own[each.id] or _near(self._trouble, each.start_ns, each.end_ns)
@@ -209,7 +224,8 @@ def _scan(log: Log, bounds: Bounds) -> _Scan:
     for item in log.read():
         if isinstance(item, FrameRecord):
             _require_sizes(item, bounds, log)
-            scan.numbers.append(item.number)
+            sample = item.features[:: len(item.features) // SAMPLED_NEURONS + 1].copy()
+            scan.frames.append(_Moment(item.number, item.time_ns, item.mode == "stopped", sample))
             time_ns = item.time_ns
             if in_gap:
                 scan.gaps_ns[-1], in_gap = (scan.gaps_ns[-1][0], time_ns), False
@@ -252,8 +268,9 @@ def _require_sizes(frame: FrameRecord, bounds: Bounds, log: Log) -> None:
 
 
 def _require_frames(wanted: FrameRange, scan: _Scan, log: Log) -> None:
-    if not any(wanted.first <= number <= wanted.last for number in scan.numbers):
-        has = f"frames {min(scan.numbers)} to {max(scan.numbers)}" if scan.numbers else "no frames"
+    numbers = [each.number for each in scan.frames]
+    if not any(wanted.first <= number <= wanted.last for number in numbers):
+        has = f"frames {min(numbers)} to {max(numbers)}" if numbers else "no frames"
         raise InputError(
             f"{log.folder}: has {has}, and none from {wanted.first} to {wanted.last}. Check the range."
         )
@@ -271,6 +288,30 @@ def _during(incident: Incident) -> _Span:
 def _at(event: Event) -> _Span:
     name = {"monitor": "the monitor's stop", "person": "the operator's stop"}.get(stopped_by(event) or "")
     return _Span(event.time_ns, event.time_ns, f"{name or 'the ' + event.kind} at frame {event.frame}")
+
+
+def _with_stands(scan: _Scan, events: Sequence[Event]) -> Iterator[_Span]:
+    """Each event, drawn out over the time for which the car stood before and after it, as at a wall."""
+    if not (events and scan.frames):
+        yield from map(_at, events)
+        return
+    frames = sorted(scan.frames, key=lambda each: each.time_ns)
+    times_ns, stopped = (
+        np.array([each.time_ns for each in frames]),
+        np.array([each.stopped for each in frames]),
+    )
+    points, times_s = np.nan_to_num([each.sample for each in frames], posinf=0, neginf=0), times_ns / 1e9
+    changes = changes_of(points, times_s)
+    for event in events:
+        row = max(int(np.searchsorted(times_ns, event.time_ns)), BRISK_FRAMES // 10)
+        still = standstills(points, times_s, changes, still_below(changes[max(row - BRISK_FRAMES, 0) : row]))
+        moments_ns = np.union1d(times_ns[still | stopped], [event.time_ns])
+        stand = np.r_[0, np.cumsum(np.diff(moments_ns) > LEAD_UP_NS)]
+        own_ns = moments_ns[stand == stand[np.searchsorted(moments_ns, event.time_ns)]]
+        name = _at(event).name
+        if own_ns[-1] - own_ns[0] > LEAD_UP_NS:
+            name = f"the standstill around {name}"
+        yield _Span(int(own_ns[0]), int(own_ns[-1]), name)
 
 
 def _near(spans: _Spans, start_ns: int, end_ns: int) -> str:

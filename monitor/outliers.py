@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from monitor.box import Activations, neuron_scale
 from monitor.incidents import LEAD_UP_NS
+from monitor.motion import changes_of, still_below
 from monitor.thresholds import QUIET_S, Scores
 
 Mask = NDArray[np.bool_]
@@ -27,16 +28,14 @@ CONCENTRATION_STEPS = 3
 SHRINKAGE = 0.1
 FOLDS = 10
 BLOCK_S = 5.0  # neighbouring frames are alike, so they share a fold
-MOTION_LAG_S = 0.5
-STILL_BELOW = 0.2  # of the change over that time in brisk driving
 WINDOW_S = 40.0  # driving that fills half of this is another condition, and is judged against itself
-MIN_CUTOFF = 2.0  # medians
-CUTOFF_QUARTILES = 5  # in log distance past the median
+CUTOFF = 2.0  # medians
 PICTURE_CUTOFF = 1.15  # cutoffs
 PICTURE_SUPPORT = 0.7  # likewise; an ordinary frame is at 0.5
-MIN_RUN_FRAMES = 4  # a start line or a banner passes the cutoff too, but more briefly
-MIN_RUN_S = 0.18
+MIN_RUN_S = 0.22  # a start line or a banner passes the cutoff too, but more briefly
 GROSS = 1.5  # cutoffs; no ordinary frame is this far out, even briefly
+MIN_GROSS_S = 0.08  # less is a glitch in one frame
+PAUSE_PERIODS = 5
 HYSTERESIS = 0.8  # cutoffs; a run of outliers lasts until the score is back under this
 MIN_CHANGE = 0.25  # root mean square, in the pictures' statistics; on a bare floor a bend is not that far out
 MIN_VISITS = 5
@@ -47,57 +46,77 @@ MARGIN_S = LEAD_UP_NS / 1e9
 
 @dataclass(frozen=True, eq=False)
 class Outliers:
-    """Two masks over the frames."""
+    """Three masks over the frames."""
 
     found: Mask
     left_out: Mask  # those, and the seconds around each run of them
+    recurring: Mask  # far out too, but kept as a part of the track
 
 
-def find_outliers(pictures: Activations, layers: Sequence[Activations], times_s: Scores) -> Outliers:
+def find_outliers(
+    pictures: Activations, layers: Sequence[Activations], times_s: Scores, reversing: Mask | None = None
+) -> Outliers:
     """The frames that are far from the rest, in the statistics of their pictures or at a network's layer.
 
     A small network may be blind to a wall and wild in a bend. So the pictures suffice by themselves, and a
     layer counts only where they are unusual too. `times_s` rises, with a pause between recordings.
     """
+    found, left_out, kept = np.zeros((3, len(pictures)), np.bool_)
     if len(pictures) < MIN_FRAMES:
-        return Outliers(*np.zeros((2, len(pictures)), np.bool_))
+        return Outliers(found, left_out, kept)
     seen, moving = outlier_scores(pictures, times_s), _moving(_standardised(pictures), times_s)
     scores = seen / PICTURE_CUTOFF
     for layer in layers:
         scores = np.maximum(scores, np.minimum(outlier_scores(layer, times_s), seen / PICTURE_SUPPORT))
-    changes = np.asarray(
-        pictures - np.median(pictures[moving] if moving.any() else pictures, axis=0), np.float32
-    )
+    changes = np.float32(pictures - np.median(pictures[moving] if moving.any() else pictures, axis=0))
     scores = np.minimum(scores, np.sqrt(np.square(changes).mean(axis=1)) / MIN_CHANGE)
     excursions = [slice(a, b + 1) for a, b in runs(scores > HYSTERESIS, times_s)]
-    recurring = _recurring(excursions, changes, moving, _driven_s(times_s, moving)[-1])
-    found, left_out = np.zeros((2, len(scores)), np.bool_)
-    for rows in compress(excursions, ~recurring):
-        during_s, gross = times_s[rows], scores[rows] > GROSS
-        sustained = any(
-            last - first + 1 >= MIN_RUN_FRAMES and during_s[last] - during_s[first] >= MIN_RUN_S
-            for first, last in runs(scores[rows] > 1, during_s)
-        )
-        if sustained or np.count_nonzero(gross) > 1:
+    forward = moving if reversing is None else moving & ~reversing
+    passed = np.array(
+        [forward[rows].all() and not _cut_short(rows, times_s) for rows in excursions], np.bool_
+    )
+    recurring = _recurring(excursions, passed, np.asarray(changes), _driven_s(times_s, moving)[-1])
+    for rows, recurs in zip(excursions, recurring, strict=True):
+        if not _is_run(rows, scores, times_s):
+            found[rows] = (scores[rows] > GROSS) & ~recurs
+        elif recurs:
+            kept[rows] = True
+        else:
             far = rows.start + np.flatnonzero(scores[rows] > 1)
             found[far[0] : far[-1] + 1] = True
-            start = np.searchsorted(times_s, during_s[0] - MARGIN_S)
-            left_out[start : np.searchsorted(times_s, during_s[-1] + MARGIN_S, "right")] = True
-        else:
-            found[rows] = gross
-    return Outliers(found, left_out | found)
+            start = np.searchsorted(times_s, times_s[rows][0] - MARGIN_S)
+            left_out[start : np.searchsorted(times_s, times_s[rows][-1] + MARGIN_S, "right")] = True
+    return Outliers(found, left_out | found, kept)
 
 
-def _recurring(excursions: Sequence[slice], changes: Activations, moving: Mask, driven_s: float) -> Mask:
-    """Which excursions are part of the track, as a tunnel is: driven through, and met again on every lap."""
-    passed = np.array([moving[rows].all() for rows in excursions], np.bool_)
+def _period_s(rows: slice, times_s: Scores) -> float:
+    return float(np.median(np.diff(times_s[max(rows.start - 10, 0) : rows.stop + 10])))
+
+
+def _cut_short(rows: slice, times_s: Scores) -> bool:
+    """Whether the recording ends or pauses there, as a tub does when the driver lets go of the throttle."""
+    steps_s = np.diff(times_s[rows.start : rows.stop + 1])
+    return rows.stop == len(times_s) or bool(steps_s.max() > PAUSE_PERIODS * _period_s(rows, times_s))
+
+
+def _is_run(rows: slice, scores: Scores, times_s: Scores) -> bool:
+    """Whether an excursion is past the cutoff for too long to be chance, or may have gone on unrecorded."""
+    period_s, own = _period_s(rows, times_s), scores[rows]
+    longest = max((last - first + 1 for first, last in runs(own > 1, times_s[rows])), default=0)
+    if longest > 1 and (longest * period_s >= MIN_RUN_S or _cut_short(rows, times_s)):
+        return True
+    return bool(np.count_nonzero(own > GROSS) * period_s >= MIN_GROSS_S)
+
+
+def _recurring(excursions: Sequence[slice], passed: Mask, changes: Activations, driven_s: float) -> Mask:
+    """Which excursions are part of the track, as a tunnel is: `passed` through, and met on every lap."""
     means = np.array([changes[rows].mean(axis=0) for rows in compress(excursions, passed)])
-    visits = [
+    visits = np.zeros(len(excursions))
+    visits[passed] = [
         np.count_nonzero(np.linalg.norm(means - mean, axis=1) < ALIKE_WITHIN * np.linalg.norm(mean))
         for mean in means
     ]
-    passed[passed] = np.array(visits) >= max(MIN_VISITS, driven_s / MAX_LAP_S)
-    return passed
+    return visits >= max(MIN_VISITS, driven_s / MAX_LAP_S)
 
 
 def runs(mask: Mask, times_s: Scores) -> list[tuple[int, int]]:
@@ -125,8 +144,7 @@ def outlier_scores(points: Activations, times_s: Scores) -> Scores:
     for _ in range(CONCENTRATION_STEPS):
         kept = moving & (ratios <= np.quantile(ratios[moving], KEPT_SHARE))
         ratios = _over_median(_held_out_distances(scaled, kept, folds), moving, driven_s)
-    median, quartile = np.quantile(ratios[moving], [0.5, 0.75])
-    return np.asarray(ratios / max(MIN_CUTOFF, (quartile / max(median, 1e-30)) ** CUTOFF_QUARTILES))
+    return ratios / CUTOFF
 
 
 def _standardised(points: Activations) -> Activations:
@@ -138,14 +156,8 @@ def _standardised(points: Activations) -> Activations:
 
 
 def _moving(points: Activations, times_s: Scores) -> Mask:
-    """Whether each frame differs both from one a little earlier and from one a little later."""
-    rows = np.arange(len(points))
-    earlier = np.minimum(np.searchsorted(times_s, times_s - MOTION_LAG_S), rows - 1).clip(0)
-    later = np.maximum(np.searchsorted(times_s, times_s + MOTION_LAG_S, "right") - 1, rows + 1).clip(
-        0, rows[-1]
-    )
-    changes = np.minimum(*(np.linalg.norm(points - points[other], axis=1) for other in (earlier, later)))
-    return np.asarray(changes > STILL_BELOW * np.quantile(changes, 0.9))
+    changes = changes_of(points, times_s)
+    return changes > still_below(changes)
 
 
 def _driven_s(times_s: Scores, moving: Mask) -> Scores:

@@ -13,7 +13,7 @@ from monitor.paths import PathName
 from vehicle.frame_monitor import FrameMonitor, fault_of, logger
 from vehicle.pilot import Pilot, Step
 from vehicle.recorder import LogSettings, Recorder
-from vehicle.safety.controller import ControlEvent, Controller, unproved
+from vehicle.safety.controller import BY_OPERATOR, ControlEvent, Controller, unproved
 from vehicle.safety.supervisor import DEVICE_WAIT_S, Mode, SafetySettings, State, Stop
 from vehicle.safety.watchdog_thread import WatchdogThread
 from vehicle.user_frames import Colours, UserFrame, require_colours
@@ -97,7 +97,7 @@ class Guard:
 
     def stop(self) -> None:
         """Stop the car now."""
-        self._halt(Stop("operator", "the operator stopped the car"))
+        self._halt(Stop("operator", BY_OPERATOR))
 
     def wait(self) -> str | None:
         """Block while the car is armed or about to be, and return `reason`. An interrupt stops the car."""

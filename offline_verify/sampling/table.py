@@ -18,10 +18,12 @@ from offline_verify.network import Array
 MAX_BYTES = 1 << 30
 _FIRST_ROWS = 100  # in which the separator and the header are looked for
 _FAILED = re.compile(  # what is written in place of a result, unlike a column's name
-    r"^(?!#$)[^\w(\[]|^\d|^(?-i:ERR(OR)?)$|^err(or)?\s*:|!|^(n\.?[ad]\.?|n/[ad]|x{2,})$|\d[.,]\d|"
-    r"(?<![^\W_])(n/a|nan|nat|null|nil|none|no (data|result|value)|not|missing|empty|void|invalid|undefined|"
-    r"unknown|tbd|dn[fs]|fail(ed|ure)?|crash(ed)?|abort(ed)?|time(d | |-|_)?out|cancell?ed|killed|skipped|"
-    r"lost|stuck|stopped|diverged|exception|overflow|collision|off[ -]?track)(?![^\W_])",
+    r"^(?!#$)[^\w(\[]|^\d|^(?-i:ERR(OR)?)$|^err(or)?\s*:|!|^(n\.?[ad]\.?|n/[ad]|x{2,})$|(?<![\w.])\d+[.,]\d|"
+    r"(?-i:\w(Error|Exception)\b)|:$|^(true|false)$|^(collided|errored|terminated|exited)$|"
+    r"(?<![^\W_])(n/a|nan|nat|null|nil|none|no[ _-]?(data|result|value)|not|missing|empty|void|invalid|"
+    r"undefined|unknown|tbd|dn[fs]|fail(ed|ure)?|crash(ed)?|abort(ed)?|time(d[ _-]| |-|_)?out|cancell?ed|"
+    r"killed|skipped|lost|stuck|stopped|diverged|exception|overflow|collision|off[ _-]?(track|road)|"
+    r"traceback|fault)(?![^\W_])",
     re.IGNORECASE,
 )
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")

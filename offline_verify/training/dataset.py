@@ -151,15 +151,18 @@ def extract(
         for frame in _from_camera(recording):
             if not frame.troubled and (any_frame_as or frame.label is not None):
                 label, taps = np.nan if frame.label is None else frame.label, backbone(frame.image)
-                statistics = picture_statistics(frame.image)
-                seen.append(Seen(index, frame.number, start_s + frame.time_s, label, taps, statistics))
+                statistics, reversing = picture_statistics(frame.image), (frame.throttle or 0) < 0
+                seen.append(
+                    Seen(index, frame.number, start_s + frame.time_s, label, taps, statistics, reversing)
+                )
                 if rehearse and taps.early is not None:
                     rehearser.offer(frame.image)
             read += 1
             report(stage, read + damaged + recording.damaged, total)
         damaged += recording.damaged
+    remarks: list[str] = []
     if left_out is None:
-        left_out = screen(recordings, seen) if seen else ()
+        left_out, remarks = screen(recordings, seen) if seen else ((), [])
     paths = [str(each.path) for each in recordings]
     is_kept = np.array(
         [
@@ -192,7 +195,7 @@ def extract(
         rehearsals=rehearser.rehearsals(is_kept),
         damaged=damaged,
         unlabelled=read - len(seen),
-        notes=tuple(note for each in recordings for note in each.notes),
+        notes=(*(note for each in recordings for note in each.notes), *remarks),
         places=tuple((each.recording, each.number) for each in kept),
         left_out=tuple(left_out),
     )

@@ -57,6 +57,7 @@ def train_model(
         report,
         left_out=screened.left_out,
     )
+    data = dataclasses.replace(data, notes=screened.notes)
     return complete_model(backbone, preprocessing, data, chosen.head, recipe, seed, report)
 
 

@@ -41,6 +41,7 @@ class Seen:
     label: float  # NaN if it has none
     taps: Taps
     statistics: Activations  # of its picture
+    reversing: bool
 
 
 def picture_statistics(image: Image) -> Activations:
@@ -61,18 +62,27 @@ def picture_statistics(image: Image) -> Activations:
     return np.concatenate([level.ravel() / LEVEL_UNIT, *np.log1p(detail)], dtype=np.float32)
 
 
-def screen(recordings: Sequence[Recording], seen: Sequence[Seen]) -> tuple[LeftOut, ...]:
-    """The stretches to leave out, in order. A person chose each frame of a selection, so it has none."""
+def screen(recordings: Sequence[Recording], seen: Sequence[Seen]) -> tuple[tuple[LeftOut, ...], list[str]]:
+    """The stretches to leave out, in order, and a note on any outliers that are kept."""
     times_s = np.array([each.time_s for each in seen])
     layers = [np.array([each.taps.features for each in seen])]
     if seen[0].taps.early is not None:
         layers.append(np.array([each.taps.early for each in seen]))
-    outliers = find_outliers(np.array([each.statistics for each in seen]), layers, times_s)
+    reversing = np.array([each.reversing for each in seen])
+    outliers = find_outliers(np.array([each.statistics for each in seen]), layers, times_s, reversing)
     stretches = []
     for start, end in runs(outliers.left_out, times_s):
-        frames, path = seen[start : end + 1], recordings[seen[start].recording].path
+        frames, recording = seen[start : end + 1], recordings[seen[start].recording]
         rows = runs(outliers.found[start : end + 1], times_s[start : end + 1])
-        if rows and not (path / SELECTION).exists():
+        labelled_on_purpose = recording.label_kind and (recording.path / SELECTION).exists()
+        if rows and not labelled_on_purpose:
             far = [[frames[first].number, frames[last].number] for first, last in rows]
-            stretches.append(LeftOut(str(path), frames[0].number, frames[-1].number, len(frames), far))
-    return tuple(stretches)
+            stretches.append(
+                LeftOut(str(recording.path), frames[0].number, frames[-1].number, len(frames), far)
+            )
+    kept = [
+        f"{recordings[seen[first].recording].path} {seen[first].number}-{seen[last].number}"
+        for first, last in runs(outliers.recurring, times_s)
+    ]
+    note = f"unusual frames that recur on every lap, and were learnt as part of the track: {', '.join(kept)}"
+    return tuple(stretches), [note] if kept else []

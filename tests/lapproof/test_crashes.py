@@ -76,6 +76,14 @@ def test_every_real_crash_is_left_out_even_by_a_network_that_sees_next_to_nothin
     assert sum(index == 4 for index, _ in data.places) > 0.9 * 1803
 
 
+def test_a_clip_that_is_mostly_a_crash_is_screened_too(real_data):
+    paths, model = [real_data / "drives" / "donkey-crashes" / name for name in "abc"], tiny_model()
+    data = extract(
+        open_each(paths), Backbone(model.backbone, model.preprocessing), 0.2, 20, silent, rehearse=False
+    )
+    assert max(number for _, number in data.places) < 50
+
+
 def test_train_names_a_real_crash_and_its_model_flags_it(cli, real_data, tmp_path):
     crash = real_data / "drives" / "donkey-day1-crash"
     said = cli("train", crash, "--backbone", "small", "--out", tmp_path / "m").stdout

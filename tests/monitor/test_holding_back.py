@@ -65,6 +65,23 @@ def test_accepting_leaves_out_the_seconds_around_what_was_reported(tmp_path, eve
     assert (held.id, held.first, held.last, held.reason[-12:]) == (f"{name}-0", 140, 260, "at frame 200")
 
 
+@pytest.mark.parametrize("marked", [200, 290, 399])
+def test_a_wall_stays_out_for_as_long_as_the_car_stands_at_it(tmp_path, marked):
+    features = 2 + np.random.default_rng(0).random((600, 4))
+    features[200:400] = 9 + 0.01 * features[200:400]
+    write_log(
+        tmp_path / "log", 600, dict(enumerate(features)), dict.fromkeys(range(600), DUSK), {marked: "mark"}
+    )
+    assert taken(tmp_path / "log", accept_all=True) == [*range(140), *range(460, 600)]
+
+
+def test_ids_and_ranges_may_be_listed_with_commas(tmp_path):
+    name = write_log(
+        tmp_path / "log", 300, dict.fromkeys(range(0, 300, 50), OUT), dict.fromkeys(range(0, 300, 50), DUSK)
+    )
+    assert taken(tmp_path / "log", accept=[f"{name}-0, {name}-50,", "log:140-160,250"]) == [0, 50, 150, 250]
+
+
 def test_an_incident_that_the_monitor_stopped_for_can_be_accepted_whole(tmp_path):
     name = dusk_drive(tmp_path / "log", BY_MONITOR)
     assert taken(tmp_path / "log", accept=[f"{name}-0"]) == [*range(300)]
@@ -116,9 +133,10 @@ def test_held_back_incidents_that_go_quiet_are_counted(tmp_path):
     st.booleans(),
 )
 def test_no_frame_near_a_reported_event_is_ever_taken_in_and_all_are_accounted_for(new, events, everything):
+    moving = dict(enumerate(np.random.default_rng(0).random((300, 4))))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "log"
-        write_log(folder, 300, dict.fromkeys(new, OUT), {k: DUSK for k in new if new[k]}, events)
+        write_log(folder, 300, moving | dict.fromkeys(new, OUT), {k: DUSK for k in new if new[k]}, events)
         ids = [each.id for each in enlarge(BOUNDS, BACKBONE, [folder]).held_back]
         result = enlarge(BOUNDS, BACKBONE, [folder], [] if everything else ids, everything)
     reported = [frame for frame, event in events.items() if event != BY_MONITOR]

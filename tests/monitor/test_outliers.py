@@ -57,6 +57,24 @@ def test_a_tunnel_on_every_lap_is_ordinary_but_not_a_wall_at_which_the_car_stand
     assert len(found_in(points)[0]) == (7 if standing else 0)
 
 
+def test_a_wall_that_the_car_backs_away_from_is_no_tunnel():
+    points, reversing = laps(), np.zeros(2000, bool)
+    for start in range(100, 2000, 300):
+        points[start : start + 30] += WALL
+        reversing[start + 15 : start + 30] = True
+    tunnel, wall = (find_outliers(points, [], np.arange(2000) / 20, each) for each in (None, reversing))
+    assert [(each.recurring.sum() >= 210, each.found.sum()) for each in (tunnel, wall)] == [
+        (True, 0),
+        (False, 210),
+    ]
+
+
+def test_at_four_frames_a_second_one_frame_of_wall_is_a_crash():
+    points = laps(frames=500)
+    points[200] += WALL
+    assert found_in(points, times_s=np.arange(500) / 4)[1] == [(188, 212)]
+
+
 def test_on_a_bare_floor_a_small_change_is_no_outlier():
     points = laps()
     points[500:520] += WALL

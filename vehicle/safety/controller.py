@@ -12,6 +12,7 @@ from vehicle.model import Model
 from vehicle.pilot import Step
 from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
 
+BY_OPERATOR = "the operator stopped the car"
 TOOK_OVER = "the operator took over"
 # Of several stops in one tick, the first in this order is the cause. A planned end must hide no trouble.
 _PRECEDENCE = ("operator", "barred", "device", "fault", "deadman", "end")
@@ -47,6 +48,7 @@ class Controller:
         self.settings, self.state, self._by_hand = settings, state, by_hand
         self.failures: tuple[str, ...] = ()  # of the camera and the devices, at the latest tick
         self.ticked_s: float | None = None
+        self._stop_pressed = False
         self._logged: set[str] = set()  # the failures since the last tick that had none
 
     def tick(
@@ -63,6 +65,9 @@ class Controller:
         stops.sort(key=lambda stop: _PRECEDENCE.index(stop.kind))
         self.ticked_s = now_s
         events = [ControlEvent(MARK, "by the operator")] if wishes.mark else []
+        if wishes.stop and not self._stop_pressed and not self.state.armed:
+            events.append(ControlEvent(STOP, BY_OPERATOR))  # the monitor was quicker, or somebody else drives
+        self._stop_pressed = wishes.stop
         inputs = self._inputs(Inputs(now_s, tuple(stops), wishes.arm), seen.step, wishes)
         changes = self._enter(advance(self.state, inputs, self.settings))
         return self.state, events + (changes or self._new_failures())
@@ -78,7 +83,7 @@ class Controller:
             return self._enter(State("stopped", self.state.arming, stop=stop))
         if self.state.requested_s is not None:
             self.state = replace(self.state, stop=stop, requested_s=None)
-        return []
+        return [ControlEvent(STOP, BY_OPERATOR)] if stop.detail == BY_OPERATOR else []
 
     def _stale(self, seen: Observation) -> Stop | None:
         if seen.age_s < self.settings.timeout_s:
@@ -88,7 +93,7 @@ class Controller:
 
     def _own_stops(self, now_s: float, step: Step | None, wishes: Wishes) -> Iterator[Stop]:
         if wishes.stop:
-            yield Stop("operator", "the operator stopped the car")
+            yield Stop("operator", BY_OPERATOR)
         if step and not step.finite and not self._by_hand:
             yield Stop("fault", "the network gave NaN or infinity")
         if self.ticked_s is not None and now_s - self.ticked_s >= self.settings.timeout_s:

@@ -142,3 +142,15 @@ def test_an_old_tab_writes_only_into_its_own_selection(browser, tmp_path, same):
         )
         page.evaluate("queue")
         assert list(Labels(later).read()) == ([0] if same else [])
+
+
+def test_the_arrow_key_skips_the_frame_after_one_that_was_labelled_by_the_slider(browser, tmp_path):
+    folder = selection(tmp_path)
+    with labelling(browser, folder) as page:
+        page.fill("#wheel input", "0.5")
+        page.keyboard.press("Enter")
+        at(page, 2)
+        page.keyboard.press("ArrowRight")
+        at(page, 3)
+        done(page)
+    assert Labels(folder).read() == {0: (0.75, 0.5)}

@@ -104,6 +104,12 @@ def test_so_is_one_column(tmp_path, text, columns):
 
 FAILED = ["n/a", "NA", "#N/A", "#DIV/0!", "Err:502", "ERROR", "about 2.25", "2 m", ">9", "-", "?", '""']
 FAILED += ["None", "null", "<NA>", "failed", "Run crashed", "timed out", "DNF", "no data", "x.y.z!"]
+FAILED += ["Traceback (most recent call last):", "Segmentation fault", "RuntimeError", "ValueError: bad"]
+FAILED += ["NO_RESULT", "timed-out", "collided", "off road", "False"]
+
+
+def test_a_name_with_a_decimal_in_it_is_a_header(tmp_path):
+    assert table(tmp_path, "cte_0.5s\n0.5\n", (), 1) == [[0.5]]
 
 
 @pytest.mark.parametrize("above", ["", "Title\n", "Title\n\nerror\n", "error\n", "error\n\n"])

@@ -82,3 +82,10 @@ def test_a_stop_between_ticks_cancels_a_request_to_arm():
 def test_only_a_persons_steering_while_going_forward_is_an_example():
     cases = [(0.2, "manual"), (0, "manual"), (-0.2, "manual"), (0.2, "driving")]
     assert [command_fields(0.5, *case)["manual_steering"] for case in cases] == [0.5, None, None, None]
+
+
+def test_the_stop_button_is_logged_once_even_if_the_monitor_was_quicker():
+    controller = driving()
+    controller.tick(0.05, Observation(FLAGGED))
+    presses = [controller.tick(now_s, Observation(FLAGGED), Wishes(stop=True))[1] for now_s in (0.1, 0.15)]
+    assert presses == [[("stop", "the operator stopped the car")], []]
