@@ -23,8 +23,7 @@ Mask = NDArray[np.bool_]
 
 MIN_FRAMES = 30  # that move; fewer say too little about what is ordinary
 MAX_NEURONS = 300  # a wider layer is projected at random
-KEPT_SHARE = 0.8
-CONCENTRATION_STEPS = 3
+KEPT_WITHIN = (1.0, 1.0, 1.3)  # medians, in each fit: the nearer half twice, and then most of the rest too
 SHRINKAGE = 0.1
 FOLDS = 10
 BLOCK_S = 5.0  # neighbouring frames are alike, so they share a fold
@@ -40,6 +39,7 @@ HYSTERESIS = 0.8  # cutoffs; a run of outliers lasts until the score is back und
 MIN_CHANGE = 0.25  # root mean square, in the pictures' statistics; on a bare floor a bend is not that far out
 MIN_VISITS = 5
 MAX_LAP_S = 45.0
+LAP_SPREAD = 0.25  # of the usual time between two visits
 ALIKE_WITHIN = 0.5  # of the distance from the median
 MARGIN_S = LEAD_UP_NS / 1e9
 
@@ -75,7 +75,7 @@ def find_outliers(
     passed = np.array(
         [forward[rows].all() and not _cut_short(rows, times_s) for rows in excursions], np.bool_
     )
-    recurring = _recurring(excursions, passed, np.asarray(changes), _driven_s(times_s, moving)[-1])
+    recurring = _recurring(excursions, passed, np.asarray(changes), times_s)
     for rows, recurs in zip(excursions, recurring, strict=True):
         if not _is_run(rows, scores, times_s):
             found[rows] = (scores[rows] > GROSS) & ~recurs
@@ -108,15 +108,17 @@ def _is_run(rows: slice, scores: Scores, times_s: Scores) -> bool:
     return bool(np.count_nonzero(own > GROSS) * period_s >= MIN_GROSS_S)
 
 
-def _recurring(excursions: Sequence[slice], passed: Mask, changes: Activations, driven_s: float) -> Mask:
-    """Which excursions are part of the track, as a tunnel is: `passed` through, and met on every lap."""
+def _recurring(excursions: Sequence[slice], passed: Mask, changes: Activations, times_s: Scores) -> Mask:
+    """Which excursions are part of the track, as a tunnel is: `passed` through, lap after lap."""
     means = np.array([changes[rows].mean(axis=0) for rows in compress(excursions, passed)])
-    visits = np.zeros(len(excursions))
-    visits[passed] = [
-        np.count_nonzero(np.linalg.norm(means - mean, axis=1) < ALIKE_WITHIN * np.linalg.norm(mean))
-        for mean in means
-    ]
-    return visits >= max(MIN_VISITS, driven_s / MAX_LAP_S)
+    starts_s = np.array([times_s[rows.start] for rows in compress(excursions, passed)])
+    recurs = np.zeros(len(excursions), np.bool_)
+    for index, mean in zip(np.flatnonzero(passed), means, strict=True):
+        laps_s = np.diff(starts_s[np.linalg.norm(means - mean, axis=1) < ALIKE_WITHIN * np.linalg.norm(mean)])
+        if len(laps_s) and (lap_s := np.median(laps_s)) <= MAX_LAP_S:
+            regular = np.abs(laps_s - lap_s) <= LAP_SPREAD * lap_s
+            recurs[index] = regular.mean() > 0.5 and regular.sum() + 1 >= MIN_VISITS
+    return recurs
 
 
 def runs(mask: Mask, times_s: Scores) -> list[tuple[int, int]]:
@@ -141,8 +143,8 @@ def outlier_scores(points: Activations, times_s: Scores) -> Scores:
     ratios = _over_median(
         np.linalg.norm(scaled - np.median(scaled[moving], axis=0), axis=1), moving, driven_s
     )
-    for _ in range(CONCENTRATION_STEPS):
-        kept = moving & (ratios <= np.quantile(ratios[moving], KEPT_SHARE))
+    for within in KEPT_WITHIN:
+        kept = moving & (ratios <= within * np.median(ratios[moving]))
         ratios = _over_median(_held_out_distances(scaled, kept, folds), moving, driven_s)
     return ratios / CUTOFF
 
