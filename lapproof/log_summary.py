@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from lapproof.command import Output
-from monitor.log.records import TROUBLE
+from monitor.log.records import STOP, TROUBLE
 from monitor.log.summary import Summary
 
 SHOWN = 20  # incidents, events or losses; --json has them all
@@ -54,12 +54,13 @@ def _lines(summary: Summary, folder: Path) -> list[str]:
         + ", ".join(each.causes)
         for each in (largest if len(largest) > SHOWN else summary.incidents)
     ]
-    events = [f"frame {e.frame}: {e.kind} {e.detail}".rstrip() for e in summary.events if e.kind in TROUBLE]
+    listed = [event for event in summary.events if event.kind in (*TROUBLE, STOP)]
+    events = [f"frame {event.frame}: {event.kind} {event.detail}".rstrip() for event in listed]
     return (
         lines
         + _section("Lost", losses)
         + _section("Incidents", incidents)
-        + _section("Faults and marks", events)
+        + _section("Faults, stops and marks", events)
     )
 
 

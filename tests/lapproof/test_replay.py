@@ -166,3 +166,18 @@ def test_a_recording_s_throttle_is_reported_and_exported_and_an_unknown_one_is_n
     for log, lanes in ((tmp_path / "log", 1), (place / "log", 0)):
         cli("report", log, "--out", tmp_path / f"{lanes}.html")
         assert (tmp_path / f"{lanes}.html").read_text().count('class="lane speed"') == lanes
+
+
+def test_inspect_lists_stops_as_it_does_faults_and_marks(cli, tmp_path):
+    pilot = Pilot(tiny_model())
+    with Recorder(pilot, tmp_path / "log") as log:
+        for kind in ("armed", "stop", "fault", "mark"):
+            log.frame(pilot.step(grey()))
+            log.event(kind, "why")
+    lines = cli("inspect", tmp_path / "log").stdout.splitlines()
+    assert lines[-4:] == [
+        "Faults, stops and marks:",
+        "  frame 1: stop why",
+        "  frame 2: fault why",
+        "  frame 3: mark why",
+    ]

@@ -229,6 +229,8 @@ def noise(seed=0, size=96):
 
 
 JPEG = cv2.imencode(".jpg", noise())[1].tobytes()
+RESTARTS = cv2.imencode(".jpg", noise(), [cv2.IMWRITE_JPEG_RST_INTERVAL, 6])[1].tobytes()
+OPTIMISED = cv2.imencode(".jpg", noise(), [cv2.IMWRITE_JPEG_OPTIMIZE, 1])[1].tobytes()
 ODD_VERSION = JPEG[:11] + b"\2" + JPEG[12:]
 
 
@@ -241,6 +243,11 @@ ODD_VERSION = JPEG[:11] + b"\2" + JPEG[12:]
         JPEG[:20] + bytes(30) + JPEG[20:],
         JPEG[:-2] + bytes(600) + JPEG[-2:],
         ODD_VERSION,
+        JPEG[:-2] + bytes(range(40)) + JPEG[-2:],
+        JPEG[:-2] + b"U" * 300 + JPEG[-2:],
+        JPEG[:-2] + bytes(80) + JPEG[-2:],
+        RESTARTS.replace(b"\xff\xd3", bytes(14) + b"\xff\xd3"),
+        RESTARTS.replace(b"\xff\xd3", bytes(200) + b"\xff\xd3"),
     ],
     ids=[
         "trailer",
@@ -249,6 +256,11 @@ ODD_VERSION = JPEG[:11] + b"\2" + JPEG[12:]
         "spare bytes in the header",
         "padded data",
         "odd version",
+        "junk after the data",
+        "filled data",
+        "a few zeros after the data",
+        "padded restart",
+        "much padded restart",
     ],
 )
 def test_a_jpeg_whose_pixels_are_whole_is_read(content):
@@ -266,8 +278,19 @@ def test_a_jpeg_whose_pixels_are_whole_is_read(content):
         JPEG[:1024] + bytes(64) + JPEG[1088:],
         JPEG[:-1024] + JPEG[-2:],
         ODD_VERSION[:-1024],
+        OPTIMISED[:1024] + bytes(512) + OPTIMISED[1536:],
+        RESTARTS[:-202] + bytes(200) + RESTARTS[-2:],
     ],
-    ids=["zeroed end", "zeroed middle", "overwritten", "a few zeros", "lost end", "odd version and cut"],
+    ids=[
+        "zeroed end",
+        "zeroed middle",
+        "overwritten",
+        "a few zeros",
+        "lost end",
+        "odd version and cut",
+        "lost sector",
+        "zeroed interval",
+    ],
 )
 def test_a_jpeg_that_has_lost_pixels_is_damaged(content):
     assert decode_image(content) is None
@@ -323,9 +346,9 @@ def element(identity, *parts):
     return bytes.fromhex(identity) + b"\1" + len(content).to_bytes(7, "big") + content
 
 
-def matroska(times_ms):
+def matroska(times_ms, sound_ms=0):
     """MJPEG at a nominal 20 Hz, with each frame at its own time. OpenCV can write only even ones."""
-    info = element("2ad7b1", 10**6), element("4489", struct.pack(">d", times_ms[-1] + 50))
+    info = element("2ad7b1", 10**6), element("4489", struct.pack(">d", times_ms[-1] + 50 + sound_ms))
     video = element("e0", element("b0", 96), element("ba", 96))
     track = (
         element("d7", 1),
@@ -363,6 +386,34 @@ def test_a_video_that_lists_no_frames_still_counts_those_cut_off(tmp_path, times
     video = open_recording(tmp_path / "a.mkv")
     found = len(list(video))
     assert (found, found + video.damaged) == pytest.approx((80 * kept, 80), abs=1.5)
+
+
+@pytest.mark.parametrize(("start_ms", "sound_ms"), [(0, 3000), (100_000, 0)])
+def test_a_whole_video_that_starts_late_or_whose_sound_goes_on_has_lost_nothing(tmp_path, start_ms, sound_ms):
+    (tmp_path / "a.mkv").write_bytes(matroska(range(start_ms, start_ms + 1000, 50), sound_ms))
+    video = open_recording(tmp_path / "a.mkv")
+    assert (len(list(video)), video.damaged) == (20, 0)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.flv", "FLV1"), ("a.wmv", "WMV2")])
+def test_flv_and_wmv_state_their_size_so_that_even_a_short_cut_is_counted(tmp_path, name, codec):
+    file = tmp_path / name
+    writer = cv2.VideoWriter(str(file), cv2.VideoWriter.fourcc(*codec), 20, (96, 96))
+    for seed in range(40):
+        writer.write(noise(seed))
+    writer.release()
+    whole = open_recording(file)
+    assert (len(list(whole)), whole.damaged) == (40, 0)
+    os.truncate(file, file.stat().st_size * 4 // 5)
+    cut = open_recording(file)
+    assert (len(list(cut)) < 38, cut.damaged > 2) == (True, True)
+
+
+def test_a_selection_s_own_listing_is_no_file_left_out(tmp_path):
+    cv2.imwrite(str(tmp_path / "0000.jpg"), grey())
+    (tmp_path / "selection.json").write_text("{}")
+    selection = open_recording(tmp_path)
+    assert (selection.counts, selection.notes) == ({}, [])
 
 
 @pytest.mark.parametrize("name", ["pipe", "pipe.mp4", "pipe.csv", "pipe.bag"])

@@ -83,6 +83,7 @@ def test_a_spreadsheet_s_dates_and_times_of_day_are_days(table, day):
     ("clocks", "times_s"),
     [
         (["7", "7", "8"], [0, 0.5, 1]),
+        (["7", "7", "8", "8", "70"], [0, 0.5, 1, 1.5, 63]),
         (["999.5", '"1,000.5"', "1 002"], [0, 1, 2.5]),
         ([f"1.700.000.000.{ms}" for ms in (100, 200, 350)], [0, 0.1, 0.25]),
         ([f"05/01/2024 {time} PM" for time in ("12:59:58", "12:59:59.5", "1:00:01")], [0, 1.5, 3]),
@@ -91,8 +92,14 @@ def test_a_spreadsheet_s_dates_and_times_of_day_are_days(table, day):
     ],
 )
 def test_a_coarse_slow_or_formatted_clock_keeps_its_length(table, clocks, times_s):
-    file = table("image,v,time\n" + "".join(f"{n}.png,0,{clock}\n" for n, clock in enumerate(clocks)))
+    file = table("image,v,time\n" + "".join(f"{n % 3}.png,0,{clock}\n" for n, clock in enumerate(clocks)))
     assert [frame.time_s for frame in open_recording(file)] == pytest.approx(times_s, abs=1e-4)
+
+
+def test_seconds_that_come_in_bursts_are_not_days(table):
+    times_s = [0.15 * (n // 3) + 0.0004 * (n % 3) for n in range(60)]
+    file = table("image,v,time\n" + "".join(f"0.png,0,{100 + time_s:.4f}\n" for time_s in times_s))
+    assert [frame.time_s for frame in open_recording(file)] == pytest.approx(times_s, abs=1e-6)
 
 
 @pytest.mark.parametrize(

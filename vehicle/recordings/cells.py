@@ -14,6 +14,7 @@ from itertools import groupby, pairwise
 GROUPED = re.compile(r"\d{1,3}(?P<sign>[,.'\s])\d{3}((?P=sign)\d{3})*(?!(?P=sign))([,.]\d+)?")
 TIME_OF_DAY = re.compile(r"\b(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)\s*([ap]m)?", re.IGNORECASE)
 SHORTEST_STEP_S = 1e-3  # between frames. A column with shorter ones counts days, as a spreadsheet does
+PACE_ROWS = 32  # over which those steps are averaged, since frames may be stamped in bursts
 DAY_S = 86_400
 
 
@@ -24,23 +25,31 @@ def clocks_s(cells: Sequence[str]) -> list[float | None]:
         dates = [date_s(cell, None) for cell in cells]
         is_iso = all(date is not None for date, cell in zip(dates, cells, strict=True) if cell)
         return _spread(dates if is_iso else [_time_of_day_s(cell) for cell in cells])
-    steps = [now - before for before, now in pairwise(clocks) if before is not None and now is not None]
-    step = statistics.median([each for each in steps if each > 0] or [1])
+    step = _usual_step(clocks, 1)
     per_s = next((each for each in (1, 1e3, 1e6) if step < 5 * each), 1e9)
-    if step < SHORTEST_STEP_S:
+    if max(step, _usual_step(clocks, min(math.ceil(len(clocks) / 4), PACE_ROWS))) < SHORTEST_STEP_S:
         per_s = 1 / DAY_S
     return [None if clock is None else clock / per_s for clock in clocks]
 
 
+def _usual_step(clocks: Sequence[float | None], rows: int) -> float:
+    """The median, over every stretch of so many rows in which the clock advances, of its mean step."""
+    pairs = zip(clocks, clocks[rows:], strict=False)
+    steps = [(now - before) / rows for before, now in pairs if before is not None and now is not None]
+    return statistics.median([each for each in steps if each > 0] or [1])
+
+
 def _spread(clocks: list[float | None]) -> list[float | None]:
-    """Rows that share a time, as when it was rounded to seconds, are spread evenly up to the next."""
+    """Rows that share a time, as when it was rounded to seconds, are spread over the clock's least step."""
     runs = [(clock, len(list(run))) for clock, run in groupby(clocks)]
+    times = (clock for clock, _ in runs if clock is not None)
+    tick = min((later - clock for clock, later in pairwise(times) if later > clock), default=0.0)
     spread: list[float | None] = []
     for (clock, count), (later, _) in pairwise([*runs, (None, 0)]):
         if clock is None or later is None or later < clock:
             spread += [clock] * count
         else:
-            spread += [clock + (later - clock) * index / count for index in range(count)]
+            spread += [clock + tick * index / count for index in range(count)]
     return spread
 
 

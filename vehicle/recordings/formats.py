@@ -16,6 +16,7 @@ from vehicle.recordings.recording import Recording
 from vehicle.recordings.video import Video
 
 STILLS_FOLDERS = ("apex", "dataset_xy")  # where JetRacer's and JetBot's notebooks put the pictures
+SELECTION = "selection.json"  # what `export --select` puts beside its pictures
 MOST_MAPS = 4  # pictures beside a bag; more are taken for its frames
 
 
@@ -62,6 +63,7 @@ def _open_folder(folder: Path) -> Recording:
         return Bag(folder)
     else:
         recording = ImageFiles(folder, "images", None, [Entry(*each) for each in enumerate(files)])
+    others = [file for file in others if file.name != SELECTION]
     recording.leave_out(others, "lapproof does not read their type as a picture")
     return recording
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 from array import array
 from collections.abc import Iterator
 from itertools import repeat
@@ -17,7 +18,7 @@ from vehicle.recordings.image_files import step_s
 from vehicle.recordings.recording import ASSUMED_PERIOD_S, MAX_PIXELS, Frame, Recording
 
 COUNTED_SUFFIXES = (".avi", ".m4v", ".mov", ".mp4")  # these state how many frames they hold
-TIMED_SUFFIXES = (".flv", ".mkv", ".webm", ".wmv")  # and these how long they last
+TIMED_SUFFIXES = (".flv", ".mkv", ".webm", ".wmv")  # and these their size, and how long they last
 # FFmpeg would also take a text file for a video, and follow a playlist to other files.
 SUFFIXES = (
     *COUNTED_SUFFIXES,
@@ -27,6 +28,10 @@ SUFFIXES = (
 # The ids of Matroska's header and segment, and then the segment's size in the 8 bytes that muxers reserve.
 # It starts with FF if it is unknown.
 MATROSKA_SIZE = re.compile(rb"\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67\x01(\0.{6})", re.DOTALL)
+FLV_SIZE = re.compile(rb"FLV.*?\0\x08filesize\0(.{8})", re.DOTALL)  # in onMetaData, as a double
+# The id of ASF's file properties, their length, the file's own id, and its size.
+ASF_SIZE = re.compile(rb"\x30\x26\xb2\x75.*?\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8})", re.DOTALL)
+EDGE_BYTES = 4096  # read at each end of a file
 OVERHANG_S = 1.0  # by which the sound may outlast the pictures
 GAP_STEPS = 2.5  # times the usual time between frames
 MAX_UNREADABLE_RUN = 1000  # frames; the end of the file looks the same as damage
@@ -93,11 +98,26 @@ class Video(Recording):
         if self.path.suffix.lower() in COUNTED_SUFFIXES:
             return self._listed - found
         with self.path.open("rb") as file:
-            stated, size = MATROSKA_SIZE.match(file.read(256)), file.seek(0, os.SEEK_END)
-        if stated and (whole := stated.end() + int.from_bytes(stated[1], "big")) > size:
+            whole, size = _stated_size(file.read(EDGE_BYTES)), file.seek(0, os.SEEK_END)
+            file.seek(max(size - EDGE_BYTES, 0))
+            is_zeroed = not any(file.read())  # as by a copy that reserved its room and then broke off
+        if whole > size:
             return max(round((found + 0.5) * whole / size) - found, 1)  # the cut is inside a frame
+        if whole and not is_zeroed:  # the duration takes in the sound, and any time before the first frame
+            return 0
         # OpenCV's count for these is the duration times the rate, pauses included.
         left_s = (self._listed - 1) * self.period_s - last_s
         if self.path.suffix.lower() in TIMED_SUFFIXES and left_s > OVERHANG_S:
             return round(left_s / usual_s)
         return 0
+
+
+def _stated_size(start: bytes) -> int:
+    """The file's size in bytes according to its header, or 0 if that gives none."""
+    if stated := MATROSKA_SIZE.match(start[:256]):
+        return stated.end() + int.from_bytes(stated[1], "big")
+    if stated := ASF_SIZE.match(start):
+        return int.from_bytes(stated[1], "little")
+    if (stated := FLV_SIZE.match(start)) and 0 < (size := struct.unpack(">d", stated[1])[0]) < 2**63:
+        return int(size)
+    return 0
