@@ -108,6 +108,7 @@ def _drive(arguments: argparse.Namespace) -> Output:
     from lapproof.log_summary import summary_output
     from lapproof.status_line import status_line
     from monitor.log.summary import summarise
+    from vehicle.actuators.link import find_keepalives
     from vehicle.driving import DriveOptions, prepare_drive
     from vehicle.model_folder import load_model
     from vehicle.recorder import next_log
@@ -135,14 +136,20 @@ def _drive(arguments: argparse.Namespace) -> Output:
         status_line(drive),
     ):
         drive.run(view)
-    _warn_of(drive.watchdog.status.hazard)
+    if hazard := drive.watchdog.status.hazard:
+        _warn_of(hazard, max(find_keepalives(car.actuator.port), default=None))
     return summary_output(summarise(out), out)
 
 
-def _warn_of(hazard: str | None) -> None:
-    if hazard:
-        with suppress(OSError):  # the terminal may have gone
-            print(f"WARNING: {hazard}. Until then a background process sends it neutral.", file=sys.stderr)
+def _warn_of(hazard: str, keepalive: int | None) -> None:
+    text = f"WARNING: {hazard}."
+    if keepalive:
+        text += (
+            f" Until then a background process (pid {keepalive}) sends it neutral, "
+            "but not while another program has the port open."
+        )
+    with suppress(OSError):  # the terminal may have gone
+        print(text, file=sys.stderr)
 
 
 def _calibrate(arguments: argparse.Namespace) -> Output:
@@ -186,11 +193,12 @@ def _doctor(arguments: argparse.Namespace) -> Output:
 
 
 def _stop(arguments: argparse.Namespace) -> Output:
-    from vehicle.actuators.link import stop_directly
+    from vehicle.safety.watchdog import stop_abandoned
 
     car = _car(arguments)
-    done = stop_directly(car)
-    _warn_of(done.hazard)
+    done = stop_abandoned(car)
+    if done.hazard:
+        _warn_of(done.hazard, done.keepalive)
     if done.unsent:
         raise InputError(f"{car.actuator.port}: no stop was sent: {done.unsent}. Switch the car off by hand.")
     if done.rival:

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from monitor.log.records import FAULT, STOP
@@ -115,7 +116,10 @@ class DonkeyPilot:
         with self._deciding:
             now_s, before = self._clock(), self.state
             seen, stops = self._frames.observation(now_s), [*self._stops(mode), *faults]
-            state, events = self._controller.tick(now_s, seen, Wishes(arm=self._is_arming(mode)), stops)
+            self._arm_if_asked_at_start(mode, now_s)
+            if switched := self._mode == BY_HAND and mode != BY_HAND:
+                before = replace(before, stop=None)  # so that a refusal is reported each time
+            state, events = self._controller.tick(now_s, seen, Wishes(arm=switched), stops)
             if state.armed and before.armed and (self._mode, mode) == (AUTOPILOT, STEERING_ONLY):
                 events.append(ControlEvent(STOP, f"{TOOK_OVER} the throttle"))
             self._mode = mode
@@ -124,7 +128,7 @@ class DonkeyPilot:
         self._frames.log_frame(*command, "manual" if mode == BY_HAND else state.mode)
         self._report(before, events)
         # Again, since the watchdog may have stopped the car while the logger was blocked.
-        return command if mode == BY_HAND else self._command(steering, throttle)
+        return self._command(steering, throttle)
 
     def shutdown(self) -> None:
         """It waits for nothing: the throttle's turn comes after ours. The watchdog then sends a last stop."""
@@ -132,6 +136,7 @@ class DonkeyPilot:
             self._ended, events = True, self._controller.stop(Stop("operator", "the loop ended"))
         self._frames.log_events(events)
         self.log.close(wait=False)
+        self._watchdog.close()
 
     def _find_drivetrain(self) -> None:
         self._started, self._drivetrain = True, Drivetrain.of(self)
@@ -141,16 +146,16 @@ class DonkeyPilot:
                 "Vehicle, with two outputs, or use lapproof.Guard."
             )
 
-    def _is_arming(self, mode: str | None) -> bool:
+    def _arm_if_asked_at_start(self, mode: str | None, now_s: float) -> None:
         if mode == BY_HAND:
             self._arm_at_start = False
-            return False
-        if self._arm_at_start and self._frames.alive:
+        elif self._arm_at_start and self._frames.alive:
             self._arm_at_start = False
-            return True
-        return self._mode == BY_HAND
+            self._controller.request_arming(now_s)
 
     def _stops(self, mode: str | None) -> Iterator[Stop]:
+        if ending := self._watchdog.ending:
+            yield ending
         if self._ended:
             yield Stop("barred", "the part has been shut down")
         if mode == BY_HAND:
@@ -160,6 +165,8 @@ class DonkeyPilot:
 
     def _command(self, steering: Any, throttle: Any) -> tuple[float, float]:
         state, safety = self.state, self._safety
+        if self._watchdog.ending:
+            return 0.0, _OurThrottle(0.0)
         if self._mode == BY_HAND:
             return _number(steering), _number(throttle)
         if self._mode != STEERING_ONLY or not state.armed:

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from monitor.log.records import FAULT
 from vehicle.cameras.camera import Camera
 from vehicle.car_settings import CarSettings
 from vehicle.controls.operator import Operator
-from vehicle.controls.wishes import LOST_S, Wishes
+from vehicle.controls.wishes import Wishes
 from vehicle.loop import run_loop
 from vehicle.model import Model
 from vehicle.pilot import Pilot, Step
@@ -169,7 +169,9 @@ class Drive:
     def _tick(self, frame: Frame | None) -> State:
         """Only a new frame renews the watchdog's order. A stop needs none."""
         now_s = time.monotonic()
-        wishes = self._wishes(now_s, frame)
+        wishes = self._wishes(now_s)
+        if self.options.arm and frame is not None and self.frames == 1:
+            self._controller.request_arming(now_s)
         self._ending = self._ending or self._reason_to_end(now_s, wishes)
         age_s = now_s - frame.time_s if frame else self.camera.silence_s(now_s)
         seen = Observation(self.step, age_s, frame is not None, self.camera.problem)
@@ -182,13 +184,11 @@ class Drive:
             self.recorder.event(*event)
         return state
 
-    def _wishes(self, now_s: float, frame: Frame | None) -> Wishes:
-        wishes, ticked_s = self.operator.poll(now_s, self.state.armed), self._controller.ticked_s
+    def _wishes(self, now_s: float) -> Wishes:
+        wishes = self.operator.poll(now_s, self.state.armed)
         if self._view and self.frames:  # an earlier stop waits for the frame on which --arm would set off
-            wishes = self._view.add_buttons(wishes)
-        # A key pressed while the loop stood still is no request to go now.
-        pressed = wishes.arm and (ticked_s is None or now_s - ticked_s < LOST_S)
-        return replace(wishes, arm=pressed or (self.options.arm and frame is not None and self.frames == 1))
+            return self._view.add_buttons(wishes)
+        return wishes
 
     def _reason_to_end(self, now_s: float, wishes: Wishes) -> Stop | None:
         if self.signals.ending:

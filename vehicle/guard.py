@@ -5,7 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
 from types import TracebackType
+from typing import Concatenate, ParamSpec, TypeVar
 
 from monitor.errors import InputError
 from monitor.log.records import FAULT
@@ -20,14 +23,39 @@ from vehicle.user_frames import Colours, UserFrame, require_colours
 
 Send = Callable[[float, float], object]  # takes steering and throttle, each from -1 to 1
 SEND_WAIT_S = 0.1  # for another thread's call of `send`, after which a stop is sent beside it
+HANDLER_WAIT_S = 0.5  # for a signal handler's stop, which the code that it interrupts may be holding up
 WAIT_LOOK_S = 0.02
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _interruptible(method: Callable[Concatenate[Guard, _P], _R]) -> Callable[Concatenate[Guard, _P], _R]:
+    """A method that a signal handler may interrupt anywhere. It then finishes what the handler deferred."""
+
+    @wraps(method)
+    def call(guard: Guard, /, *arguments: _P.args, **options: _P.kwargs) -> _R:
+        if (thread := threading.get_ident()) in guard._inside:
+            return method(guard, *arguments, **options)
+        try:
+            guard._inside.add(thread)
+            return method(guard, *arguments, **options)
+        finally:
+            guard._inside.discard(thread)
+            if guard._close_pending and not guard._closed:
+                guard.close()
+            elif cause := guard._pending:
+                guard._halt(cause)
+
+    return call
 
 
 class Guard:
     """Drives a car through `send(steering, throttle)`, and stops it without the loop's help.
 
     The car starts disarmed, and every stop lasts until `arm` is called again. Frames and stops are logged
-    in the next of `logs/drive-0001`, `drive-0002` and so on. Any thread may use it.
+    in the next of `logs/drive-0001`, `drive-0002` and so on. Any thread may use it, and a signal
+    handler may call `arm`, `stop` and `close`.
 
         with Guard(pilot, "logs", safety, send) as guard:
             guard.arm()
@@ -58,7 +86,11 @@ class Guard:
         self._deciding = threading.RLock()  # never held while the network or `send` runs
         self._stepping, self._sending = threading.RLock(), threading.RLock()
         self._unlogged: list[ControlEvent] = []
-        self._closed = self._send_failed = False
+        self._closed = self._send_failed = self._close_pending = False
+        self._inside: set[int] = set()  # the threads that are in a call of ours
+        self._pending: Stop | None = (
+            None  # a stop that interrupted such a call; until applied, zeros are sent
+        )
 
     def __repr__(self) -> str:
         return f"<Guard: {self.mode}{f', {self.reason}' if self.reason else ''}>"
@@ -74,6 +106,7 @@ class Guard:
         stop = self._controller.state.stop
         return stop.detail if stop else None
 
+    @_interruptible
     def arm(self) -> None:
         """Set off at the next fresh frame, if one comes within 2 s. Call it only at a person's request."""
         with self._deciding:
@@ -83,6 +116,7 @@ class Guard:
                 self._controller.request_arming(time.monotonic())
                 self._watchdog.feed(DEVICE_WAIT_S)
 
+    @_interruptible
     def step(self, image: UserFrame | None) -> Step | None:
         """Run the model on a frame, send the command and log both. Any error stops the car, and is raised.
 
@@ -97,7 +131,11 @@ class Guard:
 
     def stop(self) -> None:
         """Stop the car now."""
-        self._halt(Stop("operator", BY_OPERATOR))
+        cause = Stop("operator", BY_OPERATOR)
+        if threading.get_ident() in self._inside:
+            self._defer(cause)
+        else:
+            self._halt(cause)
 
     def wait(self) -> str | None:
         """Block while the car is armed or about to be, and return `reason`. An interrupt stops the car."""
@@ -119,9 +157,47 @@ class Guard:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if not self._closed:
-            self._halt(_cause(error) if error else Stop("operator", "the guard was closed"), closing=True)
+        cause = _cause(error) if error else Stop("operator", "the guard was closed")
+        if threading.get_ident() in self._inside:
+            self._close_pending = True
+            self._defer(cause)
+        elif not self._closed:
+            self._close(cause, kind, error, trace)
+
+    @_interruptible
+    def _close(
+        self,
+        cause: Stop,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            self._halt(cause, closing=True)
             self.log.__exit__(kind, error, trace)
+        finally:
+            self._watchdog.close()
+
+    def _defer(self, cause: Stop) -> None:
+        """The interrupted call may be changing the state, or hold a lock of the log or of the user's `send`.
+
+        The zeros go out now all the same, since the handler may end the program.
+        """
+
+        def send() -> None:
+            with suppress(Exception):  # `_halt` tries again, and logs a failure
+                self._send_command()
+
+        if not self._closed:
+            self._pending = cause
+            sending = threading.Thread(target=send, daemon=True)
+            sending.start()
+            sending.join(HANDLER_WAIT_S)
+
+    def _apply_pending(self) -> None:
+        if cause := self._pending:
+            self._unlogged += self._controller.stop(cause)
+            self._pending = None
 
     def _step(self, image: UserFrame | None) -> Step | None:
         self._frames.look(image)
@@ -129,9 +205,10 @@ class Guard:
             if self._closed:
                 return None
             now_s, before = time.monotonic(), self._controller.state
-            state, events = self._controller.tick(now_s, self._frames.observation(now_s))
-            self._unlogged += events
-            if state.armed:
+            seen, stops = self._frames.observation(now_s), filter(None, [self._watchdog.ending])
+            self._unlogged += self._controller.tick(now_s, seen, stops=stops)[1]
+            self._apply_pending()
+            if (state := self._controller.state).armed:
                 self._watchdog.feed(self._controller.settings.timeout_s)
         self._send_command()
         self._rest_if_stopped()
@@ -140,13 +217,16 @@ class Guard:
             self._report(before, state)
         return self._frames.step
 
+    @_interruptible
     def _halt(self, cause: Stop, closing: bool = False) -> bool:
         """Returns whether the stop went out. If not, the watchdog tries again."""
         with self._deciding:
+            before, is_pending = self._controller.state, cause is self._pending
+            self._apply_pending()
             if self._closed and not self._send_failed:  # a newer guard may have the car by now
                 return True
-            before = self._controller.state
-            self._unlogged += self._controller.stop(cause)
+            if not is_pending:
+                self._unlogged += self._controller.stop(cause)
             state, was_closed = self._controller.state, self._closed
             self._closed |= closing
         failed_before, self._send_failed = self._send_failed, True
@@ -165,12 +245,16 @@ class Guard:
         """Until the command in force has gone out last: a stop may overtake a slow call."""
         our_turn, sent = self._sending.acquire(timeout=SEND_WAIT_S), None
         try:
-            while (command := ((state := self._controller.state).steering, state.throttle)) != sent:
+            while (command := self._command()) != sent:
                 self._send(*command)
                 sent = command
         finally:
             if our_turn:
                 self._sending.release()
+
+    def _command(self) -> tuple[float, float]:
+        pending, state = self._pending, self._controller.state  # in this order, as it is cleared last
+        return (0.0, 0.0) if pending else (state.steering, state.throttle)
 
     def _rest_if_stopped(self) -> None:
         with self._deciding:

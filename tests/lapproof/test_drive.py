@@ -1,11 +1,13 @@
 """Whole drives on emulated cars. How soon each stop comes is measured by scripts/bench_faults.py."""
 
 import os
+import re
 import shutil
+import signal
 import struct
 import subprocess
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -101,6 +103,22 @@ def test_a_fault_stops_the_car_for_good_and_the_log_opens(model, video, tmp_path
     assert summarise(rig.log).frames
 
 
+def test_stop_kills_a_hung_watchdog_only_once_its_loop_has_gone(cli, model, video, tmp_path):
+    with Rig(tmp_path, "f1tenth", [model, "--camera", video, *UNATTENDED], PATIENT) as rig:
+        words = "stop", "--car", "f1tenth", "--port", rig.device.port
+        rig.wait_for(lambda: rig.device.moving)
+        [watchdog] = rig.children("watchdog")
+        try:
+            rig.send(signal.SIGSTOP, "loop", "watchdog")
+            assert (cli(*words).returncode, rig.device.moving) == (2, True)
+            rig.process.kill()
+            rig.process.wait()
+            assert (cli(*words).returncode, rig.device.moving) == (0, False)
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(watchdog, signal.SIGCONT)
+
+
 def unplug_camera(rig):
     for pid in rig.children("gst-launch"):
         os.kill(pid, 9)
@@ -175,7 +193,7 @@ def test_in_shadow_an_rc_driver_is_watched_but_not_slowed(tmp_path):
         assert rig.finish() == 0
     assert "WARNING: the RC trigger is silent" in rig.said
     assert "the RC trigger has been silent" in dict(events(rig.log))["stop"]
-    assert "WARNING: the RC receiver's throttle is at 199" in rig.said
+    assert re.search(r"WARNING: the RC receiver's throttle is at 199.* process \(pid \d+\)", rig.said)
     assert len(summarise(rig.log).flagged) == summarise(rig.log).frames
 
 

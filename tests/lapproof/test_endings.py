@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+from default_signals import default_signals
 from emulators import wait_until
 from tiny_drives import log_of, proved_model
 
@@ -84,7 +85,9 @@ def endless_replay(place, out, *before):
     (place / "long.csv").write_text("0.ppm\n" * 100_000)
     words = "replay", "model", "long.csv", "--out", out, "--record", "none", "--video", f"{out}.mp4"
     command = [*before, sys.executable, "-m", "lapproof", *words]
-    with subprocess.Popen(command, cwd=place, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, cwd=place, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=default_signals
+    ) as process:
         try:
             wait_until(lambda: any(out.parent.glob(f".{out.name}.*.partial/segment-*")), 120)
             yield process

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 import pytest
+from default_signals import default_signals
 
 PHONE, LAPTOP = {"width": 360, "height": 740}, {"width": 1280, "height": 800}
 OURS = {"X-Lapproof": "1"}
@@ -51,7 +52,9 @@ def ask(url, method, path, headers=None):
 def serving(*words):
     """Run a command that prints a page's address. Yields the process and that address."""
     command = [sys.executable, "-m", "lapproof", *map(str, words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=default_signals
+    ) as process:
         try:
             said = process.stderr.readline()
             assert "http://" in said, said

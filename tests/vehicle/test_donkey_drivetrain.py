@@ -1,10 +1,16 @@
 """`DonkeyPilot` when the real donkeycar package's loop hangs or ends, on real time."""
 
+import os
+import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from default_signals import default_signals
 from donkey_rig import INPUTS, NEUTRAL, SAFETY, Part, closed, drive_mode, import_donkeycar, new
 from emulators import wait_until
 from tiny_drives import proved_model
@@ -113,3 +119,31 @@ def test_a_part_outside_a_vehicle_says_that_it_cannot_reach_the_motor(model, tmp
     assert part.run(new(), "user", 0.25, 0.0) == (0.25, 0)
     part.shutdown()
     assert "cannot reach the motor" in caplog.text
+
+
+BY_HAND = """
+import os, sys
+from test_donkey_drivetrain import *
+import_donkeycar()
+car = Car(proved_model(), "logs", "camera", lambda: os.kill(os.getpid(), int(sys.argv[1])), mode="user")
+motor = Part(lambda throttle: os.write(2, b"throttle %f\\n" % throttle) and None)
+car.vehicle.add(motor, inputs=["throttle"])
+car.vehicle.start(rate_hz=50)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTSTP])
+def test_a_signal_closes_a_persons_throttle_until_it_has_had_its_effect(model, tmp_path, number):
+    folders = Path(__file__).parent, Path(__file__).parents[1] / "support"
+    with subprocess.Popen(
+        [sys.executable, "-c", BY_HAND, str(int(number))],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: (os.setpgrp(), default_signals()),
+    ) as program:
+        ended = os.waitid(os.P_PID, program.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        program.kill()
+        lines = program.stderr.read().decode().splitlines()
+    throttles = [float(line.split()[1]) for line in lines if line.startswith("throttle ")]
+    assert (ended.si_status, throttles[:1], throttles[-1:]) == (number, [0.9], [0]), lines

@@ -315,3 +315,14 @@ def test_the_lines_for_manage_py_work(model, tmp_path, monkeypatch, example, thr
     exec(blocks("docs/donkeycar.md", "python")[example], {"V": car.vehicle})
     assert car.run(fresh(2, "user") + fresh(1)) == [0.9, 0.9, throttle]
     assert closed(tmp_path / "mycar" / "logs" / "drive-0001").frames == 3
+
+
+@pytest.mark.parametrize("read_before_the_hang", [False, True])
+def test_a_switch_of_mode_during_a_hang_does_not_arm(car, caplog, read_before_the_hang):
+    def script():
+        yield from fresh(3, "user")
+        car.now_s += 8
+        yield from fresh(int(read_before_the_hang), "user") + fresh(10) + fresh(1, "user") + fresh(1)
+
+    assert car.run(script(), 15 + read_before_the_hang)[-12:] == [0] * 10 + [0.9, 0.2]
+    assert "the request to arm was made while the loop stood still" in caplog.text

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+from default_signals import default_signals
 from donkey_rig import new
 from emulators import wait_until
 from tiny_drives import proved_model
@@ -18,6 +19,7 @@ from monitor.log.summary import summarise
 from vehicle.guard import Guard
 from vehicle.model_folder import save_model
 from vehicle.pilot import Pilot
+from vehicle.safety import controller
 from vehicle.safety.supervisor import SafetySettings
 
 SAFETY = SafetySettings(throttle=0.3, slow_throttle=0.2, max_throttle=0.4, timeout_s=1)
@@ -155,8 +157,50 @@ def test_an_unproved_model_is_refused(motor, tmp_path):
         assert summarise(guard.log.folder).header["allow_unproved"]
 
 
+@pytest.mark.parametrize("call", ["stop", "close"])
+@pytest.mark.parametrize("place", ["tick", "watchdog", "send"])
+def test_a_signal_handler_stops_the_car_at_once_and_for_good_wherever_it_lands(
+    guard, motor, monkeypatch, place, call
+):
+    seen, bus = [], threading.Lock()
+
+    def handler():
+        if not seen:
+            seen.append("called")
+            getattr(guard, call)()
+            if place != "send":  # there the user's own lock keeps the stop back
+                wait_until(lambda: motor.throttle == 0, 5)
+
+    def locked_send(_):
+        assert bus.acquire(timeout=30)
+        handler()
+        bus.release()
+
+    if place == "tick":
+        advance = controller.advance
+        monkeypatch.setattr(controller, "advance", lambda *a: (advance(*a), handler())[0])
+    elif place == "watchdog":
+        feed = guard._watchdog.feed
+
+        def interrupted_feed(timeout_s):
+            with guard._watchdog._lock:
+                handler()
+            feed(timeout_s)
+
+        monkeypatch.setattr(guard._watchdog, "feed", interrupted_feed)
+    else:
+        motor.before = locked_send
+    guard.step(new())
+    assert (seen, motor.throttle, guard.mode) == (["called"], 0, "stopped")
+    assert (guard.step(new()) is None, motor.throttle) == (call == "close", 0)
+    assert [kind for kind, _ in events(guard)] == ["armed", "stop"]
+
+
+IN_C = "c, m = ctypes.CDLL(None), ctypes.create_string_buffer(64); [c.pthread_mutex_lock(m) for _ in 'ab']"
+TERMINATED_IN_C = f"threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start(); {IN_C}"
+WAKEUP_TAKEN = "w = os.pipe()[1]; os.set_blocking(w, False); signal.set_wakeup_fd(w); "
 PROGRAM = """
-import itertools, os, signal, threading, time, numpy, lapproof
+import ctypes, multiprocessing, itertools, os, signal, threading, time, numpy, lapproof
 safety = lapproof.SafetySettings(throttle=0.3, slow_throttle=0.2, max_throttle=0.4, timeout_s=1)
 guard = lapproof.Guard(lapproof.Pilot.load("m"), "logs", safety, lambda _, t: os.write(1, b"%%f\\n" %% t))
 def camera():
@@ -181,6 +225,26 @@ time.sleep(0.1)
         (True, "", 0, "the program ended"),
         (False, "raise RuntimeError", 1, "the program ended"),
         (True, "signal.raise_signal(signal.SIGTERM); time.sleep(60)", -15, "the program got SIGTERM"),
+        (True, TERMINATED_IN_C, -15, "the program got SIGTERM"),
+        (
+            True,
+            f"{WAKEUP_TAKEN}signal.raise_signal(signal.SIGTERM); time.sleep(60)",
+            -15,
+            "the program got SIGTERM",
+        ),
+        (
+            True,
+            "signal.signal(15, lambda *_: 0); signal.raise_signal(15); time.sleep(0.5)",
+            0,
+            "the program ended",
+        ),
+        (
+            True,
+            "child = multiprocessing.get_context('fork').Process(target=time.sleep, args=(60,)); "
+            "child.start(); child.terminate(); child.join(); time.sleep(0.5); assert child.exitcode == -15",
+            0,
+            "the program ended",
+        ),
         (
             True,
             "[signal.raise_signal(signal.SIGHUP) for _ in 'ab']; time.sleep(60)",
@@ -196,18 +260,42 @@ def test_a_program_that_ends_with_no_clean_up_stops_the_car(model, tmp_path, dae
         cwd=tmp_path,
         capture_output=True,
         timeout=120,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # nohup would pass on SIG_IGN
+        preexec_fn=default_signals,
     )
     throttles = list(map(float, done.stdout.split()))
     assert (done.returncode, max(throttles) >= 0.2, throttles[-1]) == (code, True, 0), done.stderr
     assert summarise(tmp_path / "logs" / "drive-0001").events[1].detail == cause
 
 
-def test_ctrl_z_stops_the_car_before_the_program_is_suspended(model, tmp_path):
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "guard.close(); assert signal.getsignal(15) == signal.SIG_DFL; assert signal.set_wakeup_fd(-1) == -1",
+        f"{WAKEUP_TAKEN}t = threading.Thread(target=guard.close); t.start(); t.join()",
+    ],
+)
+def test_a_closed_guard_leaves_signals_as_it_found_them(model, tmp_path, ending):
     save_model(model, tmp_path / "m")
-    command = [sys.executable, "-c", PROGRAM % (True, "signal.raise_signal(signal.SIGTSTP); time.sleep(60)")]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, preexec_fn=os.setpgrp) as program:
-        suspended = os.WIFSTOPPED(os.waitpid(program.pid, os.WUNTRACED)[1])
-        program.kill()
-        throttles = list(map(float, program.stdout.read().split()))
-    assert (suspended, max(throttles) >= 0.2, throttles[-1]) == (True, True, 0)
+    command = [sys.executable, "-c", PROGRAM % (True, f"{ending}; {TERMINATED_IN_C}")]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=60, preexec_fn=default_signals)
+    assert done.returncode == -signal.SIGTERM, done.stderr
+
+
+def test_ctrl_z_stops_the_car_before_the_program_is_suspended_once(model, tmp_path):
+    save_model(model, tmp_path / "m")
+    ending = "signal.signal(signal.SIGCONT, lambda *_: (time.sleep(1), os._exit(7))); "
+    ending += "signal.raise_signal(signal.SIGTSTP); [time.sleep(0.1) for _ in range(600)]"
+    with subprocess.Popen(
+        [sys.executable, "-c", PROGRAM % (True, ending)],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: (os.setpgrp(), default_signals()),
+    ) as program:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(program.pid, os.WUNTRACED)[1])
+            throttles = list(map(float, program.stdout.read1(1 << 16).split()))
+            program.send_signal(signal.SIGCONT)
+            assert program.wait(60) == 7
+        finally:
+            program.kill()
+    assert (max(throttles) >= 0.2, throttles[-1]) == (True, 0)

@@ -7,7 +7,6 @@ import stat
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,11 +35,27 @@ def find_holders(port: str) -> frozenset[Holder]:
         device = os.stat(path)
     except OSError:
         return frozenset()
-    others = [int(name) for name in os.listdir("/proc") if name.isdecimal() and int(name) != os.getpid()]
-    found = [pid for pid in others if _holds(pid, path, device)]
+    found = [pid for pid in _others() if _holds(pid, path, device)]
     if found:
         time.sleep(CONFIRM_S)
     return frozenset(Holder(pid, _command(pid)) for pid in found if _holds(pid, path, device))
+
+
+def find_running(module: str) -> dict[int, list[str]]:
+    """The processes that run as `python -m MODULE`, each with the arguments that follow."""
+    commands = {pid: _words(pid) for pid in _others()}
+    return {pid: words[3:] for pid, words in commands.items() if words[1:3] == ["-m", module]}
+
+
+def _others() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal() and int(name) != os.getpid()]
+
+
+def _words(pid: int) -> list[str]:
+    try:
+        return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).removesuffix("\0").split("\0")
+    except OSError:
+        return ["ended"]
 
 
 def _holds(pid: int, path: str, device: os.stat_result) -> bool:
@@ -69,9 +84,7 @@ def _holds(pid: int, path: str, device: os.stat_result) -> bool:
 
 
 def _command(pid: int) -> str:
-    text = "ended"
-    with suppress(OSError):
-        text = Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace")
+    text = " ".join(_words(pid))
     line = " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
     half = COMMAND_CHARS // 2
     return line if len(line) <= COMMAND_CHARS else f"{line[:half]}...{line[-half:]}"

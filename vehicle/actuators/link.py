@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vehicle.actuators.actuator import LINK_ERRORS, Actuator
-from vehicle.actuators.holders import Holder, HolderScan, name_all
+from vehicle.actuators.holders import Holder, HolderScan, find_running, name_all
 from vehicle.actuators.maestro import Maestro
 from vehicle.actuators.mm1 import Mm1
 from vehicle.actuators.pca9685 import Pca9685
@@ -34,6 +35,7 @@ HOLD_S = 0.5  # a last stop is repeated for this long
 WATCH_S = 0.5  # a device on a bus that others have open must keep our neutral for this long, to be ready
 QUIET_S = 1.0  # and for this long once another program has written to it
 
+KEEPALIVE = "vehicle.actuators.keepalive"
 ANOTHER_PROGRAM = "another program"
 _CHECKING = "lapproof is still checking who else uses it"
 _CAUSES = {
@@ -56,7 +58,6 @@ class Link:
         self._device: Actuator | None = None
         self._scan = HolderScan(wiring.actuator.port)
         self._opened_s, self._polled_s, self._overwritten_s = math.inf, 0.0, -math.inf
-        self._suspects: frozenset[Holder] | None = frozenset()  # of overwriting; None until they are known
         self._answers = False
         self.problem: str | None = "it is not open yet"
         self.may_be_moving = False  # since the last throttle, no stop has gone out over a working link
@@ -110,29 +111,17 @@ class Link:
         self._scan.close()
         self._close_device()
 
-    def leave(self) -> None:
-        """Close, and have a detached process keep a device with a `hazard` at neutral."""
-        self.close()
-        if self.hazard:
-            subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "vehicle.actuators.keepalive",
-                    self._wiring.standalone().model_dump_json(),
-                ],
-                cwd=Path(__file__).parents[2],  # -m imports from the working folder first
-                start_new_session=True,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
+    def leave(self) -> int | None:
+        """Close. A device with a `hazard` is left to a detached process, whose pid is returned."""
+        try:  # while we have the port, so that no other lapproof does the same
+            return _replace_keepalive(self._wiring) if self.hazard else None
+        finally:
+            self.close()
 
     def _read_back(self, device: Actuator) -> bool:
         if not device.was_overwritten():
             return False
-        if self._suspects == frozenset() and self._polled_s - self._overwritten_s >= QUIET_S:
-            self._suspects = None
+        if self._polled_s - self._overwritten_s >= QUIET_S:
             self._scan.refresh()
         self._overwritten_s = self._polled_s
         return True
@@ -148,19 +137,17 @@ class Link:
         return f"{ANOTHER_PROGRAM} has it open: {name_all(holders)}" if holders else None
 
     def _writer(self, holders: frozenset[Holder] | None) -> str | None:
-        """The kernel does not say which chip a holder of a bus addresses, so only a write gives one away.
-
-        All that held the bus then are suspects, until the writes have ceased and one of them has left.
-        """
-        writing = self._polled_s - self._overwritten_s < QUIET_S
-        if holders is not None:
-            if self._suspects is None or (writing and holders >= self._suspects):
-                self._suspects = holders
-            elif not writing and not holders >= self._suspects:
-                self._suspects = frozenset()
-        if self._suspects:
-            return f"{ANOTHER_PROGRAM} wrote to the chip; the bus was open in {name_all(self._suspects)}"
-        return f"{ANOTHER_PROGRAM} wrote to the chip" if writing or self._suspects is None else None
+        """The kernel does not say who wrote to a chip, so the holders of the bus are named but not barred."""
+        if self._polled_s - self._overwritten_s >= QUIET_S:
+            return None
+        if holders is None:  # the quiet time starts once they can be named
+            self._overwritten_s = self._polled_s
+        names = (
+            f"; it has ended, or is among these that have the bus open: {name_all(holders)}"
+            if holders
+            else ""
+        )
+        return f"{ANOTHER_PROGRAM} wrote to the chip{names}"
 
     def _close_device(self) -> None:
         device, self._device = self._device, None
@@ -182,7 +169,8 @@ class Link:
 
 class DirectStop(NamedTuple):
     unsent: str | None  # why the stop could not be sent
-    hazard: str | None  # the device's; a detached process is then keeping it at neutral
+    hazard: str | None  # the device's
+    keepalive: int | None  # the pid of the process that then keeps it at neutral
     rival: str | None  # the program that can overrule the stop
 
 
@@ -196,5 +184,25 @@ def stop_directly(wiring: Wiring) -> DirectStop:
         time.sleep(POLL_S)
     unsent = None if link.is_open else link.problem
     rival = link.problem if (link.problem or "").startswith(ANOTHER_PROGRAM) else None
-    link.leave()
-    return DirectStop(unsent, link.hazard, rival)
+    return DirectStop(unsent, link.hazard, link.leave(), rival)
+
+
+def find_keepalives(port: str) -> list[int]:
+    """The pids of the processes that keep this port's device at neutral."""
+    return [pid for pid, words in find_running(KEEPALIVE).items() if words[:1] == [os.path.realpath(port)]]
+
+
+def _replace_keepalive(wiring: Wiring) -> int:
+    """Returns the new one's pid. An earlier one may have other settings, or be about to end."""
+    for pid in find_keepalives(wiring.actuator.port):
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+    words = [os.path.realpath(wiring.actuator.port), wiring.standalone().model_dump_json()]
+    return subprocess.Popen(
+        [sys.executable, "-m", KEEPALIVE, *words],
+        cwd=Path(__file__).parents[2],  # -m imports from the working folder first
+        start_new_session=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    ).pid

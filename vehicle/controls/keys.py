@@ -36,7 +36,7 @@ class Keys:
 
     def poll(self, now_s: float, armed: bool) -> Wishes:
         tokens = [token if len(token) > 1 else token.lower() for token in _TOKEN.findall(self._read(now_s))]
-        if tokens:
+        if set(tokens) - {STATUS_REPLY}:  # a reply shows that the link works, but not that a person is there
             self.heard_s = now_s
         arrows = [token for token in tokens if len(token) == 3 and token[2:] in ARROWS]
         for arrow in arrows:

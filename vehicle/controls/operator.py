@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Literal
@@ -28,7 +29,7 @@ _SIGNS_OF_LIFE: dict[
     Deadman, tuple[str, str]
 ] = {  # each device's name, and how a person shows that they have it
     "key": ("keyboard", "press g"),
-    "terminal": ("terminal", "press g"),
+    "terminal": ("keyboard", "press g"),
     "gamepad": ("gamepad", "move a stick"),
     "rc": ("RC trigger", "move the trigger"),
 }
@@ -107,7 +108,11 @@ class Operator:
         self.absence = self.warning = None
         if self.deadman and not by_device[self.deadman].present:
             self.absence = Stop("deadman", f"no dead-man: {HOW_TO_HOLD[self.deadman]}")
-        elif self.deadman and (silence := self._silence(self.deadman, now_s, armed)):
+        elif (
+            self.deadman
+            and self._must_keep_changing(self.deadman, hands)
+            and (silence := self._silence(self.deadman, now_s, armed))
+        ):
             self.absence = Stop("deadman", f"no dead-man: {silence}; {HOW_TO_HOLD[self.deadman]}")
         elif driver and hands.stick and (self._by_hand or hands.override):
             silence = self._silence(driver, now_s, armed)
@@ -126,6 +131,12 @@ class Operator:
     def close(self) -> None:
         for control in self._controls.values():
             control.close()
+
+    def _must_keep_changing(self, deadman: Deadman, hands: Wishes) -> bool:
+        """Whether this dead-man's silence counts. A person who drives may pause with the throttle closed."""
+        if deadman == "terminal":  # it has a heartbeat
+            return False
+        return not self._by_hand or bool(hands.stick) or self._controls[deadman].heard_s == -math.inf
 
     def _silence(self, name: Deadman, now_s: float, armed: bool) -> str | None:
         """What to say if this device has been idle for too long, or None. Half-way there, sets `warning`."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from monitor.errors import InputError
 from vehicle.actuators.holders import find_holders, name_all
-from vehicle.actuators.link import DRIVERS
+from vehicle.actuators.link import DRIVERS, find_keepalives
 from vehicle.cameras.camera import Camera
 from vehicle.car_settings import PRESETS, CarSettings, load_car
 from vehicle.controls.operator import HOW_TO_HOLD
@@ -108,7 +108,9 @@ def _check_actuator(car: CarSettings) -> Check:
     except InputError as error:
         return Check("actuator", "failed", str(error))
     if status.hazard:
-        return Check("actuator", "failed", f"{status.hazard}.")
+        pids = find_keepalives(car.actuator.port)
+        helper = f" Until then a background process (pid {max(pids)}) sends it neutral." if pids else ""
+        return Check("actuator", "failed", f"{status.hazard}.{helper}")
     detail = f"the {car.actuator.kind} on {car.actuator.port} answers"
     if volts := status.telemetry.get("input_v"):
         detail += f", battery {volts:g} V"

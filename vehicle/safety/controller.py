@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from monitor.log.records import FAULT, MARK, STOP
-from vehicle.controls.wishes import Wishes
+from vehicle.controls.wishes import LOST_S, Wishes
 from vehicle.model import Model
 from vehicle.pilot import Step
 from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
@@ -16,6 +16,8 @@ BY_OPERATOR = "the operator stopped the car"
 TOOK_OVER = "the operator took over"
 # Of several stops in one tick, the first in this order is the cause. A planned end must hide no trouble.
 _PRECEDENCE = ("operator", "barred", "device", "fault", "deadman", "end")
+STALE_TICKS = 2  # may carry input from a hang, since a loop can hang after it has read its controls
+_STALE_REQUEST = Stop("barred", "the request to arm was made while the loop stood still")
 _NO_WISHES, _DISARMED = Wishes(), State()
 
 
@@ -47,7 +49,8 @@ class Controller:
     def __init__(self, settings: SafetySettings, state: State = _DISARMED, by_hand: bool = False) -> None:
         self.settings, self.state, self._by_hand = settings, state, by_hand
         self.failures: tuple[str, ...] = ()  # of the camera and the devices, at the latest tick
-        self.ticked_s: float | None = None
+        self._ticked_s: float | None = None
+        self._stale_ticks = 0
         self._stop_pressed = False
         self._logged: set[str] = set()  # the failures since the last tick that had none
 
@@ -61,9 +64,10 @@ class Controller:
             stops.append(stale)
             if seen.problem:
                 self.failures += (stale.detail,)
-        stops += self._own_stops(now_s, seen.step, wishes)
+        still_s, self._ticked_s = 0.0 if self._ticked_s is None else now_s - self._ticked_s, now_s
+        self._stale_ticks = STALE_TICKS if still_s >= LOST_S else max(self._stale_ticks - 1, 0)
+        stops += self._own_stops(still_s, seen.step, wishes)
         stops.sort(key=lambda stop: _PRECEDENCE.index(stop.kind))
-        self.ticked_s = now_s
         events = [ControlEvent(MARK, "by the operator")] if wishes.mark else []
         if wishes.stop and not self._stop_pressed and not self.state.armed:
             events.append(ControlEvent(STOP, BY_OPERATOR))  # the monitor was quicker, or somebody else drives
@@ -73,7 +77,7 @@ class Controller:
         return self.state, events + (changes or self._new_failures())
 
     def request_arming(self, now_s: float) -> None:
-        """Between two ticks, what `Wishes.arm` is within one."""
+        """Ask to arm at the next tick. Unlike `Wishes.arm`, the request is known to be made now."""
         if not self.state.armed:
             self.state = replace(self.state, requested_s=now_s)
 
@@ -91,13 +95,15 @@ class Controller:
         cause = seen.problem or ("the loop is too slow" if seen.is_new else "the camera is silent")
         return Stop("device", f"no fresh frame for {self.settings.timeout_s * 1000:.0f} ms: {cause}")
 
-    def _own_stops(self, now_s: float, step: Step | None, wishes: Wishes) -> Iterator[Stop]:
+    def _own_stops(self, still_s: float, step: Step | None, wishes: Wishes) -> Iterator[Stop]:
         if wishes.stop:
             yield Stop("operator", BY_OPERATOR)
         if step and not step.finite and not self._by_hand:
             yield Stop("fault", "the network gave NaN or infinity")
-        if self.ticked_s is not None and now_s - self.ticked_s >= self.settings.timeout_s:
-            yield Stop("device", f"the loop stood still for {(now_s - self.ticked_s) * 1000:.0f} ms")
+        if still_s >= self.settings.timeout_s:
+            yield Stop("device", f"the loop stood still for {still_s * 1000:.0f} ms")
+        if wishes.arm and self._stale_ticks and not self.state.armed:
+            yield _STALE_REQUEST
 
     def _inputs(self, inputs: Inputs, step: Step | None, wishes: Wishes) -> Inputs:
         if self._by_hand:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -13,10 +15,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from monitor.errors import InputError
-from vehicle.actuators.link import ANOTHER_PROGRAM, stop_directly
+from vehicle.actuators.holders import find_holders, find_running
+from vehicle.actuators.link import ANOTHER_PROGRAM, DirectStop, stop_directly
 from vehicle.actuators.wiring import Wiring
 from vehicle.safety.messages import MAX_BYTES, ORDER, Status
 
+PROCESS = "vehicle.safety.watchdog_process"
 START_S = 30  # for the process to load, on a busy board
 ANSWER_S = 2  # for the device to answer after that
 CLOSE_S = 3
@@ -98,7 +102,7 @@ class Watchdog:
     def _start(self) -> subprocess.Popen[bytes]:
         words = [self._far.fileno(), self._wiring.model_dump_json(), self._timeout_s, self._arming]
         return subprocess.Popen(
-            [sys.executable, "-m", "vehicle.safety.watchdog_process", *map(str, words)],
+            [sys.executable, "-m", PROCESS, str(os.getpid()), *map(str, words)],
             cwd=Path(__file__).parents[2],  # -m imports from the working folder first
             pass_fds=[self._far.fileno()],
             start_new_session=True,  # out of reach of the terminal and of signals to our group
@@ -123,3 +127,23 @@ class Watchdog:
         assert process.stderr is not None
         last_words = process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f"the watchdog died ({last_words or f'exit code {code}'})"
+
+
+def stop_abandoned(wiring: Wiring) -> DirectStop:
+    """Stop a car whose drive has gone. A watchdog that has outlived its loop and keeps the port is killed."""
+    done = stop_directly(wiring)
+    orphans = _orphans(wiring.actuator.port) if done.unsent else []
+    for pid in orphans:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+    return stop_directly(wiring) if orphans else done
+
+
+def _orphans(port: str) -> list[int]:
+    """The watchdogs that have this port open, and whose parent is no longer the loop that started them."""
+    watchdogs, found = find_running(PROCESS), []
+    for pid in watchdogs.keys() & {holder.pid for holder in find_holders(port)}:
+        with suppress(OSError):
+            if f"\nPPid:\t{watchdogs[pid][0]}\n".encode() not in Path(f"/proc/{pid}/status").read_bytes():
+                found.append(pid)
+    return found

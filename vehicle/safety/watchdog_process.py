@@ -117,4 +117,4 @@ def main(descriptor: str, wiring: str, timeout_s: str, ended: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[2:])  # the first is the loop's pid, by which `stop_abandoned` knows that the loop has gone

@@ -261,8 +261,25 @@ def test_on_a_bus_only_a_program_that_writes_to_the_chip_is_refused(bench, tmp_p
             link.stop()
             assert not device.moving
             problem_becomes(link, f"pid {notebook.pid} (")
-            link.poll(time.monotonic() + 60)
-            assert "the-notebook" in link.problem  # it is idle, but could write again
+            for _ in range(40):  # for twice the quiet time
+                notebook.act()
+                link.poll(time.monotonic())
+                link.stop()
+                assert "another program wrote" in link.problem
+                time.sleep(0.05)
+        problem_becomes(link)
+
+
+def test_a_write_by_a_program_that_has_ended_does_not_bar_the_car_for_good(bench, tmp_path):
+    device = CARS["jetracer"](tmp_path)
+    with other_program(device):
+        _, link = bench("jetracer", device)
+        problem_becomes(link)
+        with other_program(device, "notebook") as notebook:
+            notebook.act()
+        link.poll(time.monotonic())
+        link.stop()
+        problem_becomes(link, "it has ended, or is among these")
         problem_becomes(link)
 
 

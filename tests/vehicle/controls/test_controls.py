@@ -208,3 +208,38 @@ def test_a_multiplexer_may_not_be_the_heartbeat(monkeypatch):
     os.environ["TMUX"] = "1"
     with pytest.raises(InputError, match="tmux"):
         OperatorSettings(deadman="terminal").choose_deadman()
+
+
+def test_a_person_who_drives_by_gamepad_may_pause_with_the_throttle_closed(pad):
+    at = pad(by_hand=True)
+    assert [at(0, RB), at(3), at(60), at(61, FORWARD)] == [(None, None)] * 4
+    assert at(65) == ("deadman", None)
+
+
+def test_a_person_who_drives_by_rc_may_pause_with_the_trigger_released():
+    report, car = {"rc_steering_us": 1500}, load_car("donkeycar-mm1")
+    operator = Operator(car.operator, car, lambda: report, by_hand=True)
+
+    def present(now_s, throttle_us):
+        report.update(rc_throttle_us=throttle_us, rc_heard_s=now_s)
+        return operator.poll(now_s, True).present
+
+    script = [(0, 1500), (1, 1700), (2, 1500), (60, 1500), (61, 1700), (65, 1700)]
+    assert [present(*each) for each in script] == [False, True, True, True, True, False]
+
+
+@pytest.mark.parametrize(("key", "stopped"), [(b"\x1b[A", True), (b"", False)])
+def test_a_terminal_s_replies_keep_no_throttle_open(monkeypatch, key, stopped):
+    master, slave = os.openpty()
+    monkeypatch.setattr("vehicle.controls.operator.STANDARD_INPUT", slave)
+    monkeypatch.setattr(os, "environ", {"TERM": "xterm"})
+    operator = Operator(OperatorSettings(deadman="terminal"), load_car("f1tenth"), dict, by_hand=bool(key))
+    operator.poll(0, True)
+    absences = []
+    for tick in range(1, 24):
+        os.write(master, (key if tick == 4 else b"") + b"\x1b[0n")
+        select.select([slave], [], [], 10)
+        operator.poll(tick / 4, True)
+        absences.append(operator.absence and operator.absence.detail)
+    silent = "the keyboard has been silent for 4 s, with the throttle open"
+    assert absences[1:] == [None] * 18 + [silent if stopped else None] * 4

@@ -89,3 +89,13 @@ def test_the_stop_button_is_logged_once_even_if_the_monitor_was_quicker():
     controller.tick(0.05, Observation(FLAGGED))
     presses = [controller.tick(now_s, Observation(FLAGGED), Wishes(stop=True))[1] for now_s in (0.1, 0.15)]
     assert presses == [[("stop", "the operator stopped the car")], []]
+
+
+def test_a_press_from_a_hang_does_not_arm_but_a_request_made_now_does():
+    pressed, asked = Controller(SETTINGS), Controller(SETTINGS)
+    for controller in (pressed, asked):
+        controller.tick(0, Observation(CLEAN))
+    states = [pressed.tick(now_s, Observation(CLEAN), Wishes(arm=True))[0] for now_s in (8, 8.05, 8.1)]
+    assert [(state.armed, state.requested_s) for state in states] == [(False, None)] * 2 + [(True, None)]
+    asked.request_arming(8)
+    assert [asked.tick(now_s, Observation(CLEAN))[0].armed for now_s in (8, 8.05)] == [False, True]

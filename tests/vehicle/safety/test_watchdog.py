@@ -1,12 +1,15 @@
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from emulators import CARS, wait_until
+from emulators import CARS, other_program, wait_until
 
+from vehicle.actuators import keepalive
+from vehicle.actuators.link import stop_directly
 from vehicle.car_settings import load_car
 from vehicle.safety.signals import stopping_on_signals
 from vehicle.safety.watchdog import Watchdog
@@ -124,6 +127,40 @@ def test_an_mm1_left_with_a_held_trigger_is_kept_at_neutral_until_that_is_releas
         device.receiver = (1500, 1500)
         wait_until(lambda: not keepalives(device))
         assert not device.moved_since(0)
+
+
+def test_one_keepalive_is_left_and_it_pauses_for_another_program(start):
+    device, watchdog = start("donkeycar-mm1")
+    with device:
+        device.receiver = (1500, 1900)
+        pids = wait_until(
+            lambda: [pid for _ in range(3) if (pid := stop_directly(watchdog._wiring).keepalive)]
+        )
+        wait_until(lambda: [int(each.parent.name) for each in keepalives(device)] == pids[-1:])
+        device.received = b""
+        wait_until(lambda: device.received and not device.exclusive)  # it has just had its turn
+        with other_program(device):
+            time.sleep(keepalive.PERIOD_S)  # for a turn that had begun
+            device.received = b""
+            time.sleep(1.5 * keepalive.PERIOD_S)
+            assert device.received == b""
+        wait_until(lambda: b"1500, 1500\r" in device.received)
+        device.receiver = (1500, 1500)
+        wait_until(lambda: not keepalives(device))
+
+
+def test_a_keepalive_ends_once_the_board_has_long_been_silent(start, monkeypatch):
+    monkeypatch.setattr(keepalive, "SILENCE_S", 1.0)
+    monkeypatch.setattr(keepalive, "PERIOD_S", 0.05)
+    device, watchdog = start("donkeycar-mm1")
+    with device:
+        device.mute = True
+        thread = threading.Thread(
+            target=keepalive.main, args=(watchdog._wiring.model_dump_json(),), daemon=True
+        )
+        thread.start()
+        thread.join(30)
+        assert (thread.is_alive(), b"1500, 1500\r" in device.received) == (False, True)
 
 
 def test_the_emulated_mm1_sets_off_on_a_held_trigger_when_left_alone(tmp_path):
