@@ -1,1 +1,1 @@
-"""Commented presets, installed as `lapproof_configs` so that they can be reached by name."""
+"""Commented presets, which can be reached by name."""

@@ -1,4 +1,4 @@
-from lapproof.main import main
+from lapproof.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.box import Activations, Box, freeze, hull
-from monitor.envelope import Envelope
-from monitor.patterns import Patterns
+from lapproof.monitor.box import Activations, Box, freeze, hull
+from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
+from lapproof.monitor.detectors.patterns import Patterns
 
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
     flatten: Box  # the proof's domain, or the hull of `clusters`
     early: Box | None  # each early neuron's range; the paper's preset has none
-    envelope: Envelope | None = None  # if there is one, it judges the early tap in place of that box
+    envelope: MahalanobisDetector | None = (
+        None  # if there is one, it judges the early tap in place of that box
+    )
     clusters: tuple[Box, ...] = ()  # if there are any, their union is the domain
     buffer: Activations | None = None  # the room that the domain keeps around each frame taken in
     patterns: Patterns | None = None
@@ -68,7 +70,7 @@ class Bounds:
         return cls(
             flatten=Box(**values["flatten"]),
             early=Box(**values["early"]) if "early" in values else None,
-            envelope=Envelope(**values["envelope"]) if "envelope" in values else None,
+            envelope=MahalanobisDetector(**values["envelope"]) if "envelope" in values else None,
             clusters=tuple(map(Box, clusters["lower"], clusters["upper"])) if clusters else (),
             buffer=limits.get("buffer"),
             patterns=Patterns(**values["patterns"]) if "patterns" in values else None,

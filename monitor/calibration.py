@@ -8,22 +8,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.bounds import Bounds
-from monitor.box import Activations, Box, excess, hull, neuron_scale
-from monitor.clusters import cluster
-from monitor.envelope_fit import Rehearsal, fit_envelope
-from monitor.errors import InputError
-from monitor.frozen import FROZEN_AFTER_S
-from monitor.patterns import Patterns
-from monitor.thresholds import Budget, Scores, held_out_blocks, minutes_of
+from lapproof.errors import InputError
+from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.box import Activations, Box, excess, hull, neuron_scale
+from lapproof.monitor.detectors.frozen import FROZEN_AFTER_S
+from lapproof.monitor.detectors.mahalanobis import SyntheticFault, fit_envelope
+from lapproof.monitor.detectors.patterns import Patterns
+from lapproof.monitor.kmeans import cluster
+from lapproof.monitor.thresholds import FalseAlarmBudget, Scores, held_out_blocks, minutes_of
 
 MIN_BUFFER = 0.02  # of a neuron's scale; far above the rounding that differs between machines
-MOST_BOXES = 64
+MAX_BOXES = 64
 WEAK_BELOW = 0.8  # of the rehearsed faults; an early check that flags fewer may miss a crash too
 
 
 @dataclass(frozen=True)
-class Aim:
+class FalseAlarmTarget:
     false_incidents_per_minute: float = 1.0
     false_alarm_rate: float = 0.01  # the share of frames, or one endless incident would keep to any rate
     boxes: int = 1
@@ -37,11 +37,11 @@ class Observations:
     features: Activations
     early: Activations | None
     times_s: Scores
-    rehearsals: Sequence[Rehearsal] = ()
+    rehearsals: Sequence[SyntheticFault] = ()
 
 
 @dataclass(frozen=True)
-class Report:
+class CalibrationReport:
     """Plain values, so that `dataclasses.asdict` gives JSON."""
 
     false_incidents_per_minute: float  # these two are what was asked for
@@ -61,10 +61,10 @@ class Report:
 @dataclass(frozen=True)
 class Calibration:
     bounds: Bounds
-    report: Report
+    report: CalibrationReport
 
 
-def calibrate(seen: Observations, aim: Aim) -> Calibration:
+def calibrate(seen: Observations, aim: FalseAlarmTarget) -> Calibration:
     """Fit bounds that raise about the false alarms aimed at, on new driving like this.
 
     Each block of time is scored against the bounds of the other blocks, and each check gets the threshold
@@ -77,7 +77,7 @@ def calibrate(seen: Observations, aim: Aim) -> Calibration:
         raise InputError("The network gives NaN or infinity on these frames. Check its weights.")
     checks = 1 + (seen.early is not None) + aim.patterns
     incidents, flagged = aim.false_incidents_per_minute * minutes, aim.false_alarm_rate * frames
-    budget = Budget(incidents / checks, flagged / checks, seen.times_s)
+    budget = FalseAlarmBudget(incidents / checks, flagged / checks, seen.times_s)
     boxes, widths, buffer = _fit_domain(seen.features, aim.boxes, budget)
     patterns = _fit_patterns(seen.features, budget) if aim.patterns else None
     early, envelope, strange, found = None, None, 0, None
@@ -88,7 +88,7 @@ def calibrate(seen: Observations, aim: Aim) -> Calibration:
         if faulty := [each.early for each in rehearsals if not each.harmless]:
             found = float(1 - envelope.holds(np.vstack(faulty)).mean())
     bounds = Bounds(hull(boxes), early, envelope, (), buffer, patterns, FROZEN_AFTER_S).with_domain(boxes)
-    report = Report(
+    report = CalibrationReport(
         false_incidents_per_minute=aim.false_incidents_per_minute,
         false_alarm_rate=aim.false_alarm_rate,
         frames=frames,
@@ -105,7 +105,9 @@ def calibrate(seen: Observations, aim: Aim) -> Calibration:
     return Calibration(bounds, report)
 
 
-def _fit_domain(features: Activations, count: int, budget: Budget) -> tuple[list[Box], float, Activations]:
+def _fit_domain(
+    features: Activations, count: int, budget: FalseAlarmBudget
+) -> tuple[list[Box], float, Activations]:
     """The buffered boxes, and their buffer in widths and in activations."""
     scores = np.zeros(len(features))
     for held in held_out_blocks(len(features)):
@@ -128,7 +130,7 @@ def _bare_boxes(points: Activations, count: int) -> tuple[list[Box], Activations
     return [Box(group.min(axis=0), group.max(axis=0)) for group in groups], unit
 
 
-def _fit_patterns(features: Activations, budget: Budget) -> Patterns:
+def _fit_patterns(features: Activations, budget: FalseAlarmBudget) -> Patterns:
     scores = np.zeros(len(features))
     for held in held_out_blocks(len(features)):
         scores[held] = list(map(Patterns.of(features[~held]).distance, features[held]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from monitor.log.segments import NAME, list_segments
+from lapproof.monitor.log.segments import NAME, list_segments
 
 MANIFEST = "model.json"
 

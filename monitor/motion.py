@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.box import Activations
-from monitor.thresholds import Scores
+from lapproof.monitor.box import Activations
+from lapproof.monitor.thresholds import Scores
 
 LAG_S = 0.5
 STILL_BELOW = 0.2  # of the change over that time in brisk driving

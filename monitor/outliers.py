@@ -14,10 +14,10 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.box import Activations, neuron_scale
-from monitor.incidents import LEAD_UP_NS
-from monitor.motion import changes_of, still_below
-from monitor.thresholds import QUIET_S, Scores
+from lapproof.monitor.box import Activations, neuron_scale
+from lapproof.monitor.incidents import LEAD_UP_NS
+from lapproof.monitor.motion import changes_of, still_below
+from lapproof.monitor.thresholds import QUIET_S, Scores
 
 Mask = NDArray[np.bool_]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.incidents import QUIET_NS
+from lapproof.monitor.incidents import QUIET_NS
 
 Scores = NDArray[np.float64]
 
@@ -35,7 +35,7 @@ def count_incidents(flagged: NDArray[np.intp], times_s: Scores) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Budget:
+class FalseAlarmBudget:
     """The false alarms that one check may raise on new driving as long as the frames at `times_s`."""
 
     incidents: float

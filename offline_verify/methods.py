@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from monitor.errors import InputError
+from lapproof.errors import InputError
 
 REUSE_METHODS = ("containment", "prop1", "prop2", "prop3", "prop4", "prop5", "prop6", "repair", "replay")
 METHODS = ("interval", "symbolic", "linear", "optimised", "inputs", "neurons", *REUSE_METHODS)
-MOST_WORKERS = 256  # local processes
+MAX_WORKERS = 256  # local processes
 
 
 def require_sensible(method: str | None, known: Sequence[str], timeout_s: float) -> None:

@@ -1,6 +1,6 @@
 """Build the model that `lapproof demo` ships, from simulator frames alone.
 
-    python scripts/build_demo_model.py NEW_FOLDER    # then move it to offline_verify/demo_model
+    python scripts/build_demo_model.py NEW_FOLDER    # then move it to offline_verify/continuous/demo_model
 
 A small network first learns lanes on other tracks and in many lights, which stands in for pretraining.
 Its convolutions are then frozen, and it gets a monitor and a head as in `lapproof train`, from laps of
@@ -15,26 +15,26 @@ import numpy as np
 import torch
 from torch import nn
 
-from lapproof.progress import progress_bars
-from offline_verify.demo import TRACK
-from offline_verify.training.dataset import extract
-from offline_verify.training.graph import start_backbone
-from offline_verify.training.models import complete_model
-from offline_verify.training.recipe import Recipe
-from vehicle.inference import Backbone
-from vehicle.model_folder import save_model
-from vehicle.preprocessing import Preprocessing
-from vehicle.recordings import Frame, Recording
-from vehicle.replay import SIMULATOR_THROTTLE
-from vehicle.simulator import Conditions, Simulation
-from vehicle.staging import require_new
+from lapproof.cli.terminal import progress_bars
+from lapproof.offline_verify.continuous.demo import TRACK
+from lapproof.offline_verify.models.config import TrainingConfig
+from lapproof.offline_verify.models.dataset import extract
+from lapproof.offline_verify.models.onnx_graph import start_backbone
+from lapproof.offline_verify.models.training.train import complete_model
+from lapproof.staging import require_new
+from lapproof.vehicle.inference.networks import Backbone
+from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.model.preprocessing import Preprocessing
+from lapproof.vehicle.recordings import Frame, Recording
+from lapproof.vehicle.replay import SIMULATOR_THROTTLE
+from lapproof.vehicle.simulator import Conditions, Simulation
 
 PREPROCESSING = Preprocessing(112, 112, "bgr", mean=(0.4, 0.4, 0.4), std=(0.25, 0.25, 0.25))
 CHANNELS = (3, 8, 16, 32, 48, 64)
 EARLY_LAYERS = 3
 STEPS = 1500
 # The weaving driver strays much further than the model does, so a tight monitor leaves clean laps alone.
-RECIPE = Recipe(false_incidents_per_minute=3)
+RECIPE = TrainingConfig(false_incidents_per_minute=3)
 
 
 class WeavingDrive(Recording):
@@ -57,7 +57,7 @@ class WeavingDrive(Recording):
                 simulation.step(0.75 * (2 * simulation.label - 1) + tremor, SIMULATOR_THROTTLE)
 
 
-def pretrain(report):
+def pretrain(progress):
     random = np.random.default_rng(0)
     images, labels = [], []
     for track in range(TRACK + 1, TRACK + 13):
@@ -81,7 +81,7 @@ def pretrain(report):
         (v - labels[batch]).abs().mean().backward()
         optimiser.step()
         schedule.step()
-        report("Pretraining", step + 1, STEPS)
+        progress("Pretraining", step + 1, STEPS)
     network.eval()
     return [nn.utils.fuse_conv_bn_eval(convolution, norm) for convolution, norm, _ in blocks]
 
@@ -106,11 +106,11 @@ def main():
     parser.add_argument("out", type=Path)
     out, recipe = parser.parse_args().out, RECIPE
     require_new(out)
-    with progress_bars() as report:
-        backbone = export(pretrain(report))
+    with progress_bars() as progress:
+        backbone = export(pretrain(progress))
         drives = [WeavingDrive(TRACK, 1200, 0.025)]
-        data = extract(drives, Backbone(backbone, PREPROCESSING), recipe.held_out_share, 1, report)
-        trained = complete_model(backbone, PREPROCESSING, data, "probe", recipe, report=report)
+        data = extract(drives, Backbone(backbone, PREPROCESSING), recipe.held_out_share, 1, progress)
+        trained = complete_model(backbone, PREPROCESSING, data, "probe", recipe, progress=progress)
     save_model(trained.model, out)
     print({key: round(value, 2) for key, value in trained.facts.items() if key.endswith("_px")})
 

@@ -26,17 +26,17 @@ from made_logs import record, write_log
 from mcap.reader import make_reader
 from mcap.writer import CompressionType, Writer
 from onnx_graphs import Builder
+from released import STORED_0_1
 
-from lapproof.main import main
-from monitor.log.summary import summarise
-from monitor.log.writer import LogWriter
-from offline_verify.formats.load import load_problem
-from offline_verify.proof_file import MAGIC
-from offline_verify.solver.search import Effort
-from offline_verify.solver.solve import solve
-from vehicle import model_folder
+from lapproof.cli.main import main
+from lapproof.monitor.log.summary import summarise
+from lapproof.monitor.log.writer import LogWriter
+from lapproof.offline_verify.solver.bab import Budget, solve
+from lapproof.offline_verify.spec.formats.load import load_problem
+from lapproof.offline_verify.spec.proof_file import MAGIC
+from lapproof.vehicle.model import folder as model_folder
 
-PROOFS = Path(__file__).parent / "offline_verify" / "proofs-version-1"
+PROOFS = STORED_0_1 / "proofs"
 SEGMENT = "log/segment-000000.mcap"
 REPLAY, VERIFY = "replay model {} --out out", "verify model --properties {} --out out"
 REUSE = "check net.onnx tight.vnnlib --reuse {}"
@@ -190,7 +190,7 @@ def test_text_past_a_limit(refusal, kind):
 
 @pytest.mark.parametrize(("module", "name"), [("table", "a.csv"), ("donkey", "tub/catalog_0.catalog")])
 def test_too_many_frames(refusal, monkeypatch, module, name):
-    monkeypatch.setattr(f"vehicle.recordings.{module}.MAX_FRAMES", 10)
+    monkeypatch.setattr(f"lapproof.vehicle.recordings.{module}.MAX_FRAMES", 10)
     assert "more than 10 " in refusal(REPLAY.format(name.split("/")[0]), name, "0.png\n" * 11)
 
 
@@ -228,7 +228,7 @@ def test_a_network_too_large_to_import(refusal, shape, flags, message):
 
 
 def test_many_tensors_that_name_the_same_external_weights(refusal, monkeypatch):
-    monkeypatch.setattr("offline_verify.formats.onnx_file.MAX_BYTES", 500)
+    monkeypatch.setattr("lapproof.offline_verify.spec.formats.onnx_file.MAX_BYTES", 500)
     model = onnx.load("net.onnx")
     onnx.save(model, "a.onnx", save_as_external_data=True, location="weights", size_threshold=0)
     os.truncate("weights", 400)
@@ -321,7 +321,7 @@ def test_a_picture_bomb(cli, here):
 
 
 def test_a_video_of_huge_frames(refusal, monkeypatch):
-    monkeypatch.setattr("vehicle.recordings.video.MAX_PIXELS", 64 * 64 - 1)
+    monkeypatch.setattr("lapproof.vehicle.recordings.video.MAX_PIXELS", 64 * 64 - 1)
     video = cv2.VideoWriter("a.avi", cv2.VideoWriter_fourcc(*"MJPG"), 20, (64, 64))
     video.write(np.zeros((64, 64, 3), np.uint8))
     video.release()
@@ -354,8 +354,8 @@ def test_a_proof_that_would_blow_up(refusal, message):
 
 def test_the_cap_on_a_proof_holds_for_all_its_boxes_together():
     problem = load_problem(PROOFS / "net.onnx", PROOFS / "tight.vnnlib")
-    effort = Effort(
-        proof_bytes=10 * solve(problem, Effort(splits="inputs")).certificate.stored_bytes, splits="inputs"
+    effort = Budget(
+        proof_bytes=10 * solve(problem, Budget(splits="inputs")).certificate.stored_bytes, splits="inputs"
     )
     assert solve(problem, effort).verdict == "proved"
     many = dataclasses.replace(problem, regions=problem.regions * 11)

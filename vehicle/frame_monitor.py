@@ -7,12 +7,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from monitor.log.records import FAULT
-from vehicle.pilot import Pilot, Step
-from vehicle.recorder import Recorder
-from vehicle.safety.controller import ControlEvent, Observation, command_fields
-from vehicle.safety.supervisor import Stop
-from vehicle.user_frames import Colours, UserFrame, as_frame
+from lapproof.monitor.log.records import FAULT
+from lapproof.vehicle.pilot import Pilot, Step
+from lapproof.vehicle.recorder import Recorder
+from lapproof.vehicle.safety.controller import ControlEvent, Observation, command_fields
+from lapproof.vehicle.safety.supervisor import Stop
+from lapproof.vehicle.user_frames import Colours, UserFrame, as_frame
 
 REMEMBERED_FRAMES = 32  # a stuck driver may go round its ring of buffers, and V4L2 allows this many
 

@@ -10,16 +10,16 @@ from functools import wraps
 from types import TracebackType
 from typing import Concatenate, ParamSpec, TypeVar
 
-from monitor.errors import InputError
-from monitor.log.records import FAULT
-from monitor.paths import PathName
-from vehicle.frame_monitor import FrameMonitor, fault_of, logger
-from vehicle.pilot import Pilot, Step
-from vehicle.recorder import LogSettings, Recorder
-from vehicle.safety.controller import BY_OPERATOR, ControlEvent, Controller, unproved
-from vehicle.safety.supervisor import DEVICE_WAIT_S, Mode, SafetySettings, State, Stop
-from vehicle.safety.watchdog_thread import WatchdogThread
-from vehicle.user_frames import Colours, UserFrame, require_colours
+from lapproof.errors import InputError
+from lapproof.files import PathName
+from lapproof.monitor.log.records import FAULT
+from lapproof.vehicle.frame_monitor import FrameMonitor, fault_of, logger
+from lapproof.vehicle.pilot import Pilot, Step
+from lapproof.vehicle.recorder import LogSettings, Recorder
+from lapproof.vehicle.safety.controller import BY_OPERATOR, ControlEvent, Controller, unproved
+from lapproof.vehicle.safety.supervisor import DEVICE_WAIT_S, Mode, SafetySettings, State, Stop
+from lapproof.vehicle.safety.watchdog_thread import WatchdogThread
+from lapproof.vehicle.user_frames import Colours, UserFrame, require_colours
 
 Send = Callable[[float, float], object]  # takes steering and throttle, each from -1 to 1
 SEND_WAIT_S = 0.1  # for another thread's call of `send`, after which a stop is sent beside it

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from vehicle.pilot import Pilot, Step
-from vehicle.preprocessing import Preprocessing
-from vehicle.recorder import Recorder
-from vehicle.recordings import Frame
+from lapproof.vehicle.model.preprocessing import Preprocessing
+from lapproof.vehicle.pilot import Pilot, Step
+from lapproof.vehicle.recorder import Recorder
+from lapproof.vehicle.recordings import Frame
 
 # Sends a frame's command, and returns the fields of its record that say what was sent.
 Act = Callable[[Frame, "Step | None"], Mapping[str, Any]]

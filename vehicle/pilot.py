@@ -9,18 +9,18 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from monitor.check import EARLY, FLATTEN, FROZEN, NON_FINITE, Monitor
-from monitor.frozen import Repeats
-from monitor.paths import PathName, as_path
-from vehicle.inference import Backbone, Head, Taps
-from vehicle.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX, Model
-from vehicle.model_folder import load_model
-from vehicle.precision import require_agreement
-from vehicle.preprocessing import Image
-from vehicle.providers import InferenceSettings
-from vehicle.recordings import open_recording
-from vehicle.steering import SteeringLaw, SteeringSettings
-from vehicle.user_frames import Colours, UserFrame, as_frame
+from lapproof.files import PathName, as_path
+from lapproof.monitor.detectors.frozen import Repeats
+from lapproof.monitor.monitor import EARLY, FLATTEN, FROZEN, NON_FINITE, Monitor
+from lapproof.vehicle.inference.networks import Backbone, HeadSession, LayerOutputs
+from lapproof.vehicle.inference.precision import require_agreement
+from lapproof.vehicle.inference.providers import InferenceSettings
+from lapproof.vehicle.model.folder import load_model
+from lapproof.vehicle.model.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX, Model
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.recordings import open_recording
+from lapproof.vehicle.steering import SteeringLaw, SteeringSettings
+from lapproof.vehicle.user_frames import Colours, UserFrame, as_frame
 
 # The frames of an opening run of flagged ones that are also tried with red and blue swapped. They are
 # spread out because a camera's first pictures may be dark, and few because each costs a second inference.
@@ -32,7 +32,7 @@ class Step:
     v: float  # the head's output, from 0 (left) to 1 (right)
     steering: float  # from -1 (left) to 1 (right); 0 if v is not finite
     alarms: tuple[str, ...]  # any of "flatten", "early", "pattern", "frozen" and "nan"
-    taps: Taps
+    taps: LayerOutputs
     image: Image | None  # the frame at the network's size
     inference_ns: int  # what the whole step took
 
@@ -84,7 +84,7 @@ class Pilot:
         self.backbone = Backbone(model.backbone, model.preprocessing, inference)
         if inference and inference.precision == "fp16" and inference.compare_on:
             require_agreement(self.backbone, model, open_recording(Path(inference.compare_on).expanduser()))
-        self._head = Head(model.head)
+        self._head = HeadSession(model.head)
         self._steer = SteeringLaw(model.label_kind, self.steering_settings)
         self._lock = threading.Lock()  # the sessions' buffers hold one frame
         self._opening_flags: int | None = 0  # None once the colour order is known to be right, or wrong
@@ -119,7 +119,7 @@ class Pilot:
                 self._doubt_colours(step, resized, self._opening_flags + 1)
         return step
 
-    def step_from(self, taps: Taps, time_s: float | None = None) -> Step:
+    def step_from(self, taps: LayerOutputs, time_s: float | None = None) -> Step:
         """The same step from activations that a log has stored."""
         with self._lock:
             return self._decide(taps, None, time_s, time.perf_counter_ns())
@@ -136,7 +136,7 @@ class Pilot:
                     stacklevel=3,
                 )
 
-    def _decide(self, taps: Taps, image: Image | None, time_s: float | None, started_ns: int) -> Step:
+    def _decide(self, taps: LayerOutputs, image: Image | None, time_s: float | None, started_ns: int) -> Step:
         alarms = self.monitor.alarms(taps.features, taps.early)
         if self.model.bounds.frozen_after_s is not None:
             now_s = started_ns / 1e9 if time_s is None else time_s

@@ -19,14 +19,14 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from monitor.incidents import LEAD_UP_NS, QUIET_NS
-from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
-from monitor.log.writer import IMAGES, ORDINARY, RESERVE_BYTES, LogWriter
-from monitor.paths import PathName, as_path
-from vehicle.pilot import Pilot, Step
-from vehicle.preprocessing import Image
-from vehicle.settings import Settings
-from vehicle.staging import require_new
+from lapproof.files import PathName, as_path
+from lapproof.monitor.incidents import LEAD_UP_NS, QUIET_NS
+from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.writer import IMAGES, ORDINARY, RESERVE_BYTES, LogWriter
+from lapproof.settings import Settings
+from lapproof.staging import require_new
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.pilot import Pilot, Step
 
 MAX_LEAD_UP_IMAGES = 120
 JPEG_QUALITY = 90

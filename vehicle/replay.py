@@ -14,21 +14,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from monitor.errors import InputError
-from monitor.log.reader import Item, Log, Loss, is_log
-from monitor.log.records import FAULT, STOP, TROUBLE, Event, FrameRecord, ImageRecord
-from monitor.log.summary import Summary, summarise
-from vehicle.inference import Taps
-from vehicle.loop import run_loop, unsupervised
-from vehicle.pilot import Pilot, Step
-from vehicle.progress import Report, silent
-from vehicle.recorder import LogSettings, Recorder
-from vehicle.recordings import Frame, Recording
-from vehicle.recordings.decoding import decode_image
-from vehicle.simulator import RATE_HZ, Simulation
-from vehicle.staging import staged_folder
-from vehicle.view.audience import Audience
-from vehicle.view.pictures import Pictures
+from lapproof.errors import InputError
+from lapproof.monitor.log.reader import Item, Log, Loss, Pictures, is_log
+from lapproof.monitor.log.records import FAULT, STOP, TROUBLE, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.summary import Summary, summarise
+from lapproof.progress import Progress, silent
+from lapproof.staging import staged_folder
+from lapproof.vehicle.inference.networks import LayerOutputs
+from lapproof.vehicle.loop import run_loop, unsupervised
+from lapproof.vehicle.pilot import Pilot, Step
+from lapproof.vehicle.recorder import LogSettings, Recorder
+from lapproof.vehicle.recordings import Frame, Recording
+from lapproof.vehicle.recordings.decoding import decode_image
+from lapproof.vehicle.simulator import RATE_HZ, Simulation
+from lapproof.vehicle.view.observers import Observers
 
 SIMULATOR_THROTTLE = 0.15
 OFF_LANE_S = 2.0  # after this long outside its lane, the simulated car has crashed
@@ -42,10 +41,10 @@ def replay_recording(
     recording: Recording,
     out: Path,
     settings: LogSettings | None = None,
-    report: Report = silent,
-    audience: Audience | None = None,
+    progress: Progress = silent,
+    audience: Observers | None = None,
 ) -> Summary:
-    audience = audience or Audience()
+    audience = audience or Observers()
     original = _Original(Log(recording.path) if is_log(recording.path) else None)
 
     def frames(recorder: Recorder) -> Iterator[Frame]:
@@ -54,7 +53,7 @@ def replay_recording(
             original.carry_events(recorder, before=frame.number)
             yield frame
             original.carry_events(recorder, before=frame.number + 1)
-            report(STAGE, done + recording.damaged, len(recording) or None)
+            progress(STAGE, done + recording.damaged, len(recording) or None)
             if audience.stops(recorder, round(frame.time_s * 1e9)):
                 recorder.writer.count(AFTER_STOP, max(len(recording) - done - recording.damaged, 0))
                 return
@@ -127,11 +126,11 @@ def drive_simulation(
     frames: int | None = None,
     laps: float = 1.0,
     settings: LogSettings | None = None,
-    report: Report = silent,
-    audience: Audience | None = None,
+    progress: Progress = silent,
+    audience: Observers | None = None,
 ) -> Summary:
     """Drive in closed loop for `frames`, or else for `laps`. A crash ends the drive with a fault."""
-    audience = audience or Audience()
+    audience = audience or Observers()
 
     def camera(recorder: Recorder) -> Iterator[Frame]:
         number = off_lane = stalled = 0
@@ -149,7 +148,7 @@ def drive_simulation(
                 cause = "left its lane" if off_lane else "made no headway"
                 recorder.event(FAULT, f"the simulated car {cause}", round(simulation.time_s * 1e9))
                 return
-            report(
+            progress(
                 "Driving", number if frames else round(100 * (best_laps - start_laps) / laps), frames or 100
             )
 
@@ -164,8 +163,8 @@ def replay_log(
     log: Log,
     out: Path,
     settings: LogSettings | None = None,
-    report: Report = silent,
-    audience: Audience | None = None,
+    progress: Progress = silent,
+    audience: Observers | None = None,
 ) -> Summary:
     """Run this pilot's monitor and head on stored activations. Events and images carry over.
 
@@ -176,7 +175,7 @@ def replay_log(
     )
     images = settings is None or settings.record != "none"
     pictures = Pictures(log) if audience else None
-    audience = audience or Audience()
+    audience = audience or Observers()
     last: int | None = None  # the frame at which the audience stopped it
     with _recorder(pilot, out, settings, audience, f"log {log.id}") as recorder:
         # It is read on after a stop, since a frame's image may come seconds after its record.
@@ -184,10 +183,10 @@ def replay_log(
             if isinstance(item, FrameRecord) and last is not None:
                 recorder.writer.count(AFTER_STOP)
             elif isinstance(item, FrameRecord):
-                step = pilot.step_from(Taps(item.features, item.early), item.time_ns / 1e9)
+                step = pilot.step_from(LayerOutputs(item.features, item.early), item.time_ns / 1e9)
                 kept = {name: getattr(item, name) for name in CARRIED_OVER}
                 recorder.frame(step, item.number, item.time_ns, **kept)
-                report(STAGE, item.number + 1, None)
+                progress(STAGE, item.number + 1, None)
                 picture = pictures.at(item.number) if pictures else None
                 if picture and (image := decode_image(picture.data)) is not None:
                     audience.watch(Frame(item.number, image, item.time_ns / 1e9), step, kept)
@@ -205,7 +204,7 @@ def _recorder(
     pilot: Pilot,
     out: Path,
     settings: LogSettings | None,
-    audience: Audience,
+    audience: Observers,
     source: str,
     notes: Sequence[str] = (),
 ) -> Iterator[Recorder]:

@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from vehicle.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX, LabelKind
-from vehicle.settings import Settings
+from lapproof.settings import Settings
+from lapproof.vehicle.model.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX, LabelKind
 
 DEFAULT_GAINS = {"jetracer": 0.75, "jetbot": 0.2}  # those of each car's own notebook
 JETBOT_AHEAD = (0.5 - (2 * WAYPOINT_ROW_PX / WAYPOINT_WIDTH_PX - 1)) / 2

@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.errors import InputError
-from vehicle.preprocessing import Image
+from lapproof.errors import InputError
+from lapproof.vehicle.model.preprocessing import Image
 
 Colours = Literal["bgr", "rgb", "grey"]
 _CONVERSIONS = {"bgr": None, "rgb": cv2.COLOR_RGB2BGR, "grey": cv2.COLOR_GRAY2BGR}

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from monitor.files import sync
-from monitor.log.records import Channel
-from monitor.log.segments import Message, Segment
+from lapproof.files import sync
+from lapproof.monitor.log.records import Channel
+from lapproof.monitor.log.segments import Message, Segment
 
 SEGMENT_S = 60.0
 SEGMENT_BYTES = 16 << 20

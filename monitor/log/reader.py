@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import reprlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monitor.errors import InputError
-from monitor.files import read_file
-from monitor.folders import what_was_given
-from monitor.log import records
-from monitor.log.records import FORMAT, VERSION, Channel, Event, FrameRecord, ImageRecord, Status
-from monitor.log.segments import COMPRESSED_CHUNK, intact_chunks, is_finished, list_segments, messages_in
-from monitor.paths import PathName, as_path
+from lapproof.errors import InputError
+from lapproof.files import PathName, as_path, read_file, require_file
+from lapproof.monitor.folders import what_was_given
+from lapproof.monitor.log import records
+from lapproof.monitor.log.records import (
+    FORMAT,
+    VERSION,
+    Channel,
+    ChunkStatus,
+    Event,
+    FrameRecord,
+    ImageRecord,
+)
+from lapproof.monitor.log.segments import (
+    COMPRESSED_CHUNK,
+    intact_chunks,
+    is_finished,
+    list_segments,
+    messages_in,
+)
 
 MAX_SEGMENT_BYTES = 256 << 20  # the writer starts a new one at 16 MB
 _MALFORMED = (KeyError, TypeError, ValueError, struct.error)
@@ -38,7 +51,7 @@ Item = FrameRecord | Event | ImageRecord | Loss
 
 @dataclass(frozen=True)
 class _Chunk:
-    status: Status
+    status: ChunkStatus
     header: dict[str, Any] | None
     items: list[FrameRecord | Event | ImageRecord | Channel]  # a channel, for a record that makes no sense
 
@@ -71,15 +84,15 @@ class Log:
                 f"{self.folder}: made with {maker}, so it has no activations for this one. {remedy}"
             )
 
-    def frames(self, report: Report | None = None) -> Iterator[FrameRecord]:
-        return (item for item in self.read(report=report) if isinstance(item, FrameRecord))
+    def frames(self, progress: Report | None = None) -> Iterator[FrameRecord]:
+        return (item for item in self.read(progress=progress) if isinstance(item, FrameRecord))
 
-    def read(self, images: bool = False, report: Report | None = None) -> Iterator[Item]:
+    def read(self, images: bool = False, progress: Report | None = None) -> Iterator[Item]:
         """Everything intact, in the order written, with a `Loss` wherever something is missing."""
         latest: int | None = None
         next_chunk = frames = 0
         closed = False
-        for chunk in self._chunks(images, report):
+        for chunk in self._chunks(images, progress):
             status = chunk.status
             if status.chunk < next_chunk:
                 continue  # a second copy
@@ -102,11 +115,11 @@ class Log:
         elif not self._finished:
             yield Loss(latest, 0, "the last segment's index is cut short", records=False)
 
-    def _chunks(self, images: bool, report: Report | None = None) -> Iterator[_Chunk]:
+    def _chunks(self, images: bool, progress: Report | None = None) -> Iterator[_Chunk]:
         for done, segment in enumerate(self._segments, 1):
             yield from self._chunks_of(segment, images)
-            if report:
-                report(f"Reading {self.folder.name}", done, len(self._segments))
+            if progress:
+                progress(f"Reading {self.folder.name}", done, len(self._segments))
 
     def _chunks_of(self, segment: Path, images: bool) -> Iterator[_Chunk]:
         content = read_file(segment, MAX_SEGMENT_BYTES, "No segment is. Move it.")
@@ -169,3 +182,41 @@ def _parse(body: memoryview, images: bool, segment: Path) -> _Chunk:
         except _MALFORMED:
             items.append(Channel(channel))
     return _Chunk(records.status_from(fields), header, items)
+
+
+def log_bytes(folder: Path) -> int:
+    """Refuses a segment that must not be read whole."""
+    segments = list_segments(folder)
+    for segment in segments:
+        require_file(segment, MAX_SEGMENT_BYTES, "No segment is. Move it.")
+    return sum(segment.stat().st_size for segment in segments)
+
+
+def fullest_copy(copies: Iterable[Path]) -> Path:
+    """The one that holds all that the others do. They may not know of the trouble that came next."""
+    fullest, *others = sorted(copies, key=lambda copy: (-log_bytes(copy), copy))
+    for other in others:
+        if not all(_starts_with(fullest / segment.name, segment) for segment in list_segments(other)):
+            raise InputError(
+                f"{other}: is a copy of the same log as {fullest}, but has parts that are missing or "
+                "different there. Leave one out, or put their segments into one folder, keeping the larger "
+                "of two with one name."
+            )
+    return fullest
+
+
+def _starts_with(whole: Path, part: Path) -> bool:
+    return whole.exists() and whole.read_bytes().startswith(part.read_bytes())
+
+
+class Pictures:
+    """A second pass through the log. Ask for frames in rising order."""
+
+    def __init__(self, log: Log) -> None:
+        self._images = (item for item in log.read(images=True) if isinstance(item, ImageRecord))
+        self._next = next(self._images, None)
+
+    def at(self, number: int) -> ImageRecord | None:
+        while self._next and self._next.frame < number:
+            self._next = next(self._images, None)
+        return self._next if self._next and self._next.frame == number else None

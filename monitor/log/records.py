@@ -6,15 +6,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from monitor.box import Activations
-from monitor.check import FLATTEN, Excursion
-from monitor.unpacking import unpack_bounded
+from lapproof.monitor.box import Activations
+from lapproof.monitor.monitor import FLATTEN, Excursion
+from lapproof.unpacking import unpack_bounded
 
 FORMAT = "lapproof-log"
 VERSION = 1
@@ -90,7 +90,7 @@ class ImageRecord:
 
 
 @dataclass(frozen=True)
-class Status:
+class ChunkStatus:
     """Opens every chunk, so that each one says whose it is and what came before it."""
 
     log: str
@@ -105,7 +105,7 @@ class Status:
     version: int = VERSION
 
 
-def pack(record: FrameRecord | Event | ImageRecord | Status | Mapping[str, Any]) -> bytes:
+def pack(record: FrameRecord | Event | ImageRecord | ChunkStatus | Mapping[str, Any]) -> bytes:
     fields = record if isinstance(record, Mapping) else vars(record)
     present = {key: value for key, value in fields.items() if value is not None}
     return bytes(msgpack.packb(present, default=_plain, unicode_errors="backslashreplace"))
@@ -172,8 +172,8 @@ def image_from(fields: dict[str, Any]) -> ImageRecord:
     return ImageRecord(frame, time_ns, _typed(fields["format"], str), _typed(fields["data"], bytes))
 
 
-def status_from(fields: dict[str, Any]) -> Status:
-    return Status(
+def status_from(fields: dict[str, Any]) -> ChunkStatus:
+    return ChunkStatus(
         log=_typed(fields["log"], str),
         backbone=_typed(fields["backbone"], str),
         chunk=_typed(fields["chunk"], int),
@@ -213,3 +213,14 @@ def _typed(value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"expected {kind.__name__}")
     return value
+
+
+BY_MONITOR = ("an incident lasted", "the monitor flagged")
+AS_PLANNED = ("the recording ended", "the time was up")
+
+
+def stopped_by(event: Event) -> Literal["monitor", "person"] | None:
+    """None for another kind of event or a planned end. A stop of unknown cause counts as a person's."""
+    if event.kind != STOP or event.detail in AS_PLANNED:
+        return None
+    return "monitor" if event.detail.startswith(BY_MONITOR) else "person"

@@ -13,15 +13,15 @@ from typing import NamedTuple
 from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC, CompressionType, Writer
 
-from monitor.errors import InputError
-from monitor.log.records import FORMAT, Channel
+from lapproof.errors import InputError
+from lapproof.monitor.log.records import FORMAT, Channel
 
 NAME = re.compile(r"segment-([0-9]+)\.mcap")
 
 # An uncompressed chunk: opcode, length, two times, size, CRC, an empty compression name, the size again.
 CHUNK_START = re.compile(rb"\x06.{24}(?P<size>.{4})\0{4}(?P<crc>.{4})\0{4}(?P=size)\0{4}", re.DOTALL)
 COMPRESSED_CHUNK = re.compile(rb"\x06.{36}(\x04\0{3}zstd|\x03\0{3}lz4)", re.DOTALL)
-MOST_PASSES = 8  # over a segment, in chunks that prove false. Real damage costs one, as chunks do not overlap
+MAX_PASSES = 8  # over a segment, in chunks that prove false. Real damage costs one, as chunks do not overlap
 RECORD_START = struct.Struct("<BQ")  # opcode, length
 MESSAGE_START = struct.Struct("<HIQQ")  # channel, sequence, log time, publish time
 
@@ -89,7 +89,7 @@ def intact_chunks(content: bytes, source: Path) -> Iterator[memoryview]:
             position = start.end() + size
         else:
             position, wasted = start.start() + 1, wasted + size * (size == len(records))
-            if wasted > MOST_PASSES * len(content):
+            if wasted > MAX_PASSES * len(content):
                 raise InputError(f"{source}: not a segment, since it is full of false chunks. Move it.")
 
 

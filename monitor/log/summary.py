@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from monitor.incidents import Incident, IncidentTracker
-from monitor.log.reader import Log, Loss, Report
-from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
-from monitor.log.writer import IMAGES, ORDINARY
-from monitor.paths import PathName
+from lapproof.files import PathName
+from lapproof.monitor.incidents import Incident, IncidentTracker
+from lapproof.monitor.log.reader import Log, Loss, Report
+from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.writer import IMAGES, ORDINARY
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Summary:
     header: dict[str, Any]
 
 
-def summarise(folder: PathName, report: Report | None = None) -> Summary:
+def summarise(folder: PathName, progress: Report | None = None) -> Summary:
     log = Log(folder)
     tracker = IncidentTracker(log.id)
     flagged, events, losses = [], [], []
     latencies: Counter[float] = Counter()  # a histogram, so that memory does not grow with the drive
     images = outside_domain = start_ns = end_ns = 0
-    for item in log.read(images=True, report=report):
+    for item in log.read(images=True, progress=progress):
         if isinstance(item, FrameRecord):
             start_ns, end_ns = (start_ns if latencies else item.time_ns), item.time_ns
             latencies[float(f"{item.latency_ns / 1e6:.3g}")] += 1

@@ -12,10 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from monitor.errors import InputError
-from monitor.log.disk import Disk
-from monitor.log.records import FORMAT, VERSION, Channel, Event, FrameRecord, ImageRecord, Status, pack
-from monitor.log.segments import Message
+from lapproof.errors import InputError
+from lapproof.monitor.log.disk import Disk
+from lapproof.monitor.log.records import (
+    FORMAT,
+    VERSION,
+    Channel,
+    ChunkStatus,
+    Event,
+    FrameRecord,
+    ImageRecord,
+    pack,
+)
+from lapproof.monitor.log.segments import Message
 
 FLUSH_S = 0.2
 GRACE_S = 0.1  # a chunk that is due waits this long for a record, to be written between two ticks
@@ -207,7 +216,7 @@ class LogWriter:
         self.latest_drop = Drop(time.monotonic(), f"the log is dropping {what}: {cause}")
 
     def _append(self, messages: list[Message], last: bool, dropped: Counter[str]) -> None:
-        status = Status(
+        status = ChunkStatus(
             log=self.id,
             backbone=self._backbone,
             chunk=self._chunks,

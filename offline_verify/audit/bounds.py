@@ -20,12 +20,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offline_verify.network import Indices, Network
+from lapproof.offline_verify.spec.network import Indices, Network
 
 Numbers = NDArray[Any]  # of float64, or of Fraction
 
 UNDERFLOW = 1e-250  # more than all that gradual underflow can lose, while magnitudes stay below 1e60
-MOST_PRODUCTS = 1e6  # of short fractions: some seconds
+MAX_PRODUCTS = 1e6  # of short fractions: some seconds
 
 
 class Rejected(Exception):
@@ -197,7 +197,7 @@ class Bounder:
         """Fractions grow with every layer, so a small network could take hours. Stop well before that."""
         if self.exact:
             self.work += columns * sum((1 + each.denominator.bit_length() / 500) ** 2 for each in rows.flat)
-            require(self.work < MOST_PRODUCTS, "it is too large to be checked exactly")
+            require(self.work < MAX_PRODUCTS, "it is too large to be checked exactly")
 
     def sound(self, bound: Numbers) -> Numbers:
         """An overflow anywhere leaves the sum infinite or NaN, and then nothing is known."""

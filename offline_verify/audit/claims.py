@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_verify.audit.bounds import Bounder, Numbers, State, over_box, require
-from offline_verify.audit.bounds import Rejected as Rejected
-from offline_verify.certificate import LEAF, Claim, Lemmas
-from offline_verify.network import Indices, Network
+from lapproof.offline_verify.audit.bounds import Bounder, Numbers, State, over_box, require
+from lapproof.offline_verify.audit.bounds import Rejected as Rejected
+from lapproof.offline_verify.spec.certificate import LEAF, Claim, Lemmas
+from lapproof.offline_verify.spec.network import Indices, Network
 
-MOST_EXACT_WORK = 60_000  # weights times nodes: about a second of rational arithmetic
+MAX_EXACT_WORK = 60_000  # weights times nodes: about a second of rational arithmetic
 
 
 def check_claim(network: Network, claim: Claim, float32: bool) -> None:
@@ -22,7 +22,7 @@ def check_claim(network: Network, claim: Claim, float32: bool) -> None:
     if claim.exact:
         work = len(claim.tree.variable) * sum(layer.weight.size for layer in network.layers)
         rational = all(layer.exact and not layer.smooth.any() for layer in network.layers)
-        require(rational and not float32 and work <= MOST_EXACT_WORK, "it cannot be checked exactly")
+        require(rational and not float32 and work <= MAX_EXACT_WORK, "it cannot be checked exactly")
     bounder = Bounder(network, float32, claim.exact, rows)
     with np.errstate(all="ignore"):
         _walk(bounder, claim, rows)

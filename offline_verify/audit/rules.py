@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_verify.audit.bounds import Bounder, Numbers, State, over_box, require
-from offline_verify.audit.bounds import Rejected as Rejected
-from offline_verify.audit.claims import bound_box, check_claim
-from offline_verify.certificate import Argument, Certificate, Claim
-from offline_verify.derived import merged_network, on_outputs, sliced, summed
-from offline_verify.network import Array, Network
-from offline_verify.problem import Case, Problem, Region
+from lapproof.offline_verify.audit.bounds import Bounder, Numbers, State, over_box, require
+from lapproof.offline_verify.audit.bounds import Rejected as Rejected
+from lapproof.offline_verify.audit.claims import bound_box, check_claim
+from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
+from lapproof.offline_verify.spec.network import Array, Network
+from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
+from lapproof.offline_verify.spec.transforms import merged_network, on_outputs, sliced, summed
 
 
 def audit(problem: Problem, certificate: Certificate) -> None:
@@ -56,7 +56,7 @@ def _image(network: Network, claim: Claim) -> tuple[Array, Array]:
     return low - 2.0**-48 * np.abs(low), high + 2.0**-48 * np.abs(high)
 
 
-def _margins(claim: Claim, cases: tuple[Case, ...]) -> Array:
+def _margins(claim: Claim, cases: tuple[Disjunct, ...]) -> Array:
     """By how much the claim's limits exceed those of the same rows in `cases`, for all rows in order."""
     require(len(claim.cases) == len(cases), "it is about another property")
     for proved, wanted in zip(claim.cases, cases, strict=True):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_verify.certificate import Argument, Certificate, Claim
-from offline_verify.derived import difference_problem
-from offline_verify.network import Array, Network
-from offline_verify.solver.attack import opening_attack
-from offline_verify.solver.layout import Goal, Layout
-from offline_verify.solver.ranges import linear_bounds
-from offline_verify.solver.search import Effort, Search
+from lapproof.offline_verify.solver.bab import Budget, Search
+from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
+from lapproof.offline_verify.solver.output_bounds import crown_bounds
+from lapproof.offline_verify.solver.pgd import opening_attack
+from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
+from lapproof.offline_verify.spec.network import Array, Network
+from lapproof.offline_verify.spec.transforms import difference_problem
 
 BUDGET_S = 0.25  # for tightening each form of the bound
 
@@ -27,7 +27,7 @@ class Difference:
 
 
 def bound_difference(
-    old: Network, new: Network, lower: Array, upper: Array, effort: Effort
+    old: Network, new: Network, lower: Array, upper: Array, effort: Budget
 ) -> Difference | None:
     """The better of two bounds: one follows the change through the layers, one runs both networks.
 
@@ -42,7 +42,7 @@ def bound_difference(
     found = []
     for form in ("change", "both") if alike else ("both",):
         start = difference_problem(old, new, lower, upper, form, 0.0)
-        low, high = linear_bounds(start.network, lower, upper, True)
+        low, high = crown_bounds(start.network, lower, upper, True)
         rows = np.vstack([case.outputs for case in start.regions[0].cases])
         loose = 1.01 * float((np.abs(rows) @ np.maximum(-low, high)).max())
         problem = difference_problem(old, new, lower, upper, form, loose + 1e-9)
@@ -53,7 +53,7 @@ def bound_difference(
         return None
     claim, form = min(found, key=lambda each: -each[0].cases[0].limits[0])
     both = difference_problem(old, new, lower, upper, "both", 0.0)
-    goal = Goal.of(both.regions[0].cases, both.network.layers)
+    goal = PaddedSpec.of(both.regions[0].cases, both.network.layers)
     _, excess = opening_attack(
         Layout.of(both.network.layers, True), goal, lower, upper, effort.seed, effort.deadline
     )
@@ -65,7 +65,7 @@ def bound_difference(
     )
 
 
-def _tightest(old: Network, new: Network, form: str, claim: Claim, effort: Effort) -> Claim:
+def _tightest(old: Network, new: Network, form: str, claim: Claim, effort: Budget) -> Claim:
     """Bisect on the limit, giving each try a part of the budget."""
     proved, failed = -float(claim.cases[0].limits[0]), 0.0
     for _ in range(14):

@@ -13,16 +13,23 @@ import time
 
 import numpy as np
 
-from offline_verify.certificate import Argument, Certificate, Claim
-from offline_verify.derived import on_outputs
-from offline_verify.network import Array
-from offline_verify.outcome import Violated
-from offline_verify.problem import Problem, Region
-from offline_verify.reuse.lipschitz import drift, gradient_bounds
-from offline_verify.reuse.replay import replayed_claim
-from offline_verify.reuse.task import Task, covers, holds_box, margins, summed_problem, with_region
-from offline_verify.settled import NotSettled
-from offline_verify.solver.search import Effort, Search
+from lapproof.offline_verify.reuse.lipschitz import drift, gradient_bounds
+from lapproof.offline_verify.reuse.replay import replayed_claim
+from lapproof.offline_verify.reuse.task import (
+    ReuseTask,
+    covers,
+    holds_box,
+    margins,
+    summed_problem,
+    with_region,
+)
+from lapproof.offline_verify.solver.bab import Budget, Search
+from lapproof.offline_verify.solver.result import Inconclusive
+from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
+from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.spec.outcome import Violated
+from lapproof.offline_verify.spec.problem import Problem, Region
+from lapproof.offline_verify.spec.transforms import on_outputs
 
 GROWTHS = (
     0.02,
@@ -38,33 +45,33 @@ GROWTHS = (
     3.0,
     4.0,
 )  # widths, on each side of each input
-MOST_MARGIN = 0.9  # as a share of the margin that an attack leaves
-LEAST_BUDGET_S = 0.05
+MAX_MARGIN = 0.9  # as a share of the margin that an attack leaves
+MIN_BUDGET_S = 0.05
 BUDGET = 1.5  # times what the proof itself took
 _EASY_NODES = 64
 _SLOWEST_NODE_S = 1e-3
 
 
-def by_containment(task: Task) -> Argument:
+def by_containment(task: ReuseTask) -> Argument:
     task.need_same_network()
     region, stored = task.as_stored().region, task.stored
     first, last = stored.claims[0], stored.claims[-1]
     if stored.rule == "merged":
-        raise NotSettled("a merged network has to be fitted to each box")
+        raise Inconclusive("a merged network has to be fitted to each box")
     if not covers(last, region.cases if first is last else tuple(map(on_outputs, region.cases))):
-        raise NotSettled("the property has changed")
+        raise Inconclusive("the property has changed")
     if not holds_box(first, region.lower, region.upper):
         outside = (
             np.count_nonzero((region.lower < first.lower) | (region.upper > first.upper))
             if first.lower.shape == region.lower.shape
             else "some"
         )
-        raise NotSettled(f"{outside} inputs reach outside the proved box")
+        raise Inconclusive(f"{outside} inputs reach outside the proved box")
     return dataclasses.replace(stored, rule="direct") if stored.rule == "lipschitz" else stored
 
 
-def add_headroom(problem: Problem, claim: Claim, proof_s: float, effort: Effort) -> Claim:
-    effort = effort.within(max(LEAST_BUDGET_S, BUDGET * proof_s))
+def add_headroom(problem: Problem, claim: Claim, proof_s: float, effort: Budget) -> Claim:
+    effort = effort.within(max(MIN_BUDGET_S, BUDGET * proof_s))
     if len(claim.tree.variable) <= _EASY_NODES:
         grown = _larger_box(problem, claim, effort)
         if grown is not claim:
@@ -72,7 +79,7 @@ def add_headroom(problem: Problem, claim: Claim, proof_s: float, effort: Effort)
     return with_margin(problem, claim, effort, proof_s)
 
 
-def _larger_box(problem: Problem, claim: Claim, effort: Effort) -> Claim:
+def _larger_box(problem: Problem, claim: Claim, effort: Budget) -> Claim:
     (region,) = problem.regions
     unit, small = widths(region), dataclasses.replace(effort, splits="none")
     proved, failed = -1, len(GROWTHS)
@@ -95,7 +102,7 @@ def _larger_box(problem: Problem, claim: Claim, effort: Effort) -> Claim:
     return claim
 
 
-def with_margin(problem: Problem, claim: Claim, effort: Effort, proof_s: float) -> Claim:
+def with_margin(problem: Problem, claim: Claim, effort: Budget, proof_s: float) -> Claim:
     """The claim, which proves `problem` and took `proof_s`, with its limits moved as far as time allows."""
     (region,) = problem.regions
     problem = dataclasses.replace(problem, rerun=None)
@@ -109,12 +116,12 @@ def with_margin(problem: Problem, claim: Claim, effort: Effort, proof_s: float) 
     # buy, with room to spare, since a step that runs out of time gains nothing.
     node_s = np.clip(proof_s / len(claim.tree.variable), 5e-9 * search.layout.pass_cost, _SLOWEST_NODE_S)
     share, power = 0.0, 2.5
-    while share < MOST_MARGIN and time.monotonic() < effort.deadline:
+    while share < MAX_MARGIN and time.monotonic() < effort.deadline:
         nodes, before = len(claim.tree.variable), share
         growth = np.clip(
             0.9 + 0.45 * (effort.deadline - time.monotonic()) / node_s / nodes, 1, 6 if share else 1.25
         )
-        share = min(1 - (1 - share) * growth ** (-1 / power), MOST_MARGIN)
+        share = min(1 - (1 - share) * growth ** (-1 / power), MAX_MARGIN)
         if share < before + 0.01:
             break
         margin = share * search.closest / search.goal.scale

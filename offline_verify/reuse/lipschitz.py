@@ -6,25 +6,25 @@ import dataclasses
 
 import numpy as np
 
-from offline_verify.certificate import Argument, Claim
-from offline_verify.network import Array
-from offline_verify.problem import Problem
-from offline_verify.reuse.task import Task, margins
-from offline_verify.settled import NotSettled
-from offline_verify.solver.layout import Layout
-from offline_verify.solver.root import plain_root
+from lapproof.offline_verify.reuse.task import ReuseTask, margins
+from lapproof.offline_verify.solver.layout import Layout
+from lapproof.offline_verify.solver.result import Inconclusive
+from lapproof.offline_verify.solver.root import plain_root
+from lapproof.offline_verify.spec.certificate import Argument, Claim
+from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.spec.problem import Problem
 
 
-def by_lipschitz(task: Task) -> Argument:
+def by_lipschitz(task: ReuseTask) -> Argument:
     task.need_same_network()
     claim, problem = task.whole_claim(), task.as_stored().problem
     room = margins(claim, problem.regions[0].cases)
     if room is None or not np.all(room > 0):
-        raise NotSettled("the stored proof has no margin")
+        raise Inconclusive("the stored proof has no margin")
     needed = drift(problem, claim)
     if not np.all(room >= needed):
         worst = int(np.argmax(np.nan_to_num(needed / room, nan=np.inf)))
-        raise NotSettled(f"the output can move by {needed[worst]:.3g}, and the margin is {room[worst]:.3g}")
+        raise Inconclusive(f"the output can move by {needed[worst]:.3g}, and the margin is {room[worst]:.3g}")
     return dataclasses.replace(task.stored, rule="lipschitz")
 
 

@@ -7,39 +7,39 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_verify.certificate import Argument, Claim
-from offline_verify.derived import summed
-from offline_verify.network import Array
-from offline_verify.problem import Case, Problem, Region
-from offline_verify.settled import NotSettled
-from offline_verify.solver.search import Effort
+from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.solver.result import Inconclusive
+from lapproof.offline_verify.spec.certificate import Argument, Claim
+from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
+from lapproof.offline_verify.spec.transforms import summed
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class ReuseTask:
     problem: Problem  # with the one region to be proved
     stored: Argument
     same_network: bool  # as the stored argument's, so that its claims still hold
-    effort: Effort
+    effort: Budget
 
     @property
     def region(self) -> Region:
         return self.problem.regions[0]
 
-    def as_stored(self) -> Task:
+    def as_stored(self) -> ReuseTask:
         """With the problem in the form that the stored claims are about."""
         return dataclasses.replace(self, problem=summed_problem(self.problem)) if self.stored.summed else self
 
     def need_same_network(self) -> None:
         if not self.same_network:
-            raise NotSettled("the network has changed")
+            raise Inconclusive("the network has changed")
 
     def whole_claim(self) -> Claim:
         if self.stored.rule not in ("direct", "lipschitz"):
-            raise NotSettled("the stored proof is not a single tree")
+            raise Inconclusive("the stored proof is not a single tree")
         claim = self.stored.claims[0]
         if claim.lower.shape != self.region.lower.shape:
-            raise NotSettled("the stored proof is for another number of inputs")
+            raise Inconclusive("the stored proof is for another number of inputs")
         return claim
 
 
@@ -49,7 +49,7 @@ def summed_problem(problem: Problem) -> Problem:
 
 
 def with_region(
-    problem: Problem, lower: Array, upper: Array, cases: tuple[Case, ...] | None = None
+    problem: Problem, lower: Array, upper: Array, cases: tuple[Disjunct, ...] | None = None
 ) -> Problem:
     region = Region(lower, upper, problem.regions[0].cases if cases is None else cases)
     return dataclasses.replace(problem, regions=(region,))
@@ -59,7 +59,7 @@ def holds_box(claim: Claim, lower: Array, upper: Array) -> bool:
     return claim.lower.shape == lower.shape and bool(np.all((claim.lower <= lower) & (upper <= claim.upper)))
 
 
-def margins(claim: Claim, cases: tuple[Case, ...]) -> Array | None:
+def margins(claim: Claim, cases: tuple[Disjunct, ...]) -> Array | None:
     """How far the claim's limits are beyond the cases', row by row; None unless the rows are the same."""
     if len(claim.cases) != len(cases):
         return None
@@ -76,6 +76,6 @@ def margins(claim: Claim, cases: tuple[Case, ...]) -> Array | None:
     )
 
 
-def covers(claim: Claim, cases: tuple[Case, ...]) -> bool:
+def covers(claim: Claim, cases: tuple[Disjunct, ...]) -> bool:
     beyond = margins(claim, cases)
     return beyond is not None and bool(np.all(beyond >= 0))

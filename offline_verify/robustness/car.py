@@ -9,17 +9,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from monitor.errors import InputError
-from offline_verify.model_problems import Coverage, Head, domain_of
-from offline_verify.outcome import Proved
-from offline_verify.proof_file import Record
-from offline_verify.properties import Robustness, parse_robustness
-from offline_verify.reuse.headroom import headroom_left
-from offline_verify.robustness.proving import Answer
-from offline_verify.robustness.question import Question, SameClass, SmallChange, log_odds_against
-from offline_verify.robustness.turns import TurnHead, fit_turn_head, turn_of
-from vehicle.model import WAYPOINT_WIDTH_PX, Model
-from vehicle.proof_envelope import TURN_HEAD
+from lapproof.errors import InputError
+from lapproof.offline_verify.reuse.headroom import headroom_left
+from lapproof.offline_verify.robustness.proving import Answer
+from lapproof.offline_verify.robustness.turns import TurnHead, fit_turn_head, turn_of
+from lapproof.offline_verify.spec.obligations import Coverage, ParsedHead, domain_of
+from lapproof.offline_verify.spec.outcome import Proved
+from lapproof.offline_verify.spec.proof_file import ProofRecord
+from lapproof.offline_verify.spec.properties import Robustness, parse_robustness
+from lapproof.offline_verify.spec.robustness import Question, SameClass, SmallChange, log_odds_against
+from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX, Model
+from lapproof.vehicle.model.proof_envelope import TURN_HEAD
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class RobustObligation:
 
 
 def robust_obligation(
-    model: Model, head: Head, asked: Robustness, turns: TurnHead | None
+    model: Model, head: ParsedHead, asked: Robustness, turns: TurnHead | None
 ) -> RobustObligation:
     """`turns` is fitted if the property needs it and there is none."""
     lower, upper = domain_of(model)
@@ -51,7 +51,9 @@ def robust_obligation(
     return RobustObligation(asked, Question(head.network, lower, upper, radius, wanted, True, head.run), None)
 
 
-def robust_obligations(model: Model, head: Head, records: Mapping[str, Record]) -> list[RobustObligation]:
+def robust_obligations(
+    model: Model, head: ParsedHead, records: Mapping[str, ProofRecord]
+) -> list[RobustObligation]:
     """Those that the model lists. The turn head is fitted once, and then passed on from proof to proof."""
     turns, found = stored_turn_head(model, records), []
     for asked in parse_robustness(model.properties, "properties.toml"):
@@ -63,7 +65,7 @@ def robust_obligations(model: Model, head: Head, records: Mapping[str, Record]) 
     return found
 
 
-def stored_turn_head(model: Model, records: Mapping[str, Record]) -> TurnHead | None:
+def stored_turn_head(model: Model, records: Mapping[str, ProofRecord]) -> TurnHead | None:
     inputs = model.bounds.flatten.size
     heads = (TurnHead.from_bytes(record.notes.get(TURN_HEAD), inputs) for record in records.values())
     return next(filter(None, heads), None)

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from offline_verify.certificate import Certificate
-from offline_verify.outcome import Proved, Violated
-from offline_verify.robustness.proving import Answer, reach_confidence, settle_question
-from offline_verify.robustness.question import Question, SmallChange
-from offline_verify.settled import Attempt, Settled
-from offline_verify.solver.search import Effort
-from vehicle.progress import Report, silent
+from lapproof.offline_verify.robustness.proving import Answer, reach_confidence, settle_question
+from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.solver.result import Attempt, SolveResult
+from lapproof.offline_verify.spec.certificate import Certificate
+from lapproof.offline_verify.spec.outcome import Proved, Violated
+from lapproof.offline_verify.spec.robustness import Question, SmallChange
+from lapproof.progress import Progress, silent
 
 _VACUITY_SHARE = 0.25  # of the time
 _STEPS = 12  # halvings, at most
@@ -21,15 +21,15 @@ _STEPS = 12  # halvings, at most
 
 @dataclass(frozen=True, eq=False)
 class Decision:
-    settled: Settled
+    settled: SolveResult
     vacuous: bool | None  # false given an input that reaches the confidence, true given a proof of none
     answer: Answer | None = None  # what the evidence is about; None if true by construction
 
 
-def decide(question: Question, effort: Effort) -> Decision:
+def decide(question: Question, effort: Budget) -> Decision:
     if isinstance(question.wanted, SmallChange):
         if question.wanted.by_construction:
-            return Decision(Settled(Proved(Certificate((), question.float32), "construction")), False)
+            return Decision(SolveResult(Proved(Certificate((), question.float32), "construction")), False)
         answer = settle_question(question, effort)
         return Decision(answer.settled, False, answer)
     left_s = effort.deadline - time.monotonic()
@@ -71,7 +71,7 @@ class Strongest:
 
 
 def strongest(
-    ask: Callable[[float], Question], scale: Scale, effort: Effort, report: Report = silent
+    ask: Callable[[float], Question], scale: Scale, effort: Budget, progress: Progress = silent
 ) -> Strongest:
     """Bisect. A value that is not settled in its share of the time counts as one that cannot be proved."""
     value, violated_at = scale.at(0), None
@@ -84,7 +84,7 @@ def strongest(
         if candidate in tried or left_s <= 0:
             break
         tried.add(candidate)
-        report("Values tried", step, _STEPS + 1)
+        progress("Values tried", step, _STEPS + 1)
         decision = decide(ask(candidate), effort.within(left_s / (_STEPS + 1 - step)))
         if isinstance(decision.settled.outcome, Proved):
             easy, value, best = place, candidate, decision

@@ -9,15 +9,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from monitor.errors import InputError
-from offline_verify.checking import ROBUST, audit_record
-from offline_verify.outcome import Outcome
-from offline_verify.proof_file import Record, network_digest, write_records
-from offline_verify.robustness.deciding import Decision
-from offline_verify.robustness.files import load_classifier
-from offline_verify.robustness.proving import audit_answer
-from offline_verify.robustness.question import SameClass
-from offline_verify.robustness.relaxation import Relaxation, confidence_problem
+from lapproof.errors import InputError
+from lapproof.offline_verify.robustness.deciding import Decision
+from lapproof.offline_verify.robustness.files import load_classifier
+from lapproof.offline_verify.robustness.proving import audit_answer
+from lapproof.offline_verify.spec.outcome import Outcome
+from lapproof.offline_verify.spec.proof_file import ProofRecord, network_digest, write_records
+from lapproof.offline_verify.spec.robustness import Relaxation, SameClass, confidence_problem
+from lapproof.offline_verify.standalone.checking import ROBUST, audit_record
 
 
 class Asked(BaseModel):
@@ -50,10 +49,10 @@ def decision_bytes(asked: Asked, decision: Decision) -> bytes:
     assert decision.answer is not None
     notes = decision.answer.notes() | {"asked": asked.model_dump(), "vacuous": bool(decision.vacuous)}
     digest = network_digest(decision.answer.problem.network)
-    return write_records({ROBUST: Record.of(decision.settled.outcome, digest, **notes)})
+    return write_records({ROBUST: ProofRecord.of(decision.settled.outcome, digest, **notes)})
 
 
-def audit_decision(record: Record, source: Path, network: Path) -> Audited:
+def audit_decision(record: ProofRecord, source: Path, network: Path) -> Audited:
     try:
         asked = Asked.model_validate(record.notes.get("asked"))
     except ValidationError:

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_verify.derived import side_by_side
-from offline_verify.formats.export import network_for_export
-from offline_verify.network import Network, dense
-from offline_verify.problem import Case, Region
-from offline_verify.robustness.question import Question, SameClass
-from offline_verify.robustness.relaxation import Cut, Relaxation, pair_problem
+from lapproof.offline_verify.spec.formats.onnx_writer import network_for_export
+from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.problem import Disjunct, Region
+from lapproof.offline_verify.spec.robustness import Cut, Question, Relaxation, SameClass, pair_problem
+from lapproof.offline_verify.spec.transforms import side_by_side
 
 _CUTS = 64  # for each of three classes. Between two of them the log odds are off by under 0.0004
 CONFIDENCE_GAP = 1e-4  # and so the confidence by less than this
@@ -72,7 +71,7 @@ def _with_plain_rows(network: Network, region: Region, kept: int) -> PairFiles:
     places = {row: place for place, row in enumerate(dict.fromkeys(map(tuple, rows)))}
     each = np.eye(len(places))
     cases = tuple(
-        Case(each[[places[tuple(row)] for row in case.outputs]], None, case.limits, case.strict)
+        Disjunct(each[[places[tuple(row)] for row in case.outputs]], None, case.limits, case.strict)
         for case in region.cases
     )
     onnx = network_for_export(network, np.array(list(places)))

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from monitor.errors import InputError
-from offline_verify.formats.load import load_network
-from offline_verify.formats.nnet import Nnet
-from offline_verify.formats.reading import reading
-from offline_verify.formats.rerun import compare_with_original
-from offline_verify.network import Array, Network
-from offline_verify.problem import Region
-from offline_verify.robustness.question import Question, SameClass
+from lapproof.errors import InputError
+from lapproof.offline_verify.spec.formats.load import load_network
+from lapproof.offline_verify.spec.formats.nnet import Nnet
+from lapproof.offline_verify.spec.formats.reading import reading
+from lapproof.offline_verify.spec.formats.rerun import compare_with_original
+from lapproof.offline_verify.spec.network import Array, Network
+from lapproof.offline_verify.spec.problem import Region
+from lapproof.offline_verify.spec.robustness import Question, SameClass
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,24 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from offline_verify.checking import audit_record
-from offline_verify.network import Array
-from offline_verify.outcome import Outcome, Proved, Unknown, Violated
-from offline_verify.problem import Problem
-from offline_verify.proof_file import Record, network_digest
-from offline_verify.reuse.settle import Earlier, Plan, settle
-from offline_verify.robustness.question import Question, SameClass
-from offline_verify.robustness.relaxation import (
+from lapproof.offline_verify.prove import Plan, PreviousProof, prove
+from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.solver.result import Inconclusive, SolveResult
+from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.spec.outcome import Outcome, Proved, Unknown, Violated
+from lapproof.offline_verify.spec.problem import Problem
+from lapproof.offline_verify.spec.proof_file import ProofRecord, network_digest
+from lapproof.offline_verify.spec.robustness import (
     FORMS,
     MAX_CUTS,
     Cut,
+    Question,
     Relaxation,
+    SameClass,
     confidence_problem,
     pair_of,
     pair_problem,
 )
-from offline_verify.settled import NotSettled, Settled
-from offline_verify.solver.search import Effort
+from lapproof.offline_verify.standalone.checking import audit_record
 
 _DIGEST = "pair_network"
 _FEW_NEURONS = 12  # up to here, splitting neurons beats splitting even a few inputs
@@ -37,7 +38,7 @@ _SPURIOUS = "its bound allowed a pair that is harmless when run"
 
 @dataclass(frozen=True, eq=False)
 class Answer:
-    settled: Settled  # a witness holds x and then x'
+    settled: SolveResult  # a witness holds x and then x'
     relaxation: Relaxation
     problem: Problem  # what a certificate in `settled` proves
 
@@ -47,10 +48,10 @@ class Answer:
 
 
 def settle_question(
-    question: Question, effort: Effort, stored: Record | None = None, plan: Plan | None = None
+    question: Question, effort: Budget, stored: ProofRecord | None = None, plan: Plan | None = None
 ) -> Answer:
     """A proof has always passed the auditor. `stored` is what an earlier answer to a like question left."""
-    plan, total = dataclasses.replace(plan or Plan(), audit=True, search_s=None), Settled()
+    plan, total = dataclasses.replace(plan or Plan(), audit=True, search_s=None), SolveResult()
     known = stored and Relaxation.from_notes(stored.notes, question)
     relaxation = known or Relaxation()
     problem, earlier = pair_problem(question, relaxation), None
@@ -60,7 +61,7 @@ def settle_question(
         if isinstance(total.outcome, Violated):
             return Answer(total, relaxation, problem)
     elif stored and known:
-        earlier = Earlier(stored, stored.notes.get(_DIGEST) == network_digest(problem.network))
+        earlier = PreviousProof(stored, stored.notes.get(_DIGEST) == network_digest(problem.network))
     layers = question.network.layers
     if sum(np.count_nonzero(each.leak < 1) for each in layers) <= _FEW_NEURONS and not any(
         each.smooth.any() for each in layers
@@ -68,7 +69,7 @@ def settle_question(
         effort = dataclasses.replace(effort, splits="neurons")
     hasty = effort.within(_FIRST_FORM_SHARE * (effort.deadline - time.monotonic()))
     while True:
-        step = settle(problem, earlier, plan, effort if relaxation.form == FORMS[-1] else hasty)
+        step = prove(problem, earlier, plan, effort if relaxation.form == FORMS[-1] else hasty)
         outcome, tighter = _judge(question, relaxation, step.outcome)
         _add(total, step, outcome, bool(tighter))
         if not tighter:
@@ -101,7 +102,7 @@ def _with_cut(cuts: tuple[Cut, ...], wanted: SameClass, y: Array) -> tuple[Cut, 
     return (*cuts, cut) if row @ y > limit and cut not in cuts and len(cuts) < MAX_CUTS else None
 
 
-def _add(total: Settled, step: Settled, outcome: Outcome, goes_on: bool) -> None:
+def _add(total: SolveResult, step: SolveResult, outcome: Outcome, goes_on: bool) -> None:
     *attempts, last = step.attempts
     if goes_on and isinstance(outcome, Unknown):
         last = dataclasses.replace(last, method="a looser form", settled=False, why_not=outcome.reason)
@@ -116,21 +117,21 @@ def _add(total: Settled, step: Settled, outcome: Outcome, goes_on: bool) -> None
     total.audit_s += step.audit_s
 
 
-def _stored_witness(question: Question, record: Record, method: str) -> Violated:
+def _stored_witness(question: Question, record: ProofRecord, method: str) -> Violated:
     pair = record.witness
     if pair is not None and len(pair) == 2 * question.network.inputs:
         x, other = np.split(pair, 2)
         if found := question.confirm(x, other, method):
             return found
-    raise NotSettled("the stored pair breaks nothing here")
+    raise Inconclusive("the stored pair breaks nothing here")
 
 
-def audit_answer(question: Question, record: Record | None) -> Outcome:
+def audit_answer(question: Question, record: ProofRecord | None) -> Outcome:
     """What the evidence shows about this question. Its problem is built here, not read from the record."""
     if record and record.witness is not None:
         try:
             return _stored_witness(question, record, "audit")
-        except NotSettled as reason:
+        except Inconclusive as reason:
             return Unknown(str(reason), "audit")
     relaxation = record and Relaxation.from_notes(record.notes, question)
     if not relaxation:
@@ -138,13 +139,13 @@ def audit_answer(question: Question, record: Record | None) -> Outcome:
     return audit_record(pair_problem(question, relaxation), record)
 
 
-def reach_confidence(question: Question, wanted: SameClass, effort: Effort) -> Answer:
+def reach_confidence(question: Question, wanted: SameClass, effort: Budget) -> Answer:
     """Violated with an input that reaches the confidence, or proved and audited if there is none."""
-    total = Settled()
+    total = SolveResult()
     cuts: tuple[Cut, ...] = ()
     while True:
         problem = confidence_problem(question, wanted, cuts)
-        step = settle(problem, None, Plan(audit=True), effort)
+        step = prove(problem, None, Plan(audit=True), effort)
         outcome, tighter = step.outcome, None
         if isinstance(outcome, Violated) and not all(
             wanted.is_confident(run(outcome.inputs)) for run in question.runs

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from monitor.box import Activations, neuron_scale
-from monitor.errors import InputError
-from offline_verify.network import Array, Indices, Network, dense
-from vehicle.model import Examples
+from lapproof.errors import InputError
+from lapproof.monitor.box import Activations, neuron_scale
+from lapproof.offline_verify.spec.network import Array, Indices, Network, dense
+from lapproof.vehicle.model.model import Examples
 
 TURNS = ("left", "straight", "right")
 _PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_verify.network import Array, Indices, Mask
-from offline_verify.solver.duals import Bound
-from offline_verify.solver.layout import Layout
-from offline_verify.solver.relaxation import Ranges, relax
+from lapproof.offline_verify.solver.crown import Bound
+from lapproof.offline_verify.solver.layout import Layout
+from lapproof.offline_verify.solver.relaxation import Ranges, relax
+from lapproof.offline_verify.spec.network import Array, Indices, Mask
 
 
 def looseness(layout: Layout, ranges: Ranges, bound: Bound) -> Array:

@@ -10,13 +10,13 @@ from functools import cached_property
 
 import numpy as np
 
-from offline_verify.certificate import LEAF, Lemmas, Table, Tree
-from offline_verify.network import Array, Indices
-from offline_verify.solver.layout import Layout
-from offline_verify.solver.relaxation import Ranges, least, relax
+from lapproof.offline_verify.solver.layout import Layout
+from lapproof.offline_verify.solver.relaxation import Ranges, least, relax
+from lapproof.offline_verify.spec.certificate import LEAF, Lemmas, Table, Tree
+from lapproof.offline_verify.spec.network import Array, Indices
 
 _BUDGET_NS = 4_000_000  # for the implications of one side; in a large network only the likeliest are tried
-_LEAST_GAIN = 0.02  # of a neuron's width. Smaller gains are not worth their cost in audits and replays
+_MIN_GAIN = 0.02  # of a neuron's width. Smaller gains are not worth their cost in audits and replays
 
 
 class Implications:
@@ -66,7 +66,7 @@ class Implications:
 
     def _complete(self, sides: Indices) -> None:
         for side in sorted(set(sides[(self._row[sides] == 0) & (sides >= 0)].tolist())):
-            self._learn(np.array([side]), self._propose(side)[None], _LEAST_GAIN)
+            self._learn(np.array([side]), self._propose(side)[None], _MIN_GAIN)
 
     def lemmas(self) -> Lemmas:
         rows = np.reshape(list(self._multipliers.values()), (len(self._multipliers), 2 * self.layout.hidden))

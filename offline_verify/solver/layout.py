@@ -10,9 +10,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from offline_verify.derived import sliced
-from offline_verify.network import Array, Indices, Layer, Mask, Network
-from offline_verify.problem import Case
+from lapproof.offline_verify.spec.network import Array, Indices, Layer, Mask, Network
+from lapproof.offline_verify.spec.problem import Disjunct
+from lapproof.offline_verify.spec.transforms import sliced
 
 # The auditor allows 8 units of roundoff for each term of a sum. Allowing more here keeps every bound of the
 # search a little weaker than the auditor's, so that a leaf the search closes stays closed under audit.
@@ -88,7 +88,7 @@ class Layout:
 
 
 @dataclass(frozen=True, eq=False)
-class Goal:
+class PaddedSpec:
     """Cases padded to one number of rows, with rows that always hold."""
 
     outputs: Array  # (cases, rows, network outputs)
@@ -98,7 +98,7 @@ class Goal:
     scale: Array  # (cases, rows): the power of two by which each of the cases' own rows was multiplied
 
     @staticmethod
-    def of(cases: Sequence[Case], layers: Sequence[Layer]) -> Goal:
+    def of(cases: Sequence[Disjunct], layers: Sequence[Layer]) -> PaddedSpec:
         shape = (len(cases), max([1, *(len(case.limits) for case in cases)]))
         outputs, limits, real = np.zeros((*shape, layers[-1].size)), np.ones(shape), np.zeros(shape, np.bool_)
         named = any(case.inputs is not None for case in cases)
@@ -108,15 +108,15 @@ class Goal:
             outputs[place], limits[place], real[place] = case.outputs, case.limits, True
             if inputs is not None and case.inputs is not None:
                 inputs[place] = case.inputs
-        return Goal(outputs, inputs, limits, real, np.ones(shape))
+        return PaddedSpec(outputs, inputs, limits, real, np.ones(shape))
 
     @staticmethod
-    def minimise(rows: Array) -> Goal:
+    def minimise(rows: Array) -> PaddedSpec:
         """A case for each row, whose bound is a lower bound of `row @ y`."""
         ones = np.ones((len(rows), 1))
-        return Goal(rows[:, None], None, 0 * ones, ones > 0, ones)
+        return PaddedSpec(rows[:, None], None, 0 * ones, ones > 0, ones)
 
-    def balanced(self, network: Network, lower: Array, upper: Array) -> Goal:
+    def balanced(self, network: Network, lower: Array, upper: Array) -> PaddedSpec:
         """The rows of each case scaled to vary about equally over the box, so that they can be weighed."""
         if self.rows == 1:
             return self
@@ -128,15 +128,15 @@ class Goal:
         ratio = np.divide(widest, spread, out=np.ones_like(spread), where=spread > 0)
         scale = 2.0 ** np.round(np.log2(np.minimum(ratio, 2.0**30)))
         inputs = None if self.inputs is None else self.inputs * scale[..., None]
-        return Goal(self.outputs * scale[..., None], inputs, self.limits * scale, self.real, scale)
+        return PaddedSpec(self.outputs * scale[..., None], inputs, self.limits * scale, self.real, scale)
 
     @property
     def rows(self) -> int:
         return int(self.limits.shape[1])
 
-    def take(self, case: Indices) -> Goal:
+    def take(self, case: Indices) -> PaddedSpec:
         inputs = None if self.inputs is None else self.inputs[case]
-        return Goal(self.outputs[case], inputs, self.limits[case], self.real[case], self.scale[case])
+        return PaddedSpec(self.outputs[case], inputs, self.limits[case], self.real[case], self.scale[case])
 
     def excess(self, x: Array, y: Array) -> Array:
         """For point k and case k, how far each row is from holding. All at most 0 means unsafe."""

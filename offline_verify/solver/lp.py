@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_verify.network import Array, Indices, Mask
-from offline_verify.solver.duals import Duals
-from offline_verify.solver.layout import Goal, Layout
-from offline_verify.solver.relaxation import Ranges, relax
+from lapproof.offline_verify.solver.crown import Duals
+from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
+from lapproof.offline_verify.solver.relaxation import Ranges, relax
+from lapproof.offline_verify.spec.network import Array, Indices, Mask
 
 # Sparse rows: how many entries each has, the entries' columns and values, and the rows' two limits.
 _Block = tuple[Indices, Indices, Array, Array, Array]
 
 
-def solve_lp(layout: Layout, goal: Goal, ranges: Ranges, time_limit_s: float) -> tuple[Duals, Array] | None:
+def solve_lp(
+    layout: Layout, goal: PaddedSpec, ranges: Ranges, time_limit_s: float
+) -> tuple[Duals, Array] | None:
     """Duals and the worst point of the relaxation, or None if the solver does not reach an optimum.
 
     Minimises t, by which the case's rows and the neurons' bounds may be missed. That programme is always
@@ -52,7 +54,7 @@ def solve_lp(layout: Layout, goal: Goal, ranges: Ranges, time_limit_s: float) ->
     return _duals(layout, goal, ranges, np.maximum(prices[: goal.rows], 0), -prices[goal.rows :]), point
 
 
-def _constraints(layout: Layout, goal: Goal, ranges: Ranges) -> list[_Block]:
+def _constraints(layout: Layout, goal: PaddedSpec, ranges: Ranges) -> list[_Block]:
     """Columns are x, h, z and t. The case's rows come first, then those that define z."""
     h, z, t = layout.inputs, layout.inputs + layout.hidden, layout.inputs + 2 * layout.hidden
     sources = [slice(0, h), *(slice(h + span.start, h + span.stop) for span in layout.spans)]
@@ -99,7 +101,7 @@ def _block(values: Array, columns: Indices, lower: Array | float, upper: Array |
     )
 
 
-def _duals(layout: Layout, goal: Goal, ranges: Ranges, weights: Array, on_z: Array) -> Duals:
+def _duals(layout: Layout, goal: PaddedSpec, ranges: Ranges, weights: Array, on_z: Array) -> Duals:
     """Slopes and multipliers under which the coefficients on z are the programme's."""
     lines = relax(ranges.lower, ranges.upper, layout.leak, layout.smooth)
     kinked = layout.bent(ranges.lower, ranges.upper)[0] & ~layout.smooth

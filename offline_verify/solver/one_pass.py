@@ -6,17 +6,16 @@ import dataclasses
 
 import numpy as np
 
-from offline_verify.derived import summed
-from offline_verify.outcome import Outcome, Proved, Unknown
-from offline_verify.problem import Case, Problem, Region
-from offline_verify.solver.ranges import BOUNDS
-from offline_verify.solver.search import Effort
-from offline_verify.solver.solve import solve
+from lapproof.offline_verify.solver.bab import Budget, solve
+from lapproof.offline_verify.solver.output_bounds import BOUNDS
+from lapproof.offline_verify.spec.outcome import Outcome, Proved, Unknown
+from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
+from lapproof.offline_verify.spec.transforms import summed
 
 _ROWS = 500  # at a time, since memory grows with the square of their number
 
 
-def by_bounds(problem: Problem, kind: str, effort: Effort) -> Outcome:
+def by_bounds(problem: Problem, kind: str, effort: Budget) -> Outcome:
     """Proved if the bounds rule out one row of every case. The usual search then writes the certificate."""
     method = f"{kind} bounds"
     margin = least_margin(problem, kind)
@@ -34,7 +33,7 @@ def least_margin(problem: Problem, kind: str) -> float:
 
 def _margin(problem: Problem, region: Region, kind: str) -> float:
     rows = tuple(
-        Case(c.outputs[[k]], None if c.inputs is None else c.inputs[[k]], c.limits[[k]], c.strict[[k]])
+        Disjunct(c.outputs[[k]], None if c.inputs is None else c.inputs[[k]], c.limits[[k]], c.strict[[k]])
         for c in region.cases
         for k in range(len(c.limits))
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_verify.network import Array, Indices, Mask
+from lapproof.offline_verify.spec.network import Array, Indices, Mask
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,12 @@ import time
 
 import numpy as np
 
-from offline_verify.certificate import Lemmas, Table
-from offline_verify.network import Array, Indices
-from offline_verify.solver.ascent import Schedule, ascend
-from offline_verify.solver.bounds import propagate
-from offline_verify.solver.duals import Duals, evaluate
-from offline_verify.solver.layout import Goal, Layout
-from offline_verify.solver.relaxation import Ranges
+from lapproof.offline_verify.solver.alpha_beta import Schedule, ascend
+from lapproof.offline_verify.solver.crown import Duals, evaluate, propagate
+from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
+from lapproof.offline_verify.solver.relaxation import Ranges
+from lapproof.offline_verify.spec.certificate import Lemmas, Table
+from lapproof.offline_verify.spec.network import Array, Indices
 
 _SCHEDULE = Schedule(steps=20, rate=0.4, last_rate=0.05, to_zero=False)
 
@@ -63,14 +62,16 @@ def stored_root(layout: Layout, lower: Array, upper: Array, lemmas: Lemmas) -> R
     return propagate(layout, (lower[None], upper[None]), tighten=tighten)
 
 
-def _subproblem(layout: Layout, index: int, ranges: Ranges, sides: Indices) -> tuple[Layout, Goal, Ranges]:
+def _subproblem(
+    layout: Layout, index: int, ranges: Ranges, sides: Indices
+) -> tuple[Layout, PaddedSpec, Ranges]:
     """Bounding some sides of one layer, as a problem about the network that ends there."""
     span = layout.spans[index]
     rows = np.zeros((len(sides), layout.layers[index].size))
     rows[np.arange(len(sides)), sides // 2 - span.start] = 1 - 2 * (sides % 2)
     before = (array[:, : span.start] for array in (ranges.lower, ranges.upper, ranges.slack))
     known = Ranges(ranges.box_lower, ranges.box_upper, *before, ranges.slack[:, span])  # type: ignore[call-arg]
-    return layout.up_to(index), Goal.minimise(rows), known
+    return layout.up_to(index), PaddedSpec.minimise(rows), known
 
 
 def _apply(layout: Layout, index: int, ranges: Ranges, sides: Indices, slopes: Array) -> None:

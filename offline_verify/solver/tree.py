@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_verify.certificate import LEAF, Claim, Lemmas, Table, Tree
-from offline_verify.network import Array, Indices
-from offline_verify.problem import Region
-from offline_verify.solver.ascent import Sides
-from offline_verify.solver.duals import Duals, evaluate
-from offline_verify.solver.implications import Implications
-from offline_verify.solver.step import Context, Examined, Nodes, closes
+from lapproof.offline_verify.solver.alpha_beta import Sides
+from lapproof.offline_verify.solver.batch import Context, Examined, Nodes, closes
+from lapproof.offline_verify.solver.crown import Duals, evaluate
+from lapproof.offline_verify.solver.implications import Implications
+from lapproof.offline_verify.spec.certificate import LEAF, Claim, Lemmas, Table, Tree
+from lapproof.offline_verify.spec.network import Array, Indices
+from lapproof.offline_verify.spec.problem import Region
 
 _WORST_FIRST_BYTES = 200 << 20  # beyond this the open nodes are taken deepest first, which keeps them few
 _CHUNK = 64

@@ -13,9 +13,9 @@ from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from typing import Any
 
-from monitor.errors import InputError
-from offline_verify.workers.dask_worker import forget, greet, keep, run, version
-from offline_verify.workers.tasks import Shared, Task
+from lapproof.errors import InputError
+from lapproof.offline_verify.workers.dask_worker import forget, greet, keep, run, version
+from lapproof.offline_verify.workers.tasks import Shared, Task
 
 CONNECT_S = 3.0
 FIRST_WORKER_S = 3.0

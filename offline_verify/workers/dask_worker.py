@@ -7,11 +7,13 @@ import functools
 import hashlib
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
-from offline_verify.workers.tasks import Store, run_packed
+import lapproof
+from lapproof import monitor, offline_verify, vehicle
+from lapproof.offline_verify.workers.tasks import Store, run_packed
 
-_PACKAGES = ("monitor", "vehicle", "offline_verify")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 _store = Store()
 
@@ -22,11 +24,22 @@ def version() -> str:
 
     It is worked out once, so a worker that was not restarted after an upgrade still gives the old one.
     """
-    digest, root = hashlib.sha256(), Path(__file__).parents[2]
-    for path in sorted(path for package in _PACKAGES for path in (root / package).rglob("*.py")):
-        if all(map(str.isidentifier, path.relative_to(root).with_suffix("").parts)):  # no editor's backup
-            digest.update(path.read_text("utf-8").encode())
+    digest = hashlib.sha256()
+    for path in _sources():
+        digest.update(path.read_text("utf-8").encode())
     return f"{importlib.metadata.version('lapproof')} ({digest.hexdigest()[:8]})"
+
+
+def _sources() -> Iterator[Path]:
+    """Every module but those of the command line, in the same order in a checkout and in an install."""
+    for package, pattern in (
+        (lapproof, "*.py"),
+        *((each, "**/*.py") for each in (monitor, vehicle, offline_verify)),
+    ):
+        root = Path(package.__path__[0])
+        for path in sorted(root.glob(pattern)):
+            if all(map(str.isidentifier, path.relative_to(root).with_suffix("").parts)):  # no editor's backup
+                yield path
 
 
 def greet() -> str:

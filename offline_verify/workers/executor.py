@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
-from monitor.errors import InputError
-from offline_verify.methods import MOST_WORKERS
-from offline_verify.workers.tasks import Shared, Task
+from lapproof.errors import InputError
+from lapproof.offline_verify.methods import MAX_WORKERS
+from lapproof.offline_verify.workers.tasks import Shared, Task
 
 T = TypeVar("T")
-MOST_BY_DEFAULT = 8  # local processes; each needs memory of its own
+MAX_BY_DEFAULT = 8  # local processes; each needs memory of its own
 _POLL_S = 0.2  # how soon a lost worker or an interruption is noticed
 
 
@@ -44,14 +44,14 @@ class Workers:
     """
 
     def __init__(self, count: int | None = None, cluster: str | None = None, fresh: bool = False) -> None:
-        if count is not None and count not in range(1, MOST_WORKERS + 1):
-            raise InputError(f"workers is {count}. Give a whole number from 1 to {MOST_WORKERS}.")
+        if count is not None and count not in range(1, MAX_WORKERS + 1):
+            raise InputError(f"workers is {count}. Give a whole number from 1 to {MAX_WORKERS}.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._count, self._fresh = count or min(cores, MOST_BY_DEFAULT), fresh
+        self._count, self._fresh = count or min(cores, MAX_BY_DEFAULT), fresh
         self.remote = cluster is not None
         self._pool: _Pool | None = None
         if cluster is not None:
-            from offline_verify.workers.cluster import Cluster
+            from lapproof.offline_verify.workers.cluster import Cluster
 
             self._pool = Cluster(cluster)
 
@@ -97,7 +97,7 @@ class Workers:
             task.run_here()
             return task
         if self._pool is None:
-            from offline_verify.workers.processes import Processes
+            from lapproof.offline_verify.workers.local import Processes
 
             self._pool = Processes(self._count, self._fresh)
         self._pool.start(task)

@@ -7,31 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from monitor.log.copies import log_bytes
-from monitor.log.reader import Log
-from monitor.log.segments import list_segments
-from offline_verify.workers.executor import Workers
-from offline_verify.workers.parcel import Parcel
-from vehicle.progress import Report, silent
+from lapproof.monitor.log.reader import Log, log_bytes
+from lapproof.monitor.log.segments import list_segments
+from lapproof.offline_verify.workers.bundle import FileBundle
+from lapproof.offline_verify.workers.executor import Workers
+from lapproof.progress import Progress, silent
 
 T = TypeVar("T")
 LARGEST_SENT_BYTES = 128 << 20  # the client reads a longer log itself, a segment at a time
-MOST_UNDER_WAY = 4  # to a cluster. A worker reads about as fast as a network brings it bytes
+MAX_UNDER_WAY = 4  # to a cluster. A worker reads about as fast as a network brings it bytes
 _WORTH_PROCESSES_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class LogReading:
-    """A `monitor.enlargement.EachLog` that uses workers."""
+    """A `lapproof.monitor.enlargement.enlarge.EachLog` that uses workers."""
 
     workers: Workers
-    report: Report = silent
+    progress: Progress = silent
 
     def __call__(
         self, function: Callable[..., T], folders: Sequence[Path], *common: Any
     ) -> Iterator[tuple[int, T]]:
         for done, found in enumerate(self._results(function, folders, common), 1):
-            self.report("Reading logs", done, len(folders))
+            self.progress("Reading logs", done, len(folders))
             yield found
 
     def _results(
@@ -47,13 +46,14 @@ class LogReading:
             else:
                 yield number, function(Log(folders[number]), *common)
         parcels = (
-            Parcel.of(folders[k], list_segments(folders[k])) if remote else Parcel(folders[k]) for k in sent
+            FileBundle.of(folders[k], list_segments(folders[k])) if remote else FileBundle(folders[k])
+            for k in sent
         )
-        shared, most = workers.share(common), MOST_UNDER_WAY if remote else None
+        shared, most = workers.share(common), MAX_UNDER_WAY if remote else None
         for number, result in workers.as_finished(_read, parcels, function, shared, most=most):
             yield sent[number], result
 
 
-def _read(parcel: Parcel, function: Callable[..., T], common: tuple[Any, ...]) -> T:
+def _read(parcel: FileBundle, function: Callable[..., T], common: tuple[Any, ...]) -> T:
     with parcel.opened() as folder:
         return function(Log(folder), *common)

@@ -15,11 +15,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from offline_verify.workers.interrupt import run_until
+from lapproof.offline_verify.workers.interrupt import run_until
 
 T = TypeVar("T")
-MOST_LOSSES = 3  # of workers that held one task; the same as Dask's default
-_MOST_KEPT = 16  # shared values in a worker; one that was dropped is sent again
+MAX_LOSSES = 3  # of workers that held one task; the same as Dask's default
+_MAX_KEPT = 16  # shared values in a worker; one that was dropped is sent again
 
 
 def _new_key() -> str:
@@ -89,7 +89,7 @@ class Store:
     def keep(self, key: str, packed: bytes) -> None:
         with self._lock:
             self._kept.setdefault(key, (packed, {}))
-            while len(self._kept) > _MOST_KEPT:
+            while len(self._kept) > _MAX_KEPT:
                 self._kept.popitem(last=False)
 
     def forget(self, keys: list[str]) -> None:

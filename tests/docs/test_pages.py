@@ -6,7 +6,7 @@ import shlex
 import pytest
 from manual import PAGES, ROOT, blocks
 
-from lapproof.main import build_parser
+from lapproof.cli.main import build_parser
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 COMMANDS = next(action for action in build_parser()._actions if action.metavar == "COMMAND").choices

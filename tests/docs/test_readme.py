@@ -10,8 +10,8 @@ from pathlib import Path
 from manual import ROOT, blocks, shell_lines
 from simulated_drives import save_drive
 
-from monitor.log.summary import summarise
-from vehicle.model_folder import load_model
+from lapproof.monitor.log.summary import summarise
+from lapproof.vehicle.model.folder import load_model
 
 BIN = Path(sys.executable).parent
 

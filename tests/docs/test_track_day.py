@@ -11,9 +11,9 @@ from emulators import VescEmulator, wait_until
 from manual import shell_lines
 from simulated_drives import PERIOD_S, save_drive
 
-from monitor.log.summary import summarise
-from vehicle.car_settings import load_car
-from vehicle.model_folder import load_model
+from lapproof.monitor.log.summary import summarise
+from lapproof.vehicle.car.settings import load_car
+from lapproof.vehicle.model.folder import load_model
 
 START, RB, STEERING, THROTTLE = (1, 7), (1, 5), (2, 3), (2, 1)  # each a kind of event, and its number
 CALIBRATION = "yes\nl\n\n\n\nf\n\n\n\n"

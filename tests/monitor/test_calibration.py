@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_drives import drive, observed
 
-from lapproof.monitoring import monitor_lines
-from monitor.calibration import Aim, Observations, calibrate
-from monitor.check import Monitor
-from monitor.envelope_fit import Rehearsal
-from monitor.errors import InputError
-from monitor.incidents import IncidentTracker
-from monitor.thresholds import Budget, count_incidents, minutes_of
+from lapproof.cli.calibrate import monitor_lines
+from lapproof.errors import InputError
+from lapproof.monitor.calibration import FalseAlarmTarget, Observations, calibrate
+from lapproof.monitor.detectors.mahalanobis import SyntheticFault
+from lapproof.monitor.incidents import IncidentTracker
+from lapproof.monitor.monitor import Monitor
+from lapproof.monitor.thresholds import FalseAlarmBudget, count_incidents, minutes_of
 
 
 def alarms_of(bounds, points):
@@ -32,14 +32,16 @@ def tracked(alarms, times_s):
 def test_new_drives_raise_about_the_incidents_asked_for(likeness, rate):
     rng, incidents = np.random.default_rng(0), 0
     for _ in range(6):
-        bounds = calibrate(observed(drive(rng, 2400, likeness)), Aim(rate, false_alarm_rate=0.2)).bounds
+        bounds = calibrate(
+            observed(drive(rng, 2400, likeness)), FalseAlarmTarget(rate, false_alarm_rate=0.2)
+        ).bounds
         incidents += len(tracked(alarms_of(bounds, drive(rng, 2400, likeness)), np.arange(2400) / 20))
     assert rate / 4 < incidents / 12 < 1.25 * rate
 
 
 def test_the_share_of_frames_is_kept_whatever_the_rate_of_incidents():
     rng = np.random.default_rng(0)
-    bounds = calibrate(observed(drive(rng, 4000, 0.5)), Aim(1000, false_alarm_rate=0.04)).bounds
+    bounds = calibrate(observed(drive(rng, 4000, 0.5)), FalseAlarmTarget(1000, false_alarm_rate=0.04)).bounds
     assert 0.01 < np.mean(list(map(bool, alarms_of(bounds, drive(rng, 4000, 0.5))))) < 0.04
 
 
@@ -54,7 +56,9 @@ def test_incidents_are_counted_as_the_log_groups_them(frames):
 def test_neighbouring_peaks_spend_one_incident():
     scores = np.zeros(200)
     scores[[10, 11, 12, 100, 150]] = 9, 8, 7, 5, 3
-    thresholds = [Budget(count, 100, np.arange(200) / 20).threshold(scores) for count in (0.5, 1, 2, 3)]
+    thresholds = [
+        FalseAlarmBudget(count, 100, np.arange(200) / 20).threshold(scores) for count in (0.5, 1, 2, 3)
+    ]
     assert thresholds == [9, 9, 5, 3]
 
 
@@ -65,23 +69,23 @@ def test_a_pause_is_not_driving():
 def test_the_domain_holds_every_frame_given_and_dead_neurons_get_room():
     points = drive(np.random.default_rng(1), 300)
     points[:, [7, 20]] = 0
-    bounds = calibrate(observed(points), Aim()).bounds
+    bounds = calibrate(observed(points), FalseAlarmTarget()).bounds
     assert not any(alarms_of(bounds, points))
     assert bounds.flatten.width[7] > 0
 
 
 def test_too_little_data_for_the_rate_is_reported():
     seen = observed(drive(np.random.default_rng(2), 1200))
-    report = calibrate(seen, Aim(0.5)).report
+    report = calibrate(seen, FalseAlarmTarget(0.5)).report
     assert (report.enough_data, report.minutes_needed) == (False, 4)
-    assert calibrate(seen, Aim(3)).report.enough_data
-    assert not calibrate(seen, Aim(3, false_alarm_rate=0.001)).report.enough_data
+    assert calibrate(seen, FalseAlarmTarget(3)).report.enough_data
+    assert not calibrate(seen, FalseAlarmTarget(3, false_alarm_rate=0.001)).report.enough_data
 
 
 def test_a_crash_in_the_data_is_reported_and_does_not_blind_the_early_tap():
     points = drive(np.random.default_rng(3), 3000)
     points[700:720, 16] += 100
-    result = calibrate(observed(points), Aim())
+    result = calibrate(observed(points), FalseAlarmTarget())
     assert result.report.strange_frames >= 20
     for neuron in (16, 25):  # the crash's own direction, and another
         again = points[:50] + 20 * np.eye(32, dtype=np.float32)[neuron]
@@ -91,7 +95,7 @@ def test_a_crash_in_the_data_is_reported_and_does_not_blind_the_early_tap():
 def test_clustered_boxes_flag_the_gap_that_one_box_covers():
     points = drive(np.random.default_rng(4), 1000)
     points[::2, :16] += 40
-    one, two = (calibrate(observed(points), Aim(boxes=count)).bounds for count in (1, 2))
+    one, two = (calibrate(observed(points), FalseAlarmTarget(boxes=count)).bounds for count in (1, 2))
     between = points[1:2] + np.float32([20] * 16 + [0] * 16)
     assert (alarms_of(one, between), alarms_of(two, between)) == ([()], [("flatten",)])
     assert not any("flatten" in alarms for alarms in alarms_of(two, points))
@@ -103,26 +107,32 @@ def test_patterns_flag_a_new_set_of_neurons_that_are_each_in_range():
     points = drive(rng, 1000)
     points[:, :16] = (np.arange(1000) % 2)[:, None] * rng.uniform(1, 2, (1000, 16))
     mixed = points[1:2] * np.float32([1, 0] * 8 + [1] * 16)
-    plain, patterned = (calibrate(observed(points), Aim(patterns=on)).bounds for on in (False, True))
+    plain, patterned = (
+        calibrate(observed(points), FalseAlarmTarget(patterns=on)).bounds for on in (False, True)
+    )
     assert (alarms_of(plain, mixed), alarms_of(patterned, mixed)) == ([()], [("pattern",)])
     assert patterned.patterns.distance(mixed[0, :16]) == 8
 
 
 def test_identical_frames():
     points = np.ones((10, 32), np.float32)
-    bounds = calibrate(observed(points), Aim(boxes=3)).bounds
+    bounds = calibrate(observed(points), FalseAlarmTarget(boxes=3)).bounds
     assert alarms_of(bounds, [points[0] + 1e-4, points[0] + 1]) == [(), ("flatten", "early")]
 
 
 @pytest.mark.parametrize(("value", "frames", "message"), [(np.nan, 9, "NaN"), (1, 1, "single frame")])
 def test_bad_input_is_refused(value, frames, message):
     with pytest.raises(InputError, match=message):
-        calibrate(Observations(np.full((frames, 3), value, np.float32), None, np.arange(frames)), Aim())
+        calibrate(
+            Observations(np.full((frames, 3), value, np.float32), None, np.arange(frames)), FalseAlarmTarget()
+        )
 
 
 @pytest.mark.parametrize(("shift", "found"), [(0, 0), (10, 1)])
 def test_the_report_says_how_many_rehearsed_faults_are_flagged(shift, found):
     points, rows = drive(np.random.default_rng(6), 500), np.arange(0, 500, 10)
-    report = calibrate(observed(points, [Rehearsal(rows, points[rows, 16:] + shift)]), Aim()).report
+    report = calibrate(
+        observed(points, [SyntheticFault(rows, points[rows, 16:] + shift)]), FalseAlarmTarget()
+    ).report
     assert report.rehearsed_flagged == found
     assert any("WARNING" in line for line in monitor_lines(asdict(report))) == (not found)

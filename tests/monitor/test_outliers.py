@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_drives import drive
 
-from monitor.outliers import find_outliers, runs
+from lapproof.monitor.outliers import find_outliers, runs
 
 WALL = np.float32([12] * 4 + [0] * 28)
 

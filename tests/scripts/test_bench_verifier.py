@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from onnx_graphs import Builder
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "bench_verifier.py"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "bench/verifier.py"
 PROPERTY = "(declare-const X_0 Real)(declare-const Y_0 Real) ; (\n(assert (<= 0 X_0 1))(assert (>= Y_0 {}))"
 
 

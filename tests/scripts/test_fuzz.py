@@ -10,17 +10,17 @@ import pytest
 from emulators import vesc_frame
 from onnx_graphs import Builder
 
-from monitor.errors import InputError
-from monitor.log.reader import Log
-from monitor.log.records import Channel
-from monitor.log.summary import summarise
-from offline_verify.certificate import Argument, Certificate
-from offline_verify.export.tables import export_npz
-from offline_verify.proof_file import Record, write_records
+from lapproof.errors import InputError
+from lapproof.monitor.log.reader import Log
+from lapproof.monitor.log.records import Channel
+from lapproof.monitor.log.summary import summarise
+from lapproof.offline_verify.review.export.tables import export_npz
+from lapproof.offline_verify.spec.certificate import Argument, Certificate
+from lapproof.offline_verify.spec.proof_file import ProofRecord, write_records
 
 with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    targets, proofs = map(importlib.import_module, ("fuzz_targets", "fuzz_proofs"))
+    patch.syspath_prepend(Path(__file__).parents[2] / "scripts" / "fuzz")
+    targets, proofs = map(importlib.import_module, ("targets", "proofs"))
 
 
 def run(name, data, folder):
@@ -39,7 +39,7 @@ def test_seeds_are_read_to_the_end_and_their_mutations_find_no_fault(name, tmp_p
 
 
 def test_a_lenient_auditor_would_be_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("offline_verify.audit.claims._check_leaves", lambda *_: None)
+    monkeypatch.setattr("lapproof.offline_verify.audit.claims._check_leaves", lambda *_: None)
     with pytest.raises(AssertionError, match="nearly came out proved"):
         [run("proof", seed, tmp_path) for seed in proofs.seeds()]
 
@@ -52,13 +52,13 @@ def test_a_port_that_echoes_is_no_vesc():
 
 @pytest.mark.parametrize("rule", ["direct", "chain", "lipschitz", "merged"])
 def test_an_argument_with_no_claims_is_rejected(rule):
-    record = Record("", Certificate((Argument(rule, ()),), False))
+    record = ProofRecord("", Certificate((Argument(rule, ()),), False))
     assert "claims are missing" in proofs.audit_record(proofs.problems()["roomy"], record).reason
 
 
 @pytest.mark.parametrize("search_s", [b"", "long", float("nan"), [1]])
 def test_a_note_that_would_reach_the_json_must_be_a_number(tmp_path, search_s):
-    data = write_records({"p": dataclasses.replace(Record(""), notes={"search_s": search_s})})
+    data = write_records({"p": dataclasses.replace(ProofRecord(""), notes={"search_s": search_s})})
     with pytest.raises(InputError, match="damaged"):
         run("proof", data[proofs.BODY], tmp_path)
 

@@ -7,14 +7,14 @@ from itertools import pairwise
 import highspy
 import numpy as np
 
-from offline_verify.network import Network, dense
-from offline_verify.problem import Case, Problem, Region
+from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
 
 
 def case(outputs, limits, inputs=None, strict=False):
     outputs, limits = np.array(outputs, float, ndmin=2), np.array(limits, float, ndmin=1)
     inputs = None if inputs is None else np.array(inputs, float, ndmin=2)
-    return Case(outputs, inputs, limits, np.full(len(limits), strict))
+    return Disjunct(outputs, inputs, limits, np.full(len(limits), strict))
 
 
 def problem_of(network, lower, upper, *cases, float32=False):

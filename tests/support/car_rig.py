@@ -16,9 +16,9 @@ import numpy as np
 from emulators import CARS, wait_until
 from tiny_model import tiny_model
 
-from vehicle.car_settings import load_car
-from vehicle.model import StoredProof
-from vehicle.model_folder import save_model
+from lapproof.vehicle.car.settings import load_car
+from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.model.model import StoredProof
 
 LIVE_CAMERA = "gst:videotestsrc is-live=true pattern=snow"
 UNATTENDED = ("--arm", "--no-deadman")

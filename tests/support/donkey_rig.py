@@ -12,11 +12,11 @@ from unittest import mock
 import pytest
 from tiny_model import grey
 
-from monitor.log.summary import summarise
-from vehicle.donkey_part import DonkeyPilot
-from vehicle.pilot import Pilot
-from vehicle.safety.supervisor import SafetySettings
-from vehicle.safety.watchdog_thread import WatchdogThread
+from lapproof.monitor.log.summary import summarise
+from lapproof.vehicle.donkeycar import DonkeyPilot
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.safety.supervisor import SafetySettings
+from lapproof.vehicle.safety.watchdog_thread import WatchdogThread
 
 INSTALLED = Path(sys.prefix) / "donkeycar"  # apart, since it pins old versions and has a folder "scripts"
 SAFETY = SafetySettings(throttle=0.3, slow_throttle=0.2, max_throttle=0.4)

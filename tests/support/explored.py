@@ -5,11 +5,11 @@ import json
 import cv2
 import numpy as np
 
-from offline_verify.exploring.run import Budget, explore
-from offline_verify.exploring.settings import Search
-from offline_verify.exploring.subjects import load_subjects
-from offline_verify.workers import Workers
-from vehicle.simulator import Simulation
+from lapproof.offline_verify.testing.explore.models import load_models
+from lapproof.offline_verify.testing.explore.run import Budget, explore
+from lapproof.offline_verify.testing.explore.settings import Search
+from lapproof.offline_verify.workers import Workers
+from lapproof.vehicle.simulator import Simulation
 
 
 def save_laps(folder, count=40):
@@ -28,7 +28,7 @@ def save_laps(folder, count=40):
 def run(models, seeds, out, count=8, **settings):
     """In this process. Returns what --json would print."""
     return explore(
-        load_subjects(models), seeds, out, Search(**settings), Budget(count=count), Workers(1)
+        load_models(models), seeds, out, Search(**settings), Budget(count=count), Workers(1)
     ).as_json()
 
 

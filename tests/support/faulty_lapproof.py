@@ -11,10 +11,10 @@ from pathlib import Path
 
 from tiny_model import tiny_model
 
-from lapproof.main import main
-from monitor.log.disk import Disk
-from vehicle.inference import Backbone
-from vehicle.pilot import Pilot
+from lapproof.cli.main import main
+from lapproof.monitor.log.disk import Disk
+from lapproof.vehicle.inference.networks import Backbone
+from lapproof.vehicle.pilot import Pilot
 
 if __name__ == "__main__":
     switch, sound_step = Path(sys.argv[1]), Pilot.step

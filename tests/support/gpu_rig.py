@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import stand_in_gpu
 from stand_in_gpu import WHEEL, Faults
 
-from lapproof.main import main
-from vehicle.pilot import Pilot
-from vehicle.providers import InferenceSettings
-from vehicle.sessions import runtime
+from lapproof.cli.main import main
+from lapproof.vehicle.inference.providers import InferenceSettings
+from lapproof.vehicle.inference.sessions import runtime
+from lapproof.vehicle.pilot import Pilot
 
 
 def missing():

@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 
-from offline_verify import checking
-from offline_verify.outcome import Proved, Violated
-from offline_verify.solver.solve import solve
+from lapproof.offline_verify.solver.bab import solve
+from lapproof.offline_verify.spec.outcome import Proved, Violated
+from lapproof.offline_verify.standalone import checking
 
 
 def lie(problem, effort):
@@ -24,7 +24,7 @@ def install():
 
 
 if __name__ == "__main__":
-    from lapproof.main import main
+    from lapproof.cli.main import main
 
     install()
     sys.exit(main(sys.argv[1:]))

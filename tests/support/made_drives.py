@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from monitor.calibration import Observations
+from lapproof.monitor.calibration import Observations
 
 
 def drive(rng, frames, likeness=0.0):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from monitor.bounds import Bounds
-from monitor.box import Box
-from monitor.check import Monitor
-from monitor.log.records import Event, FrameRecord
-from monitor.log.writer import LogWriter
+from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.box import Box
+from lapproof.monitor.log.records import Event, FrameRecord
+from lapproof.monitor.log.writer import LogWriter
+from lapproof.monitor.monitor import Monitor
 
 BACKBONE = "b" * 64
 BOUNDS = Bounds(Box(np.zeros(4), np.ones(4)), Box(np.zeros(2), np.ones(2)))

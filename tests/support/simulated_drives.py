@@ -2,7 +2,7 @@
 
 import cv2
 
-from vehicle.simulator import Conditions, Simulation
+from lapproof.vehicle.simulator import Conditions, Simulation
 
 PERIOD_S = 0.05
 

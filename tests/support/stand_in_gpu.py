@@ -34,7 +34,7 @@ TENSORRT_SYMBOLS = {  # they have no symbol version that names their library
     "libcurand.so.10": [],  # linked, and never called
     "libnothing.so": ["nothing"],  # ours: the body of every method that does not matter
 }
-MOST_ARGUMENTS = 14  # cublasSgemm's. All are integers or pointers, so one signature can pass on any call
+MAX_ARGUMENTS = 14  # cublasSgemm's. All are integers or pointers, so one signature can pass on any call
 CUDNN_ATTR_ENGINEHEUR_RESULTS = 202
 CUDNN_INTEGERS = {3: "q", 23: "i"}  # CUDNN_TYPE_INT64 and CUDNN_TYPE_INT32
 
@@ -59,7 +59,7 @@ def build(folder):
     versioned = defaultdict(set)
     for symbol, library in re.findall(r"(\w+)@(libcu[\w.]+)", listing):
         versioned[library].add(symbol)
-    names = [f"a{number}" for number in range(MOST_ARGUMENTS)]
+    names = [f"a{number}" for number in range(MAX_ARGUMENTS)]
     declared, passed = ", ".join(f"long {name}" for name in names), ", ".join(names)
     for library, symbols in (versioned | TENSORRT_SYMBOLS).items():
         source = "".join(

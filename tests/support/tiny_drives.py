@@ -3,10 +3,10 @@
 import numpy as np
 from tiny_model import grey, tiny_model
 
-from offline_verify.verification import verify_model
-from vehicle.model_folder import save_model
-from vehicle.pilot import Pilot
-from vehicle.recorder import LogSettings, Recorder
+from lapproof.offline_verify.continuous.prove_model import prove_model
+from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.recorder import LogSettings, Recorder
 
 PERIOD_NS = 50_000_000
 SCRIPT = "<script>alert(1)</script><img src=x onerror=alert(2)>"
@@ -15,7 +15,7 @@ SCRIPT = "<script>alert(1)</script><img src=x onerror=alert(2)>"
 def proved_model(folder=None, at_least=0.0, name="in range", **changes):
     """Over its domain v runs from 0.1 to 0.9. With a `spotted` frame taken in, it reaches 0.0625."""
     properties = f"[[property]]\nname = '{name}'\nrequire = {{ at_least = {at_least}, at_most = 2.0 }}\n"
-    model = verify_model(tiny_model(properties=properties, **changes)).model
+    model = prove_model(tiny_model(properties=properties, **changes)).model
     if folder:
         save_model(model, folder)
     return model

@@ -7,10 +7,10 @@ centre when the right half is the brighter one. Frames of `grey()` are inside bo
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from monitor.bounds import Bounds
-from monitor.box import Box
-from vehicle.model import Examples, Model
-from vehicle.preprocessing import Preprocessing
+from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.box import Box
+from lapproof.vehicle.model.model import Examples, Model
+from lapproof.vehicle.model.preprocessing import Preprocessing
 
 FEATURES = 48
 WEIGHTS = np.tile(np.float32([-1, -1, 1, 1]) / 24, 12)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from monitor.errors import InputError
-from offline_verify.solver.implications import Implications
-from offline_verify.solver.subtree import grow
-from offline_verify.workers.interrupt import run_until
+from lapproof.errors import InputError
+from lapproof.offline_verify.solver.implications import Implications
+from lapproof.offline_verify.solver.parallel import grow
+from lapproof.offline_verify.workers.interrupt import run_until
 
 
 def scaled(number, factor):

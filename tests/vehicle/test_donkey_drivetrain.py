@@ -15,8 +15,8 @@ from donkey_rig import INPUTS, NEUTRAL, SAFETY, Part, closed, drive_mode, import
 from emulators import wait_until
 from tiny_drives import proved_model
 
-from vehicle.donkey_part import DonkeyPilot
-from vehicle.pilot import Pilot
+from lapproof.vehicle.donkeycar import DonkeyPilot
+from lapproof.vehicle.pilot import Pilot
 
 HANG_AT = 8
 

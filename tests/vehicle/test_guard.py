@@ -14,13 +14,13 @@ from emulators import wait_until
 from tiny_drives import proved_model
 from tiny_model import grey, tiny_model
 
-from monitor.errors import InputError
-from monitor.log.summary import summarise
-from vehicle.guard import Guard
-from vehicle.model_folder import save_model
-from vehicle.pilot import Pilot
-from vehicle.safety import controller
-from vehicle.safety.supervisor import SafetySettings
+from lapproof.errors import InputError
+from lapproof.monitor.log.summary import summarise
+from lapproof.vehicle.guard import Guard
+from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.safety import controller
+from lapproof.vehicle.safety.supervisor import SafetySettings
 
 SAFETY = SafetySettings(throttle=0.3, slow_throttle=0.2, max_throttle=0.4, timeout_s=1)
 
@@ -142,7 +142,7 @@ def test_a_closed_guard_leaves_the_car_to_the_next(guard, motor):
 
 
 def test_a_request_to_arm_lapses_if_no_frame_comes(model, motor, tmp_path, monkeypatch):
-    monkeypatch.setattr("vehicle.guard.DEVICE_WAIT_S", 0.05)
+    monkeypatch.setattr("lapproof.vehicle.guard.DEVICE_WAIT_S", 0.05)
     with Guard(Pilot(model), tmp_path, SAFETY, motor.send) as guard:
         guard.arm()
         assert "stood still" in guard.wait()

@@ -8,28 +8,28 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import pytest
 from emulators import wait_until
+from released import STORED_0_1
 from tiny_model import FEATURES, grey, tiny_model
 
-from monitor.bounds import Bounds
-from monitor.box import Box
-from monitor.errors import InputError
-from monitor.log.disk import Disk
-from monitor.log.reader import Log
-from monitor.log.summary import summarise
-from vehicle.pilot import Pilot
-from vehicle.recorder import LogSettings, Recorder
+from lapproof.errors import InputError
+from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.box import Box
+from lapproof.monitor.log.disk import Disk
+from lapproof.monitor.log.reader import Log
+from lapproof.monitor.log.summary import summarise
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.recorder import LogSettings, Recorder
 
 BLUE = np.full((32, 32, 3), (204, 128, 51), np.uint8)
 RED = BLUE[..., ::-1]
 FIFTY_FRAMES = f"""
 import numpy, lapproof
-pilot = lapproof.Pilot.load({str(Path(__file__).with_name("model-version-1") / "model")!r})
+pilot = lapproof.Pilot.load({str(STORED_0_1 / "model")!r})
 log = lapproof.Recorder(pilot, "log")
 for level in range(50):
     log.frame(pilot.step(numpy.full((24, 32, 3), level, "u1")))

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from tiny_model import WEIGHTS, grey, head, spotted, tiny_model
 
-from monitor.errors import InputError
-from monitor.log.reader import Log
-from monitor.log.records import ImageRecord
-from monitor.log.summary import summarise
-from vehicle.model_folder import save_model
-from vehicle.pilot import Pilot
-from vehicle.recorder import LogSettings, Recorder
-from vehicle.recordings import open_recording
-from vehicle.steering import SteeringLaw, SteeringSettings
+from lapproof.errors import InputError
+from lapproof.monitor.log.reader import Log
+from lapproof.monitor.log.records import ImageRecord
+from lapproof.monitor.log.summary import summarise
+from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.recorder import LogSettings, Recorder
+from lapproof.vehicle.recordings import open_recording
+from lapproof.vehicle.steering import SteeringLaw, SteeringSettings
 
 PERIOD_NS = 50_000_000
 

@@ -6,15 +6,15 @@ import pytest
 from tiny_drives import PERIOD_NS, log_of, proved_model
 from tiny_model import grey, spotted
 
-from monitor.enlargement import enlarge
-from monitor.log import segments
-from monitor.log.reader import Log
-from monitor.log.records import ImageRecord
-from vehicle.pilot import Pilot
-from vehicle.recorder import LogSettings, Recorder
-from vehicle.recordings import open_recording
-from vehicle.replay import replay_log, replay_recording
-from vehicle.view.audience import Audience
+from lapproof.monitor.enlargement.enlarge import enlarge
+from lapproof.monitor.log import segments
+from lapproof.monitor.log.reader import Log
+from lapproof.monitor.log.records import ImageRecord
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.recorder import LogSettings, Recorder
+from lapproof.vehicle.recordings import open_recording
+from lapproof.vehicle.replay import replay_log, replay_recording
+from lapproof.vehicle.view.observers import Observers
 
 
 def taken_in(model, log):
@@ -37,7 +37,7 @@ def test_a_mark_in_a_drive_by_hand_holds_back_the_frames_near_it(tmp_path):
 
 @pytest.mark.parametrize("from_images", [False, True])
 def test_the_frames_after_a_long_gap_are_held_back(tmp_path, monkeypatch, from_images):
-    monkeypatch.setattr("monitor.log.writer.CHUNK_BYTES", 1)  # a chunk for each record
+    monkeypatch.setattr("lapproof.monitor.log.writer.CHUNK_BYTES", 1)  # a chunk for each record
     model = proved_model()
     log_of(model, tmp_path / "log", 300, {5: spotted(), 210: spotted(), 295: spotted()}, record="all")
     (segment,) = segments.list_segments(tmp_path / "log")
@@ -83,7 +83,7 @@ def test_a_stopped_replay_keeps_all_that_belongs_to_its_frames(tmp_path, from_im
     def watch(frame, step, sent):
         audience.interrupted = frame.number == 70
 
-    model, audience = proved_model(), Audience([watch])
+    model, audience = proved_model(), Observers([watch])
     log_of(model, tmp_path / "log", 200, {100: spotted()}, {70: ("stop", "theirs"), 71: ("stop", "later")})
     options = {"settings": LogSettings(record="all"), "audience": audience}
     source = open_recording(tmp_path / "log") if from_images else Log(tmp_path / "log")

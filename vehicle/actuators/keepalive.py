@@ -11,9 +11,9 @@ import sys
 import time
 from contextlib import closing
 
-from vehicle.actuators.holders import find_holders
-from vehicle.actuators.link import HOLD_S, POLL_S, Link
-from vehicle.actuators.wiring import Wiring
+from lapproof.vehicle.actuators.holders import find_holders
+from lapproof.vehicle.actuators.link import HOLD_S, POLL_S, ActuatorLink
+from lapproof.vehicle.actuators.wiring import Wiring
 
 PERIOD_S = 1.5  # well within the 10 s after which a Robo HAT MM1 returns to its receiver
 LISTEN_S = 0.3
@@ -26,7 +26,7 @@ def main(settings: str) -> None:
         if find_holders(wiring.actuator.port):
             heard_s = time.monotonic()  # its reports are that program's to read
         else:
-            with closing(Link(wiring, HOLD_S, owes_stop=True)) as link:  # opening it sends neutral
+            with closing(ActuatorLink(wiring, HOLD_S, owes_stop=True)) as link:  # opening it sends neutral
                 until_s = time.monotonic() + LISTEN_S
                 while not link.telemetry and (now_s := time.monotonic()) < until_s:
                     link.poll(now_s)

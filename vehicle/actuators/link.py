@@ -11,16 +11,16 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from vehicle.actuators.actuator import LINK_ERRORS, Actuator
-from vehicle.actuators.holders import Holder, HolderScan, find_running, name_all
-from vehicle.actuators.maestro import Maestro
-from vehicle.actuators.mm1 import Mm1
-from vehicle.actuators.pca9685 import Pca9685
-from vehicle.actuators.vesc import Vesc
-from vehicle.actuators.wiring import Kind, Wiring
+from lapproof.files import IMPORT_ROOT
+from lapproof.vehicle.actuators.actuator import LINK_ERRORS, Actuator
+from lapproof.vehicle.actuators.holders import Holder, HolderScan, find_running, name_all
+from lapproof.vehicle.actuators.maestro import Maestro
+from lapproof.vehicle.actuators.mm1 import Mm1
+from lapproof.vehicle.actuators.pca9685 import Pca9685
+from lapproof.vehicle.actuators.vesc import Vesc
+from lapproof.vehicle.actuators.wiring import Kind, Wiring
 
 DRIVERS: dict[Kind, type[Actuator]] = {
     "vesc": Vesc,
@@ -35,7 +35,7 @@ HOLD_S = 0.5  # a last stop is repeated for this long
 WATCH_S = 0.5  # a device on a bus that others have open must keep our neutral for this long, to be ready
 QUIET_S = 1.0  # and for this long once another program has written to it
 
-KEEPALIVE = "vehicle.actuators.keepalive"
+KEEPALIVE = "lapproof.vehicle.actuators.keepalive"
 ANOTHER_PROGRAM = "another program"
 _CHECKING = "lapproof is still checking who else uses it"
 _CAUSES = {
@@ -45,7 +45,7 @@ _CAUSES = {
 }
 
 
-class Link:
+class ActuatorLink:
     """Opens the device, and opens it again after any error. It never raises for a device's failure.
 
     Another program's use of the device is a problem too. A serial port that one already has open is left
@@ -176,7 +176,7 @@ class DirectStop(NamedTuple):
 
 def stop_directly(wiring: Wiring) -> DirectStop:
     """Take the device, stop the car and let go."""
-    link = Link(wiring, HOLD_S, owes_stop=True)
+    link = ActuatorLink(wiring, HOLD_S, owes_stop=True)
     until_s = time.monotonic() + HOLD_S
     while (now_s := time.monotonic()) < until_s:
         link.poll(now_s)
@@ -200,7 +200,7 @@ def _replace_keepalive(wiring: Wiring) -> int:
     words = [os.path.realpath(wiring.actuator.port), wiring.standalone().model_dump_json()]
     return subprocess.Popen(
         [sys.executable, "-m", KEEPALIVE, *words],
-        cwd=Path(__file__).parents[2],  # -m imports from the working folder first
+        cwd=IMPORT_ROOT,
         start_new_session=True,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vehicle.actuators.serial_actuator import READ_BYTES, SerialActuator
+from lapproof.vehicle.actuators.actuator import READ_BYTES, SerialActuator
 
 SET_TARGET = 0x84
 GET_POSITION = 0x90

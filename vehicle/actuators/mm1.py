@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from vehicle.actuators.serial_actuator import READ_BYTES, SerialActuator
+from lapproof.vehicle.actuators.actuator import READ_BYTES, SerialActuator
 
 _RC_LINE = re.compile(rb"\s*(1\d{3}|2000), *(1\d{3}|2000)\s*")  # the board ignores any other pulse
 LONGEST_LINE = 32

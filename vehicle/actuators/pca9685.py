@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from smbus2 import SMBus
 
-from vehicle.actuators.actuator import Actuator
-from vehicle.actuators.wiring import Wiring
+from lapproof.vehicle.actuators.actuator import Actuator
+from lapproof.vehicle.actuators.wiring import Wiring
 
 MODE1, FIRST_CHANNEL, PRESCALE = 0x00, 0x06, 0xFE
 RESTART, AUTO_INCREMENT, SLEEP = 0x80, 0x20, 0x10

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from vehicle.settings import Settings
+from lapproof.settings import Settings
 
 Kind = Literal["vesc", "vesc-duty", "pca9685", "pca9685-hbridge", "maestro", "mm1"]
 Range = tuple[float, float, str]  # lowest, highest, unit

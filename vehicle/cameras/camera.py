@@ -14,11 +14,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from monitor.errors import InputError
-from vehicle.cameras.gstreamer import csi_pipeline, custom_pipeline, gstreamer_pictures
-from vehicle.cameras.settings import CameraSettings
-from vehicle.preprocessing import Image
-from vehicle.recordings import Frame, open_recording
+from lapproof.errors import InputError
+from lapproof.vehicle.cameras.gstreamer import csi_pipeline, custom_pipeline, gstreamer_pictures
+from lapproof.vehicle.cameras.settings import CameraSettings
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.recordings import Frame, open_recording
 
 REOPEN_S = 0.5
 OPEN_S = 15

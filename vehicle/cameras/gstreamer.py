@@ -17,9 +17,9 @@ from io import FileIO
 import cv2
 import numpy as np
 
-from monitor.errors import InputError
-from vehicle.cameras.settings import CameraSettings
-from vehicle.preprocessing import Image
+from lapproof.errors import InputError
+from lapproof.vehicle.cameras.settings import CameraSettings
+from lapproof.vehicle.model.preprocessing import Image
 
 LAUNCH = "gst-launch-1.0"
 STALL_S = 10  # without a picture, after which the pipeline is started again

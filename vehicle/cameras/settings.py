@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from vehicle.settings import Settings
+from lapproof.settings import Settings
 
 
 class CameraSettings(Settings):

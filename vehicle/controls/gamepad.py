@@ -10,8 +10,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from vehicle.controls.wishes import Wishes
-from vehicle.settings import Settings
+from lapproof.settings import Settings
+from lapproof.vehicle.controls.operator_input import OperatorInput
 
 EVENT = struct.Struct("=IhBB")  # milliseconds, value, type, number
 BUTTON, AXIS, INITIAL = 0x01, 0x02, 0x80
@@ -46,7 +46,7 @@ class Gamepad:
         self._values: dict[tuple[int, int], int] = {}
         self.heard_s = -math.inf
 
-    def poll(self, now_s: float, armed: bool) -> Wishes:
+    def poll(self, now_s: float, armed: bool) -> OperatorInput:
         settings, pressed = self._settings, set()
         for _, value, kind, number in EVENT.iter_unpack(self._read()):
             self._values[kind & ~INITIAL, number] = value
@@ -55,7 +55,7 @@ class Gamepad:
             if kind == BUTTON and value:  # a button found down on opening is not a press
                 pressed.add(number)
         override = bool(self._values.get((BUTTON, settings.override_button)))
-        return Wishes(
+        return OperatorInput(
             arm=settings.arm_button in pressed,
             stop=settings.stop_button in pressed,
             mark=settings.mark_button in pressed,

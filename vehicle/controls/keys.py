@@ -9,7 +9,7 @@ import re
 import termios
 from contextlib import suppress
 
-from vehicle.controls.wishes import LOST_S, Wishes
+from lapproof.vehicle.controls.operator_input import LOST_S, OperatorInput
 
 HELP = "a arm, g (held) go, m mark, o override, arrows drive, q quit, any other key stop"
 ASK_STATUS, STATUS_REPLY = b"\x1b[5n", b"\x1b[0n"  # ECMA-48's device status report
@@ -34,7 +34,7 @@ class Keys:
         self._override = False
         self._steering = self._stick = 0.0
 
-    def poll(self, now_s: float, armed: bool) -> Wishes:
+    def poll(self, now_s: float, armed: bool) -> OperatorInput:
         tokens = [token if len(token) > 1 else token.lower() for token in _TOKEN.findall(self._read(now_s))]
         if set(tokens) - {STATUS_REPLY}:  # a reply shows that the link works, but not that a person is there
             self.heard_s = now_s
@@ -49,7 +49,7 @@ class Keys:
         if (STATUS_REPLY in tokens) if self._asking is not None else (b"g" in tokens or arrows):
             self._beat(now_s)
         present = now_s - self._last_beat_s < LOST_S and self._last_beat_s - self._first_beat_s >= STEADY_S
-        return Wishes(
+        return OperatorInput(
             # A key typed during an outage arrives when it ends, and the heartbeat then returns by itself.
             arm=b"a" in tokens and (present or self._asking is None),
             stop=bool(set(tokens) - {b"a", b"g", b"m", b"o", STATUS_REPLY, *arrows}),

@@ -9,14 +9,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from monitor.errors import InputError
-from vehicle.actuators.wiring import Wiring
-from vehicle.controls.gamepad import Gamepad, GamepadSettings
-from vehicle.controls.keys import Keys
-from vehicle.controls.rc import Rc
-from vehicle.controls.wishes import Control, Wishes
-from vehicle.safety.supervisor import Stop
-from vehicle.settings import Settings
+from lapproof.errors import InputError
+from lapproof.settings import Settings
+from lapproof.vehicle.actuators.wiring import Wiring
+from lapproof.vehicle.controls.gamepad import Gamepad, GamepadSettings
+from lapproof.vehicle.controls.keys import Keys
+from lapproof.vehicle.controls.operator_input import Control, OperatorInput
+from lapproof.vehicle.controls.rc import Rc
+from lapproof.vehicle.safety.supervisor import Stop
 
 Deadman = Literal["key", "terminal", "gamepad", "rc"]
 HOW_TO_HOLD: dict[Deadman, str] = {
@@ -100,11 +100,11 @@ class Operator:
             heartbeat = chosen == "terminal"
             self._controls["terminal" if heartbeat else "key"] = Keys(STANDARD_INPUT, heartbeat)
 
-    def poll(self, now_s: float, armed: bool) -> Wishes:
+    def poll(self, now_s: float, armed: bool) -> OperatorInput:
         by_device = {name: control.poll(now_s, armed) for name, control in self._controls.items()}
         every = by_device.values()
         driver = next((name for name in by_device if by_device[name].override), next(iter(by_device), None))
-        hands = by_device[driver] if driver else Wishes()
+        hands = by_device[driver] if driver else OperatorInput()
         self.absence = self.warning = None
         if self.deadman and not by_device[self.deadman].present:
             self.absence = Stop("deadman", f"no dead-man: {HOW_TO_HOLD[self.deadman]}")
@@ -117,7 +117,7 @@ class Operator:
         elif driver and hands.stick and (self._by_hand or hands.override):
             silence = self._silence(driver, now_s, armed)
             self.absence = Stop("device", f"{silence}, with the throttle open") if silence else None
-        return Wishes(
+        return OperatorInput(
             arm=any(wishes.arm for wishes in every),
             stop=any(wishes.stop for wishes in every),
             mark=any(wishes.mark for wishes in every),
@@ -132,7 +132,7 @@ class Operator:
         for control in self._controls.values():
             control.close()
 
-    def _must_keep_changing(self, deadman: Deadman, hands: Wishes) -> bool:
+    def _must_keep_changing(self, deadman: Deadman, hands: OperatorInput) -> bool:
         """Whether this dead-man's silence counts. A person who drives may pause with the throttle closed."""
         if deadman == "terminal":  # it has a heartbeat
             return False

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
-from vehicle.actuators.wiring import SteeringAxis, ThrottleAxis, Wiring
-from vehicle.controls.wishes import LOST_S, Wishes
+from lapproof.vehicle.actuators.wiring import SteeringAxis, ThrottleAxis, Wiring
+from lapproof.vehicle.controls.operator_input import LOST_S, OperatorInput
 
 HELD = 0.3  # of the trigger's travel
 TURNED = 0.25  # of the wheel's
@@ -26,19 +26,19 @@ class Rc:
         self._throttle_us: float | None = None
         self.heard_s = -math.inf
 
-    def poll(self, now_s: float, armed: bool) -> Wishes:
+    def poll(self, now_s: float, armed: bool) -> OperatorInput:
         report = self._telemetry()
         if not report or now_s - report["rc_heard_s"] >= LOST_S:
-            return Wishes()
+            return OperatorInput()
         if self._throttle_us not in (None, report["rc_throttle_us"]):
             self.heard_s = now_s
         self._throttle_us = report["rc_throttle_us"]
         steering = _position(self._wiring.steering, report["rc_steering_us"])
         stick = _position(self._wiring.throttle, report["rc_throttle_us"])
         if self._by_hand:
-            return Wishes(present=True, steering=steering, stick=stick)
+            return OperatorInput(present=True, steering=steering, stick=stick)
         was_braking, self._braking = self._braking, stick < -HELD
-        return Wishes(
+        return OperatorInput(
             stop=self._braking,
             mark=self._braking and not was_braking,
             present=stick > HELD,

@@ -11,11 +11,11 @@ from typing import Any
 import cv2
 import numpy as np
 
-from monitor.errors import InputError
-from vehicle.preprocessing import Image
-from vehicle.recordings.decoding import decode_image
-from vehicle.recordings.image_files import natural_order, step_s
-from vehicle.recordings.recording import Frame, Recording
+from lapproof.errors import InputError
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.recordings.decoding import decode_image
+from lapproof.vehicle.recordings.image_files import natural_order, step_s
+from lapproof.vehicle.recordings.recording import Frame, Recording
 
 SUFFIXES = (".bag", ".db3", ".mcap")
 RAW, COMPRESSED = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"

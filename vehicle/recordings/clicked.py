@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from vehicle.model import WAYPOINT_WIDTH_PX
-from vehicle.recordings.decoding import read_image
-from vehicle.recordings.image_files import Entry, ImageFiles
+from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
+from lapproof.vehicle.recordings.decoding import read_image
+from lapproof.vehicle.recordings.image_files import Entry, ImageFiles
 
 NAME = re.compile(
     r"(?P<jetbot>xy_)?(?P<x>-?[0-9]+)_(?P<y>-?[0-9]+)_(?P<id>[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})",

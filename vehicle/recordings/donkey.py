@@ -11,11 +11,10 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from monitor.errors import InputError
-from monitor.files import read_file
-from vehicle.recordings.image_files import Entry, ImageFiles, natural_order
-from vehicle.recordings.modes import person_steered, throttle_sent
-from vehicle.recordings.recording import MAX_FRAMES
+from lapproof.errors import InputError
+from lapproof.files import read_file
+from lapproof.vehicle.recordings.image_files import Entry, ImageFiles, natural_order
+from lapproof.vehicle.recordings.recording import MAX_FRAMES, person_steered, throttle_sent
 
 IMAGE_KEY = "cam/image_array"
 MAX_BYTES = 256 << 20  # of a catalog or the manifest

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from monitor.errors import InputError
-from monitor.files import read_file
-from vehicle.model import LabelKind
-from vehicle.recordings.image_files import Entry, ImageFiles
+from lapproof.errors import InputError
+from lapproof.files import read_file
+from lapproof.vehicle.model.model import LabelKind
+from lapproof.vehicle.recordings.image_files import Entry, ImageFiles
 
 FORMAT = "lapproof-exploration"
 VERSION = 1

@@ -5,19 +5,19 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from monitor.errors import InputError
-from monitor.files import require_file
-from monitor.log.reader import is_log
-from vehicle.recordings import clicked, donkey, explored, table
-from vehicle.recordings.bag import Bag, bag_parts
-from vehicle.recordings.image_files import Entry, ImageFiles, list_files
-from vehicle.recordings.logged import LoggedImages
-from vehicle.recordings.recording import Recording
-from vehicle.recordings.video import Video
+from lapproof.errors import InputError
+from lapproof.files import require_file
+from lapproof.monitor.log.reader import is_log
+from lapproof.vehicle.recordings import clicked, donkey, explored, table
+from lapproof.vehicle.recordings.bag import Bag, bag_parts
+from lapproof.vehicle.recordings.image_files import Entry, ImageFiles, list_files
+from lapproof.vehicle.recordings.logged import LoggedImages
+from lapproof.vehicle.recordings.recording import Recording
+from lapproof.vehicle.recordings.video import Video
 
 STILLS_FOLDERS = ("apex", "dataset_xy")  # where JetRacer's and JetBot's notebooks put the pictures
 SELECTION = "selection.json"  # what `export --select` puts beside its pictures
-MOST_MAPS = 4  # pictures beside a bag; more are taken for its frames
+MAX_MAPS = 4  # pictures beside a bag; more are taken for its frames
 
 
 def open_recording(path: Path) -> Recording:
@@ -59,7 +59,7 @@ def _open_folder(folder: Path) -> Recording:
         recording = clicked.open_clicked(folder, files)
     elif listing := _table_in(folder):
         return table.open_table(listing)
-    elif len(files) <= MOST_MAPS and bag_parts(folder):
+    elif len(files) <= MAX_MAPS and bag_parts(folder):
         return Bag(folder)
     else:
         recording = ImageFiles(folder, "images", None, [Entry(*each) for each in enumerate(files)])

@@ -9,12 +9,11 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from vehicle.model import LabelKind
-from vehicle.recordings.decoding import Samples, bits_used, read_samples, to_8_bits
-from vehicle.recordings.decoding import decode_image as decode_image
-from vehicle.recordings.decoding import read_image as read_image
-from vehicle.recordings.marks import mark_of
-from vehicle.recordings.recording import ASSUMED_PERIOD_S, Frame, Recording
+from lapproof.vehicle.model.model import LabelKind
+from lapproof.vehicle.recordings.decoding import Samples, bits_used, mark_of, read_samples, to_8_bits
+from lapproof.vehicle.recordings.decoding import decode_image as decode_image
+from lapproof.vehicle.recordings.decoding import read_image as read_image
+from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S, Frame, Recording
 
 JPEG_SUFFIXES = frozenset({".jfif", ".jpe", ".jpeg", ".jpg"})
 NETPBM_SUFFIXES = frozenset({".pbm", ".pgm", ".pnm", ".ppm"})

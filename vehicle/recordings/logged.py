@@ -7,15 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from monitor.check import EARLY, FROZEN, NON_FINITE
-from monitor.errors import InputError
-from monitor.incidents import LEAD_UP_NS
-from monitor.log.reader import Item, Log
-from monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
-from monitor.log.stops import stopped_by
-from monitor.log.writer import IMAGES
-from vehicle.recordings.decoding import decode_image
-from vehicle.recordings.recording import Frame, Recording
+from lapproof.errors import InputError
+from lapproof.monitor.incidents import LEAD_UP_NS
+from lapproof.monitor.log.reader import Item, Log
+from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord, stopped_by
+from lapproof.monitor.log.writer import IMAGES
+from lapproof.monitor.monitor import EARLY, FROZEN, NON_FINITE
+from lapproof.vehicle.recordings.decoding import decode_image
+from lapproof.vehicle.recordings.recording import Frame, Recording
 
 REMEMBERED_LABELS = 1024  # an image follows its frame's record by at most an incident's lead-up
 

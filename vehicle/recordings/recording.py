@@ -1,15 +1,16 @@
-"""What every format is read into."""
+"""What every format is read into, and which of its frames carry a label."""
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from monitor.errors import InputError
-from vehicle.model import LabelKind
-from vehicle.preprocessing import Image
+from lapproof.errors import InputError
+from lapproof.vehicle.model.model import LabelKind
+from lapproof.vehicle.model.preprocessing import Image
 
 ASSUMED_PERIOD_S = 0.05  # between frames whose times are missing or run backwards
 MAX_FRAMES = 2_000_000  # that a tub or a table may list: 27 hours at 20 a second
@@ -59,3 +60,18 @@ class Recording(ABC):
                 f"{self.path}: none of its frames can be read: they are missing, damaged or over "
                 f"{MAX_PIXELS // 10**6} megapixels. Copy the recording again."
             )
+
+
+# DonkeyCar's modes are user, local_angle and local. The other words are for tables of other origins.
+PERSON = re.compile(r"user|manual|human|teleop|joystick|rc", re.IGNORECASE)
+AUTOPILOT = re.compile(r"local.*|auto.*|pilot|ai", re.IGNORECASE)
+PILOT_STEERS_ONLY = "local_angle"
+
+
+def person_steered(mode: str) -> bool:
+    """A record with no mode is a person's. As in DonkeyCar, a mode that is unknown is an autopilot's."""
+    return not mode or PERSON.fullmatch(mode) is not None
+
+
+def throttle_sent(mode: str, users: float | None, pilots: float | None) -> float | None:
+    return users if person_steered(mode) or mode.lower() == PILOT_STEERS_ONLY else pilots

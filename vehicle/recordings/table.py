@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from monitor.errors import InputError
-from monitor.files import require_file
-from vehicle.model import WAYPOINT_WIDTH_PX, LabelKind
-from vehicle.recordings.cells import clocks_s, date_s, number_in
-from vehicle.recordings.decoding import read_image
-from vehicle.recordings.image_files import IMAGE_SUFFIXES, Entry, ImageFiles
-from vehicle.recordings.modes import AUTOPILOT, PERSON, person_steered, throttle_sent
-from vehicle.recordings.recording import MAX_FRAMES
+from lapproof.errors import InputError
+from lapproof.files import require_file
+from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX, LabelKind
+from lapproof.vehicle.recordings.cells import clocks_s, date_s, number_in
+from lapproof.vehicle.recordings.decoding import read_image
+from lapproof.vehicle.recordings.image_files import IMAGE_SUFFIXES, Entry, ImageFiles
+from lapproof.vehicle.recordings.recording import AUTOPILOT, MAX_FRAMES, PERSON, person_steered, throttle_sent
 
 SUFFIXES = (".csv", ".tsv")
 MAX_BYTES = 256 << 20

@@ -13,9 +13,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from monitor.errors import InputError
-from vehicle.recordings.image_files import step_s
-from vehicle.recordings.recording import ASSUMED_PERIOD_S, MAX_PIXELS, Frame, Recording
+from lapproof.errors import InputError
+from lapproof.vehicle.recordings.image_files import step_s
+from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S, MAX_PIXELS, Frame, Recording
 
 COUNTED_SUFFIXES = (".avi", ".m4v", ".mov", ".mp4")  # these state how many frames they hold
 TIMED_SUFFIXES = (".flv", ".mkv", ".webm", ".wmv")  # and these their size, and how long they last

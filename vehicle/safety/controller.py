@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from monitor.log.records import FAULT, MARK, STOP
-from vehicle.controls.wishes import LOST_S, Wishes
-from vehicle.model import Model
-from vehicle.pilot import Step
-from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
+from lapproof.monitor.log.records import FAULT, MARK, STOP
+from lapproof.vehicle.controls.operator_input import LOST_S, OperatorInput
+from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.pilot import Step
+from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
 
 BY_OPERATOR = "the operator stopped the car"
 TOOK_OVER = "the operator took over"
@@ -18,7 +18,7 @@ TOOK_OVER = "the operator took over"
 _PRECEDENCE = ("operator", "barred", "device", "fault", "deadman", "end")
 STALE_TICKS = 2  # may carry input from a hang, since a loop can hang after it has read its controls
 _STALE_REQUEST = Stop("barred", "the request to arm was made while the loop stood still")
-_NO_WISHES, _DISARMED = Wishes(), State()
+_NO_WISHES, _DISARMED = OperatorInput(), State()
 
 
 class ControlEvent(NamedTuple):
@@ -55,7 +55,7 @@ class Controller:
         self._logged: set[str] = set()  # the failures since the last tick that had none
 
     def tick(
-        self, now_s: float, seen: Observation, wishes: Wishes = _NO_WISHES, stops: Iterable[Stop] = ()
+        self, now_s: float, seen: Observation, wishes: OperatorInput = _NO_WISHES, stops: Iterable[Stop] = ()
     ) -> tuple[State, list[ControlEvent]]:
         """`stops` are those that only the caller can know: of its devices, its dead-man and its end."""
         stops, stale = list(stops), self._stale(seen)
@@ -77,7 +77,7 @@ class Controller:
         return self.state, events + (changes or self._new_failures())
 
     def request_arming(self, now_s: float) -> None:
-        """Ask to arm at the next tick. Unlike `Wishes.arm`, the request is known to be made now."""
+        """Ask to arm at the next tick. Unlike `OperatorInput.arm`, the request is known to be made now."""
         if not self.state.armed:
             self.state = replace(self.state, requested_s=now_s)
 
@@ -95,7 +95,7 @@ class Controller:
         cause = seen.problem or ("the loop is too slow" if seen.is_new else "the camera is silent")
         return Stop("device", f"no fresh frame for {self.settings.timeout_s * 1000:.0f} ms: {cause}")
 
-    def _own_stops(self, still_s: float, step: Step | None, wishes: Wishes) -> Iterator[Stop]:
+    def _own_stops(self, still_s: float, step: Step | None, wishes: OperatorInput) -> Iterator[Stop]:
         if wishes.stop:
             yield Stop("operator", BY_OPERATOR)
         if step and not step.finite and not self._by_hand:
@@ -105,7 +105,7 @@ class Controller:
         if wishes.arm and self._stale_ticks and not self.state.armed:
             yield _STALE_REQUEST
 
-    def _inputs(self, inputs: Inputs, step: Step | None, wishes: Wishes) -> Inputs:
+    def _inputs(self, inputs: Inputs, step: Step | None, wishes: OperatorInput) -> Inputs:
         if self._by_hand:
             return replace(inputs, steering=wishes.steering, stick=wishes.stick)
         if wishes.override:  # a trigger held as the dead-man must not make the car go faster

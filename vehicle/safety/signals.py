@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from vehicle.safety.messages import ENDING_SIGNALS, PAUSING_SIGNALS
-from vehicle.safety.watchdog import Watchdog
+from lapproof.vehicle.safety.gate import ENDING_SIGNALS, PAUSING_SIGNALS
+from lapproof.vehicle.safety.watchdog import Watchdog
 
 INSIST_S = 2  # Ctrl-C again after this long breaks out of a loop that has not ended
 

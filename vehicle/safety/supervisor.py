@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from vehicle.settings import Settings
+from lapproof.settings import Settings
 
 Mode = Literal["disarmed", "driving", "slow", "manual", "stopped"]
 DEVICE_WAIT_S = 2.0  # how long a request to arm waits for the camera or the actuator

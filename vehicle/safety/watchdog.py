@@ -14,13 +14,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from monitor.errors import InputError
-from vehicle.actuators.holders import find_holders, find_running
-from vehicle.actuators.link import ANOTHER_PROGRAM, DirectStop, stop_directly
-from vehicle.actuators.wiring import Wiring
-from vehicle.safety.messages import MAX_BYTES, ORDER, Status
+from lapproof.errors import InputError
+from lapproof.files import IMPORT_ROOT
+from lapproof.vehicle.actuators.holders import find_holders, find_running
+from lapproof.vehicle.actuators.link import ANOTHER_PROGRAM, DirectStop, stop_directly
+from lapproof.vehicle.actuators.wiring import Wiring
+from lapproof.vehicle.safety.gate import MAX_BYTES, ORDER, WatchdogStatus
 
-PROCESS = "vehicle.safety.watchdog_process"
+PROCESS = "lapproof.vehicle.safety.watchdog_process"
 START_S = 30  # for the process to load, on a busy board
 ANSWER_S = 2  # for the device to answer after that
 CLOSE_S = 3
@@ -40,7 +41,7 @@ class Watchdog:
         self._closing = False
         self._heard = threading.Event()
         self._guard = threading.Thread(target=self._keep_one_running, name="watchdog guard", daemon=True)
-        self.status = Status("the watchdog did not start")
+        self.status = WatchdogStatus("the watchdog did not start")
 
     def __enter__(self) -> Watchdog:
         self._guard.start()
@@ -92,7 +93,7 @@ class Watchdog:
                 failure = self._listen(process)
                 if failure is None:
                     return
-                self.status = Status(failure, self._arming, failure)
+                self.status = WatchdogStatus(failure, self._arming, failure)
                 self._heard.set()
                 process.kill()
                 stop_directly(self._wiring)  # it retries until the dying process has let go of the device
@@ -103,7 +104,7 @@ class Watchdog:
         words = [self._far.fileno(), self._wiring.model_dump_json(), self._timeout_s, self._arming]
         return subprocess.Popen(
             [sys.executable, "-m", PROCESS, str(os.getpid()), *map(str, words)],
-            cwd=Path(__file__).parents[2],  # -m imports from the working folder first
+            cwd=IMPORT_ROOT,
             pass_fds=[self._far.fileno()],
             start_new_session=True,  # out of reach of the terminal and of signals to our group
             stdin=subprocess.DEVNULL,
@@ -117,7 +118,7 @@ class Watchdog:
         looks_left = round(START_S / LOOK_S)
         while (code := process.poll()) is None:
             if select.select([self._near], [], [], LOOK_S)[0]:
-                self.status = Status(**json.loads(self._near.recv(MAX_BYTES)))
+                self.status = WatchdogStatus(**json.loads(self._near.recv(MAX_BYTES)))
                 self._heard.set()
                 looks_left = round(self._timeout_s / LOOK_S)
             elif (looks_left := looks_left - 1) == 0:

@@ -13,10 +13,17 @@ import sys
 import time
 from contextlib import suppress
 
-from vehicle.actuators.link import DRIVERS, HOLD_S, POLL_S, Link
-from vehicle.actuators.wiring import Wiring
-from vehicle.safety.gate import Gate
-from vehicle.safety.messages import ENDING_SIGNALS, MAX_BYTES, ORDER, PAUSING_SIGNALS, Order, Status
+from lapproof.vehicle.actuators.link import DRIVERS, HOLD_S, POLL_S, ActuatorLink
+from lapproof.vehicle.actuators.wiring import Wiring
+from lapproof.vehicle.safety.gate import (
+    ENDING_SIGNALS,
+    MAX_BYTES,
+    ORDER,
+    PAUSING_SIGNALS,
+    Command,
+    Gate,
+    WatchdogStatus,
+)
 
 LINGER_S = 10  # after the loop has gone, for the cut link of a moving car to come back
 
@@ -25,10 +32,10 @@ class _Watch:
     def __init__(self, loop: socket.socket, wiring: Wiring, timeout_s: float, ended: int) -> None:
         self._loop, self._port = loop, wiring.actuator.port
         self._driver = DRIVERS[wiring.actuator.kind]
-        self._link = Link(wiring, timeout_s)
+        self._link = ActuatorLink(wiring, timeout_s)
         self._gate = Gate(timeout_s, ended)
         self._loop_alive = True
-        self._written: Order | None = None
+        self._written: Command | None = None
         self._written_s = self._poll_due_s = 0.0
 
     def run(self, signals: socket.socket) -> None:
@@ -68,7 +75,7 @@ class _Watch:
             except ConnectionError:
                 message = b""
             if len(message) == ORDER.size:
-                self._gate.accept(Order(*ORDER.unpack(message)), time.monotonic())
+                self._gate.accept(Command(*ORDER.unpack(message)), time.monotonic())
             elif message:
                 whom = "loop" if source is self._loop else "watchdog"
                 self._gate.end(f"the {whom} got a signal ({signal.strsignal(message[0])})")
@@ -100,7 +107,7 @@ class _Watch:
 
     def _report(self) -> None:
         gate, link = self._gate, self._link
-        status = Status(self._problem(), gate.ended, gate.cause, link.telemetry, link.hazard)
+        status = WatchdogStatus(self._problem(), gate.ended, gate.cause, link.telemetry, link.hazard)
         with suppress(OSError):  # a loop that does not read must not hold up the watchdog
             self._loop.send(json.dumps(vars(status)).encode())
 

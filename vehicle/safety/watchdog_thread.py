@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from vehicle.safety.signal_thread import SignalThread
-from vehicle.safety.supervisor import Stop
+from lapproof.vehicle.safety.signal_thread import SignalThread
+from lapproof.vehicle.safety.supervisor import Stop
 
 LOOK_S = 0.02
 RETRY_S = 0.1

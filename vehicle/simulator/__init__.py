@@ -1,6 +1,6 @@
 """A car on a rendered track, to stand in for a real one. See docs/simulator.md."""
 
-from vehicle.simulator.conditions import Conditions
-from vehicle.simulator.simulation import RATE_HZ, Simulation
+from lapproof.vehicle.simulator.camera import Conditions
+from lapproof.vehicle.simulator.simulation import RATE_HZ, Simulation
 
 __all__ = ["RATE_HZ", "Conditions", "Simulation"]

@@ -1,15 +1,19 @@
-"""A pinhole camera over the front axle, looking down at the floor."""
+"""A pinhole camera over the front axle, and what can be wrong with its light or its lens."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from functools import cache
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from vehicle.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX
-from vehicle.simulator.bicycle import WHEELBASE_M, CarState
-from vehicle.simulator.track import Track
+from lapproof.vehicle.model.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.simulator.bicycle import WHEELBASE_M, CarState
+from lapproof.vehicle.simulator.track import Track
 
 SIZE_PX = WAYPOINT_WIDTH_PX
 FOCAL_PX = 94.0  # a field of view of 100 degrees
@@ -49,3 +53,39 @@ def waypoint_label(track: Track, car: CarState) -> float:
     pair = [crossings[0] + 1, crossings[0]]
     column_px = np.interp(0, short[pair], column[pair]) / np.interp(0, short[pair], depth[pair])
     return float(np.clip((column_px + 0.5) / SIZE_PX, 0, 1))
+
+
+@dataclass(frozen=True)
+class Conditions:
+    brightness: float = 1.0  # a factor on every channel
+    warmth: float = 0.0  # from -1 (blue) to +1 (orange)
+    shadows: float = 0.0  # the share of the light that shadows on the floor take away
+    glare: float = 0.0  # from 0 to 1: a lamp shining into the lens; at 1 its middle is white
+    occlusion: float = 0.0  # the share of the frame that a dark square covers
+
+    def __post_init__(self) -> None:
+        limits = {"brightness": (0, 4), "warmth": (-1, 1)}
+        for name, value in vars(self).items():
+            low, high = limits.get(name, (0, 1))
+            if not low <= value <= high:
+                raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+
+
+def through_lens(scene: Image, conditions: Conditions) -> Image:
+    """Apply light, glare and occlusion, in place. Shadows lie on the floor, so the scenery draws them."""
+    if conditions.brightness != 1 or conditions.warmth:
+        tint = np.array([1 - 0.4 * conditions.warmth, 1, 1 + 0.4 * conditions.warmth])
+        cv2.transform(scene, np.diag(conditions.brightness * tint), dst=scene)
+    if conditions.glare:
+        cv2.addWeighted(scene, 1, _lamp(), conditions.glare, 0, dst=scene)
+    side = round(SIZE_PX * conditions.occlusion**0.5)
+    corner = (SIZE_PX - side) // 2
+    scene[corner : corner + side, corner : corner + side] = 12
+    return scene
+
+
+@cache
+def _lamp() -> Image:
+    row, column = np.mgrid[:SIZE_PX, :SIZE_PX]
+    spot = 255 * np.exp(-((row - 55) ** 2 + (column - 150) ** 2) / (2 * 55**2))
+    return np.repeat(spot[..., None], 3, axis=2).astype(np.uint8)

@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from vehicle.preprocessing import Image
-from vehicle.simulator.bicycle import CarState
-from vehicle.simulator.camera import SIZE_PX, floor_to_image
-from vehicle.simulator.track import LANE_WIDTH_M, Points, Track
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.simulator.bicycle import CarState
+from lapproof.vehicle.simulator.camera import SIZE_PX, floor_to_image
+from lapproof.vehicle.simulator.track import LANE_WIDTH_M, Points, Track
 
 FLOOR_PX = 1440
 PIXELS_PER_M = 120

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 import cv2
 import numpy as np
 
-from vehicle.preprocessing import Image
-from vehicle.simulator.bicycle import CarState, advance
-from vehicle.simulator.camera import SIZE_PX, waypoint_label
-from vehicle.simulator.conditions import Conditions, through_lens
-from vehicle.simulator.scenery import Scenery
-from vehicle.simulator.track import LANE_WIDTH_M, make_track
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.simulator.bicycle import CarState, advance
+from lapproof.vehicle.simulator.camera import SIZE_PX, Conditions, through_lens, waypoint_label
+from lapproof.vehicle.simulator.scenery import Scenery
+from lapproof.vehicle.simulator.track import LANE_WIDTH_M, make_track
 
 RATE_HZ = 20
 

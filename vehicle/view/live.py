@@ -13,17 +13,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any, cast
 
-from monitor.check import Monitor
-from vehicle.controls.wishes import Wishes
-from vehicle.model import Model
-from vehicle.pilot import Step
-from vehicle.recordings import Frame
-from vehicle.view import live_process
-from vehicle.view.overlay import jpeg, known_throttle, monitor_state, with_waypoint
-from vehicle.view.server import open_door
+from lapproof.files import IMPORT_ROOT
+from lapproof.monitor.monitor import Monitor
+from lapproof.vehicle.controls.operator_input import OperatorInput
+from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.pilot import Step
+from lapproof.vehicle.recordings import Frame
+from lapproof.vehicle.view import live_process
+from lapproof.vehicle.view.overlay import jpeg, known_throttle, monitor_state, with_waypoint
+from lapproof.vehicle.view.server import open_listener
 
 PORT = 8765
 REFRESH_S = 0.1
@@ -41,12 +41,12 @@ class LiveView:
         self._latest: tuple[Frame, Step | None, Mapping[str, Any], float] | None = None
         self._flagged = self._marks = 0
         self._closing = threading.Event()
-        door = open_door(address, PORT)
+        door = open_listener(address, PORT)
         self.url = door.url
         with door.socket:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", live_process.__name__, str(door.socket.fileno())],
-                cwd=Path(__file__).parents[2],  # -m imports from the working folder first
+                cwd=IMPORT_ROOT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[door.socket.fileno()],
@@ -61,7 +61,7 @@ class LiveView:
         self._flagged += bool(step and step.flagged)
         self._latest = frame, step, sent, time.monotonic()
 
-    def add_buttons(self, wishes: Wishes) -> Wishes:
+    def add_buttons(self, wishes: OperatorInput) -> OperatorInput:
         """The wishes, with any stop or mark pressed since the last call. The page can add nothing else."""
         try:
             pressed = os.read(self._buttons.fileno(), PIPE_BYTES)

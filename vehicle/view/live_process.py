@@ -15,13 +15,13 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from vehicle.view.server import Door, PageServer, Route
+from lapproof.vehicle.view.server import Listener, PageServer, Route
 
 STOP, MARK = b"s", b"m"  # all that the page can say
 
 
 def serve(descriptor: int) -> None:
-    door = Door(socket.socket(fileno=descriptor), json.loads(sys.stdin.readline()))
+    door = Listener(socket.socket(fileno=descriptor), json.loads(sys.stdin.readline()))
     latest: dict[str, Any] = {"mode": "starting", "seen_s": time.monotonic()}
 
     def state(query: Mapping[str, str]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def serve(descriptor: int) -> None:
     def button(letter: bytes) -> Route:
         return lambda query: {"sent": bool(os.write(sys.stdout.fileno(), letter))}
 
-    page = (resources.files("vehicle.view") / "live.html").read_text("utf-8")
+    page = (resources.files("lapproof.vehicle.view") / "live.html").read_text("utf-8")
     routes = {"GET /state": state, "POST /stop": button(STOP), "POST /mark": button(MARK)}
     threading.Thread(target=PageServer(door, page, routes).serve_forever, daemon=True).start()
     for line in sys.stdin:  # ends with the drive, however that ends

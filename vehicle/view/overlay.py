@@ -8,9 +8,9 @@ from typing import Any
 
 import cv2
 
-from monitor.check import FLATTEN
-from vehicle.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX
-from vehicle.preprocessing import Image
+from lapproof.monitor.monitor import FLATTEN
+from lapproof.vehicle.model.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX
+from lapproof.vehicle.model.preprocessing import Image
 
 Colour = tuple[int, int, int]  # blue first
 RED: Colour = (0, 0, 255)

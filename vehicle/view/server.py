@@ -21,14 +21,14 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qsl
 
-from monitor.errors import InputError
+from lapproof.errors import InputError
 
 TOKEN_VARIABLE = "LAPPROOF_TOKEN"
 OUR_HEADER = "X-Lapproof"  # a page of another site cannot send it without a preflight, and we grant none
 LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 ADDRESS = re.compile(r"(?:(?P<port_only>[0-9]+)|(?P<host>\[[^\]]+\]|[^:\[\]]*)(?::(?P<port>[0-9]+))?)")
 IDLE_S = 5.0
-MOST_CONNECTIONS = 32  # each has a thread; a browser opens up to six
+MAX_CONNECTIONS = 32  # each has a thread; a browser opens up to six
 
 # Takes the query and returns a JSON object. A KeyError or ValueError means that the request was bad.
 Route = Callable[[Mapping[str, str]], Mapping[str, Any]]
@@ -39,7 +39,7 @@ class Conflict(Exception):
 
 
 @dataclass(frozen=True)
-class Door:
+class Listener:
     """A bound socket, and the token that every request must bring, if any."""
 
     socket: socket.socket
@@ -55,7 +55,7 @@ class Door:
         )
 
 
-def open_door(address: str | None, default_port: int) -> Door:
+def open_listener(address: str | None, default_port: int) -> Listener:
     """`address` is PORT, HOST or HOST:PORT. The host is loopback unless it is given."""
     parts = ADDRESS.fullmatch(address or "")
     port = int((parts["port_only"] or parts["port"] or str(default_port))[:9]) if parts else -1
@@ -65,7 +65,7 @@ def open_door(address: str | None, default_port: int) -> Door:
     try:
         family, _, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         token = token_for(str(place[0]))
-        return Door(socket.create_server(place, family=family), token)
+        return Listener(socket.create_server(place, family=family), token)
     except (OSError, UnicodeError) as error:
         raise InputError(f"{host}:{port}: cannot serve there: {error}. Choose another address.") from error
 
@@ -86,7 +86,7 @@ class PageServer(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, door: Door, page: str, routes: Mapping[str, Route]) -> None:
+    def __init__(self, door: Listener, page: str, routes: Mapping[str, Route]) -> None:
         super().__init__(door.socket.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.token, self.page, self.routes = door.socket, door.token, page, routes
@@ -102,10 +102,10 @@ class PageServer(socketserver.ThreadingTCPServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         """When full, the oldest connection makes room, so that idle ones cannot shut out a Stop."""
         with self._changed:
-            if len(self._connections) == MOST_CONNECTIONS:
+            if len(self._connections) == MAX_CONNECTIONS:
                 with suppress(OSError):
                     self._connections[0].shutdown(socket.SHUT_RDWR)  # which ends its thread's read or write
-            if admitted := self._changed.wait_for(lambda: len(self._connections) < MOST_CONNECTIONS, IDLE_S):
+            if admitted := self._changed.wait_for(lambda: len(self._connections) < MAX_CONNECTIONS, IDLE_S):
                 self._connections.append(request)
         return admitted
 

@@ -12,16 +12,16 @@ from typing import Any
 import cv2
 import numpy as np
 
-from monitor.check import Monitor
-from monitor.errors import InputError
-from vehicle.loop import Watch
-from vehicle.model import Model
-from vehicle.pilot import Step
-from vehicle.preprocessing import Image
-from vehicle.recordings import Frame
-from vehicle.recordings.recording import ASSUMED_PERIOD_S
-from vehicle.staging import staged_file
-from vehicle.view.overlay import WHITE, known_throttle, monitor_state, with_waypoint
+from lapproof.errors import InputError
+from lapproof.monitor.monitor import Monitor
+from lapproof.staging import staged_file
+from lapproof.vehicle.loop import Watch
+from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.pilot import Step
+from lapproof.vehicle.recordings import Frame
+from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S
+from lapproof.vehicle.view.overlay import WHITE, known_throttle, monitor_state, with_waypoint
 
 HEIGHT_PX, BAR_PX = 448, 48
 RATE_FROM = 30  # frames

@@ -8,18 +8,17 @@ from brute_force import case, hard_problem, least_excess, perturbed, problem_of,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monitor.errors import InputError
-from offline_verify.audit.rules import Rejected, audit
-from offline_verify.certificate import LEAF, Argument, Certificate, Lemmas, Table
-from offline_verify.proof_file import MAGIC, Record, read_records, write_records
-from offline_verify.solver.search import Effort
-from offline_verify.solver.solve import solve
+from lapproof.errors import InputError
+from lapproof.offline_verify.audit.rules import Rejected, audit
+from lapproof.offline_verify.solver.bab import Budget, solve
+from lapproof.offline_verify.spec.certificate import LEAF, Argument, Certificate, Lemmas, Table
+from lapproof.offline_verify.spec.proof_file import MAGIC, ProofRecord, read_records, write_records
 
 
 @pytest.fixture(scope="module")
 def proof():
     problem = hard_problem()
-    (claim,) = solve(problem, Effort(splits="neurons")).certificate.arguments[0].claims
+    (claim,) = solve(problem, Budget(splits="neurons")).certificate.arguments[0].claims
     assert len(claim.tree.variable) > 20
     return problem, claim
 
@@ -88,7 +87,7 @@ def test_a_certificate_for_other_weights_or_fewer_boxes_is_rejected(proof):
 def test_no_numbers_in_a_certificate_prove_a_false_claim(seed, splits, exact):
     random = np.random.default_rng(seed)
     safe = random_problem(random, 1e-3)
-    (claim,) = solve(safe, Effort(splits=splits)).certificate.arguments[0].claims
+    (claim,) = solve(safe, Budget(splits=splits)).certificate.arguments[0].claims
     unsafe = with_margin(safe, -1e-5)
     claim = dataclasses.replace(claim, cases=unsafe.regions[0].cases, exact=exact)
     width = claim.implications.table.width
@@ -108,7 +107,7 @@ def test_no_numbers_in_a_certificate_prove_a_false_claim(seed, splits, exact):
 
 def test_a_margin_does_not_pay_for_a_box_that_is_unsafe():
     safe = random_problem(np.random.default_rng(5), 0.2)
-    (claim,) = solve(with_margin(safe, 0.1), Effort()).certificate.arguments[0].claims
+    (claim,) = solve(with_margin(safe, 0.1), Budget()).certificate.arguments[0].claims
     (region,) = safe.regions
     for growth in (1e-4, 10):
         wider = problem_of(safe.network, region.lower - growth, region.upper + growth, *region.cases)
@@ -124,7 +123,7 @@ def test_a_margin_does_not_pay_for_a_box_that_is_unsafe():
 def test_a_proof_survives_its_file(proof):
     problem, claim = proof
     record = read_records(
-        write_records({"p": Record("digest", direct(claim), notes={"search_s": 2.0})}), "file"
+        write_records({"p": ProofRecord("digest", direct(claim), notes={"search_s": 2.0})}), "file"
     )["p"]
     audit(problem, record.certificate)
     assert (record.network, record.notes) == ("digest", {"search_s": 2.0})
@@ -133,7 +132,9 @@ def test_a_proof_survives_its_file(proof):
 @pytest.fixture(scope="module")
 def small_file():
     problem = hard_problem(sizes=(2, 6, 4, 1), share=0.01)
-    return problem, write_records({"p": Record("", solve(problem, Effort(splits="neurons")).certificate)})
+    return problem, write_records(
+        {"p": ProofRecord("", solve(problem, Budget(splits="neurons")).certificate)}
+    )
 
 
 @settings(max_examples=400)

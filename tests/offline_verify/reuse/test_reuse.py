@@ -16,33 +16,32 @@ from brute_force import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offline_verify.audit.rules import Rejected, audit
-from offline_verify.certificate import Argument, Certificate
-from offline_verify.derived import difference_problem
-from offline_verify.network import Network, dense
-from offline_verify.proof_file import Record, read_records, write_records
-from offline_verify.reuse import walk
-from offline_verify.reuse.difference import bound_difference
-from offline_verify.reuse.headroom import headroom_left
-from offline_verify.reuse.links import Link, next_box, prove_links
-from offline_verify.reuse.lipschitz import gradient_bounds
-from offline_verify.reuse.replay import replay
-from offline_verify.reuse.settle import METHODS, Earlier, Plan, settle
-from offline_verify.solver.ranges import interval_bounds
-from offline_verify.solver.search import Effort
-from offline_verify.solver.solve import solve
-from offline_verify.workers import Workers
+from lapproof.offline_verify.audit.rules import Rejected, audit
+from lapproof.offline_verify.prove import METHODS, Plan, PreviousProof, prove
+from lapproof.offline_verify.reuse import replay as walk
+from lapproof.offline_verify.reuse.difference import bound_difference
+from lapproof.offline_verify.reuse.headroom import headroom_left
+from lapproof.offline_verify.reuse.lipschitz import gradient_bounds
+from lapproof.offline_verify.reuse.propositions.state_abstraction import Link, next_box, prove_links
+from lapproof.offline_verify.reuse.replay import replay
+from lapproof.offline_verify.solver.bab import Budget, solve
+from lapproof.offline_verify.solver.output_bounds import ibp_bounds
+from lapproof.offline_verify.spec.certificate import Argument, Certificate
+from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.proof_file import ProofRecord, read_records, write_records
+from lapproof.offline_verify.spec.transforms import difference_problem
+from lapproof.offline_verify.workers import Workers
 
 
 def first_proof(problem, method=None, headroom=False):
-    return settle(problem, None, Plan(method, headroom, audit=True), Effort()).outcome.certificate
+    return prove(problem, None, Plan(method, headroom, audit=True), Budget()).outcome.certificate
 
 
 def again(new, old, certificate, method=None, **effort):
     """Settle `new` from a proof of `old` that has been through its file. The auditor must veto no method."""
-    record = read_records(write_records({"p": Record("", certificate)}), "file")["p"]
-    settled = settle(
-        new, Earlier(record, new.network is old.network), Plan(method, audit=True), Effort(**effort)
+    record = read_records(write_records({"p": ProofRecord("", certificate)}), "file")["p"]
+    settled = prove(
+        new, PreviousProof(record, new.network is old.network), Plan(method, audit=True), Budget(**effort)
     )
     assert not [attempt for attempt in settled.attempts if "auditor" in attempt.why_not]
     if settled.outcome.verdict == "violated":
@@ -59,7 +58,7 @@ def grown(problem, by, network=None):
 def roomy():
     """Safe even by intervals, so that every kind of proof can be made."""
     network, box = random_network(np.random.default_rng(3), [3, 10, 10, 8, 1]), (-np.ones(3), np.ones(3))
-    return problem_of(network, *box, case([-1], -8 * interval_bounds(network, *box)[1]))
+    return problem_of(network, *box, case([-1], -8 * ibp_bounds(network, *box)[1]))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -99,7 +98,9 @@ def test_the_auditor_catches_a_stored_proof_that_lies_about_its_network(roomy, m
     with pytest.raises(Rejected):
         audit(broken, certificate)
     assert (
-        settle(broken, Earlier(Record("", certificate), True), Plan(method), Effort()).outcome.verdict
+        prove(
+            broken, PreviousProof(ProofRecord("", certificate), True), Plan(method), Budget()
+        ).outcome.verdict
         == "violated"
     )
 
@@ -109,8 +110,8 @@ def test_a_first_proof_that_no_search_made_is_audited_unasked(roomy, method, mon
     def veto(*_):
         raise Rejected("no")
 
-    monkeypatch.setattr("offline_verify.reuse.settle.audit", veto)
-    attempts = settle(roomy, None, Plan(method), Effort()).attempts
+    monkeypatch.setattr("lapproof.offline_verify.prove.audit", veto)
+    attempts = prove(roomy, None, Plan(method), Budget()).attempts
     assert [(each.method, each.settled) for each in attempts] == [(method, False), ("search", True)]
 
 
@@ -136,7 +137,7 @@ def chain_of(problem, pads):
     for start, pad in enumerate(pads):
         link, *box = next_box(problem, start, start + 1, box, pad)
         links.append(link)
-    claims = prove_links(problem, [*links, Link(len(pads), len(pads) + 1, *box, region.cases)], Effort())
+    claims = prove_links(problem, [*links, Link(len(pads), len(pads) + 1, *box, region.cases)], Budget())
     return Certificate((Argument("chain", tuple(claims)),), False)
 
 
@@ -198,7 +199,7 @@ def test_the_worked_example_of_proposition_3():
     cases = case([-1], -10.01), case([1], -10)
     old = problem_of(network, [1, 1], [2, 2], *cases)
     tight = problem_of(network, [1, 1], [2, 2], case([-1], -8.001), case([1], 0.999))
-    certificate = solve(tight, Effort()).certificate
+    certificate = solve(tight, Budget()).certificate
     assert again(grown(old, 0.01), old, certificate, "prop3").outcome.method == "prop3"
     refused = again(grown(old, 0.03), old, certificate, "prop3")
     assert refused.attempts[0].why_not == "the output can move by 6, and the margin is 2.01"
@@ -221,7 +222,7 @@ def test_gradient_bounds_hold_and_beat_the_product_of_norms(seed):
 
 
 def test_the_merged_network_is_smaller_and_lies_below_the_real_one(roomy):
-    from offline_verify.derived import merged_network, summed
+    from lapproof.offline_verify.spec.transforms import merged_network, summed
 
     (argument,) = first_proof(roomy, "prop6").arguments
     real, _ = summed(roomy.network, roomy.regions[0])
@@ -261,13 +262,13 @@ def test_every_method_agrees_with_brute_force(seed, growth, change, margin):
 @pytest.mark.parametrize(("splits", "sizes"), [("neurons", (20, 24, 12, 1)), ("inputs", (5, 24, 12, 1))])
 def test_replay_searches_only_the_leaves_that_fail(splits, sizes, monkeypatch):
     old = hard_problem(sizes=sizes, share=0.05)
-    (argument,) = solve(old, Effort(splits=splits)).certificate.arguments
-    assert replay(old, argument.claims[0], Effort()).reopened == 0
+    (argument,) = solve(old, Budget(splits=splits)).certificate.arguments
+    assert replay(old, argument.claims[0], Budget()).reopened == 0
     new = grown(old, 0.01, perturbed(np.random.default_rng(0), old.network, 1e-3))
-    alone = replay(new, argument.claims[0], Effort())
+    alone = replay(new, argument.claims[0], Budget())
     monkeypatch.setattr(walk, "_WORTH_SHARING_NS", 0)
     with Workers(2) as workers:
-        shared = replay(new, argument.claims[0], Effort(workers=workers))
+        shared = replay(new, argument.claims[0], Budget(workers=workers))
     assert 0 < alone.reopened == shared.reopened < argument.leaves / 2
     for each in (alone, shared):
         audit(new, Certificate((Argument("direct", (each.result,)),), False))
@@ -298,7 +299,7 @@ def test_the_bound_on_a_difference_holds(seed, change):
     seen = (new(x) - old(x))[:, 0]
     rails = difference_problem(old, new, *box, "change", 0).network(x)
     assert np.all((-rails[:, 2] - 1e-12 <= seen) & (seen <= rails[:, 0] + 1e-12))
-    found = bound_difference(old, new, *box, Effort())
+    found = bound_difference(old, new, *box, Budget())
     assert np.abs(seen).max() <= found.at_most < 100 * change
     audit(difference_problem(old, new, *box, found.form, found.at_most), found.certificate)
     with pytest.raises(Rejected):
@@ -307,7 +308,7 @@ def test_the_bound_on_a_difference_holds(seed, change):
 
 def test_a_stored_witness_is_tried_first():
     unsafe = problem_of(figure_2(), [-1, -1], [1.1, 1.1], case([-1], -6.1))
-    record = Record.of(solve(unsafe, Effort()), "")
-    assert settle(unsafe, Earlier(record, True), Plan(), Effort()).outcome.method == "stored witness"
+    record = ProofRecord.of(solve(unsafe, Budget()), "")
+    assert prove(unsafe, PreviousProof(record, True), Plan(), Budget()).outcome.method == "stored witness"
     safe = dataclasses.replace(unsafe, regions=grown(unsafe, -0.2).regions)
-    assert settle(safe, Earlier(record, True), Plan(), Effort()).outcome.verdict == "proved"
+    assert prove(safe, PreviousProof(record, True), Plan(), Budget()).outcome.verdict == "proved"

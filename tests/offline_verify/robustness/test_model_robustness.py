@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 from tiny_model import FEATURES, tiny_model
 
-from monitor.bounds import Bounds
-from monitor.box import Box
-from monitor.errors import InputError
-from offline_verify.demo import SHIPPED_MODEL
-from offline_verify.model_audit import audit_model
-from offline_verify.properties import parse_properties
-from offline_verify.robustness.car import frame_change
-from offline_verify.robustness.turns import fit_turn_head, turn_of
-from offline_verify.verification import Options, verify_model
-from vehicle.inference import Head
-from vehicle.model import Examples
-from vehicle.model_folder import load_model
+from lapproof.errors import InputError
+from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.box import Box
+from lapproof.offline_verify.audit.model import audit_proofs
+from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
+from lapproof.offline_verify.continuous.prove_model import Options, prove_model
+from lapproof.offline_verify.robustness.car import frame_change
+from lapproof.offline_verify.robustness.turns import fit_turn_head, turn_of
+from lapproof.offline_verify.spec.properties import parse_properties
+from lapproof.vehicle.inference.networks import HeadSession
+from lapproof.vehicle.model.folder import load_model
+from lapproof.vehicle.model.model import Examples
 
 OPTIONS = Options(workers=1)
 
@@ -34,24 +34,24 @@ def shipped():
 @pytest.fixture(scope="module")
 def proved(shipped):
     more = listed("steady", 0.001, pixels=30) + listed("sure", 0.001, confidence=0.8)
-    return verify_model(dataclasses.replace(shipped, properties=shipped.properties + more), options=OPTIONS)
+    return prove_model(dataclasses.replace(shipped, properties=shipped.properties + more), options=OPTIONS)
 
 
 def test_the_pixel_limit_of_a_linear_head_is_its_hand_sum():
     moves = 224 * 0.01 * 0.4 * FEATURES / 24  # eps times each width times the sum of the weights' sizes
     models = (tiny_model(properties=listed("p", 0.01, pixels=moves * factor)) for factor in (1.01, 0.99))
-    assert [verify_model(model, options=OPTIONS).verdict for model in models] == ["proved", "violated"]
+    assert [prove_model(model, options=OPTIONS).verdict for model in models] == ["proved", "violated"]
 
 
 def test_listed_robustness_is_proved_stored_and_audited(proved):
     assert [each.verdict for each in proved.properties] == ["proved"] * 5
-    found = audit_model(proved.model)
+    found = audit_proofs(proved.model)
     assert (found.verdict, [each.name for each in found.properties[3:]]) == ("proved", ["steady", "sure"])
 
 
 @pytest.mark.parametrize(("old", "new"), [("pixels = 30", "pixels = 0.1"), ("eps = 0.001", "eps = 0.5")])
 def test_the_stored_proof_does_not_pass_for_a_stronger_property(proved, old, new):
-    found = audit_model(
+    found = audit_proofs(
         dataclasses.replace(proved.model, properties=proved.model.properties.replace(old, new))
     )
     assert (found.verdict, found.properties[3].verdict) == ("unknown", "unknown")
@@ -60,7 +60,7 @@ def test_the_stored_proof_does_not_pass_for_a_stronger_property(proved, old, new
 def test_a_wider_domain_reuses_the_proofs_and_keeps_the_turn_head(proved):
     box, old = proved.model.bounds.flatten, proved.model
     wider = Bounds(Box(box.lower - 0.005 * box.width, box.upper + 0.005 * box.width), old.bounds.early)
-    again = verify_model(dataclasses.replace(old, bounds=wider, trained_on=old.held_out), old, OPTIONS)
+    again = prove_model(dataclasses.replace(old, bounds=wider, trained_on=old.held_out), old, OPTIONS)
     for each in again.properties[3:]:
         assert each.verdict == "proved"
         assert "search" not in [attempt.method for attempt in each.settled.attempts]
@@ -69,21 +69,21 @@ def test_a_wider_domain_reuses_the_proofs_and_keeps_the_turn_head(proved):
 
 def test_a_violation_is_a_pair_that_moves_the_head_that_drives(shipped):
     model = dataclasses.replace(shipped, properties=listed("steady", 0.05, pixels=10))
-    result, box, head = verify_model(model, options=OPTIONS), shipped.bounds.flatten, Head(shipped.head)
+    result, box, head = prove_model(model, options=OPTIONS), shipped.bounds.flatten, HeadSession(shipped.head)
     x, other = np.float32(result.as_json()["properties"][0]["witness"]).reshape(2, -1)
     assert box.holds(np.array([x, other])).all()
     assert np.all(np.abs(x - other) <= 0.0500001 * box.width)
     assert 224 * abs(head(x) - head(other)) > 10
-    assert result.verdict == audit_model(result.model).verdict == "violated"
+    assert result.verdict == audit_proofs(result.model).verdict == "violated"
 
 
 @pytest.mark.parametrize("wanted", [{"confidence": 0.8}, {"pixels": 224}])
 def test_neither_the_turn_head_nor_the_clamp_makes_a_model_proved(shipped, wanted):
-    result = verify_model(
+    result = prove_model(
         dataclasses.replace(shipped, properties=listed("only", 0.001, **wanted)), options=OPTIONS
     )
     assert (result.properties[0].verdict, result.verdict) == ("proved", "unknown")
-    assert audit_model(result.model).verdict == "unknown"
+    assert audit_proofs(result.model).verdict == "unknown"
 
 
 def test_the_turn_head_beats_a_guess_on_held_out_frames(shipped):
@@ -119,5 +119,5 @@ def test_a_name_that_passes_to_another_kind_of_property_is_proved_afresh(proved)
         + listed("left curve", 0.001, pixels=30)
         + '[[property]]\nname = "sure"\nrequire = { output = "probe", at_most = 1000 }'
     )
-    again = verify_model(dataclasses.replace(proved.model, properties=swapped), proved.model, OPTIONS)
+    again = prove_model(dataclasses.replace(proved.model, properties=swapped), proved.model, OPTIONS)
     assert [each.verdict for each in again.properties] == ["proved"] * 3

@@ -6,14 +6,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offline_verify.network import Network, dense
-from offline_verify.proof_file import Record
-from offline_verify.robustness.deciding import Scale, decide, strongest
-from offline_verify.robustness.files import Classifier
-from offline_verify.robustness.proving import audit_answer, settle_question
-from offline_verify.robustness.question import Question, SameClass, SmallChange
-from offline_verify.robustness.relaxation import FORMS, Cut, Relaxation, pair_problem
-from offline_verify.solver.search import Effort
+from lapproof.offline_verify.robustness.deciding import Scale, decide, strongest
+from lapproof.offline_verify.robustness.files import Classifier
+from lapproof.offline_verify.robustness.proving import audit_answer, settle_question
+from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.proof_file import ProofRecord
+from lapproof.offline_verify.spec.robustness import (
+    FORMS,
+    Cut,
+    Question,
+    Relaxation,
+    SameClass,
+    SmallChange,
+    pair_problem,
+)
 
 LOWER, UPPER = np.array([-1.0, 0.5]), np.array([1.0, 2.0])
 # Logits (2 x, -2 x): the confidence is K at |x| = logit(K) / 4, and that is how far the boundary is.
@@ -81,7 +88,7 @@ def test_every_pair_that_breaks_the_property_is_unsafe_in_the_problem(seed, form
 @given(st.integers(0, 10**6))
 def test_verdicts_agree_with_brute_force(seed):
     question, random = random_question(seed)
-    decision, (x, other) = decide(question, Effort()), random_pairs(random, question.radius)
+    decision, (x, other) = decide(question, Budget()), random_pairs(random, question.radius)
     outcome = decision.settled.outcome
     if outcome.verdict == "violated":
         pair = outcome.inputs.reshape(2, 2)
@@ -97,7 +104,7 @@ def test_verdicts_agree_with_brute_force(seed):
 
 
 def verdict(question):
-    decision = decide(question, Effort())
+    decision = decide(question, Budget())
     return decision.settled.outcome.verdict, decision.vacuous
 
 
@@ -128,9 +135,9 @@ def test_softmax_is_refined_until_it_settles_a_close_call():
 
 
 def test_searches_find_the_known_thresholds():
-    eps = strongest(lambda eps: LINE.question(eps, 0.8), Scale.geometric(1e-6, 2), Effort())
+    eps = strongest(lambda eps: LINE.question(eps, 0.8), Scale.geometric(1e-6, 2), Budget())
     assert eps.value < math.log(4) / 4 < eps.violated_at < 1.01 * eps.value
-    least = strongest(lambda confidence: LINE.question(0.25, confidence), Scale.confidences(2), Effort())
+    least = strongest(lambda confidence: LINE.question(0.25, confidence), Scale.confidences(2), Budget())
     assert least.value - 0.003 < least.violated_at < 1 / (1 + math.exp(-1)) < least.value
 
 
@@ -141,13 +148,13 @@ def test_a_witness_that_the_file_does_not_confirm_is_not_reported():
 
 def test_a_stored_answer_proves_only_what_is_true():
     holds, fails = LINE.question(0.3, 0.8), LINE.question(0.4, 0.8)
-    answers = [settle_question(question, Effort()) for question in (holds, fails)]
-    proof, witness = (Record.of(each.settled.outcome, "", **each.notes()) for each in answers)
+    answers = [settle_question(question, Budget()) for question in (holds, fails)]
+    proof, witness = (ProofRecord.of(each.settled.outcome, "", **each.notes()) for each in answers)
     assert [audit_answer(each, proof).verdict for each in (holds, fails)] == ["proved", "unknown"]
     assert [audit_answer(each, witness).verdict for each in (holds, fails)] == ["unknown", "violated"]
     assert audit_answer(LINE.question(0.3, 0.7), proof).verdict == "unknown"
-    assert settle_question(fails, Effort(), proof).settled.outcome.verdict == "violated"
-    assert settle_question(holds, Effort(), witness).settled.outcome.verdict == "proved"
+    assert settle_question(fails, Budget(), proof).settled.outcome.verdict == "violated"
+    assert settle_question(holds, Budget(), witness).settled.outcome.verdict == "proved"
 
 
 @pytest.mark.parametrize("cut", [[0, 2**24 + 1], [0, -1], [2, 2**24], [0, 2.0**24], [0, 2**23, 2**23], 3])

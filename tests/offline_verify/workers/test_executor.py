@@ -8,15 +8,16 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import worker_tasks as tasks
 from dask_cluster import DaskCluster, can_hide_files, cluster, wait_until  # noqa: F401
 
-from monitor.errors import InputError
-from offline_verify.workers import Workers, dask_worker
-from offline_verify.workers import cluster as client
-from offline_verify.workers.parcel import Parcel
+from lapproof.errors import InputError
+from lapproof.offline_verify.workers import Workers, dask_worker
+from lapproof.offline_verify.workers import cluster as client
+from lapproof.offline_verify.workers.bundle import FileBundle
 
 WAYS = {"inline": {"count": 1}, "forked": {"count": 2}, "spawned": {"count": 2, "fresh": True}, "dask": None}
 
@@ -94,7 +95,7 @@ def test_a_signal_to_the_whole_group_leaves_no_folder(tmp_path, stop):
     """As from `timeout`, or from a terminal that is closed."""
     (temporary := tmp_path / "tmp").mkdir()
     program = (
-        "import signal, worker_tasks; from offline_verify.workers import Workers;"
+        "import signal, worker_tasks; from lapproof.offline_verify.workers import Workers;"
         "signal.signal(signal.SIGHUP, signal.SIG_DFL);"  # even under nohup
         "list(Workers(2).map(worker_tasks.spin, 'mn'))"
     )
@@ -111,14 +112,15 @@ def test_a_signal_to_the_whole_group_leaves_no_folder(tmp_path, stop):
 
 
 def test_the_version_covers_all_that_a_task_can_run_and_no_backup(tmp_path, monkeypatch):
-    monkeypatch.setattr(dask_worker, "__file__", str(tmp_path / "offline_verify/workers/dask_worker.py"))
+    for name in ("lapproof", "monitor", "vehicle", "offline_verify"):
+        monkeypatch.setattr(dask_worker, name, SimpleNamespace(__path__=[tmp_path / name]))
 
     def version_with(name):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
         return dask_worker.version.__wrapped__()
 
-    code = "offline_verify/formats/vnnlib.py", "monitor/holding_back.py", "vehicle/pilot.py"
+    code = "offline_verify/spec/formats/vnnlib.py", "monitor/enlargement/quarantine.py", "vehicle/pilot.py"
     versions = [version_with(name) for name in code]
     assert len(set(versions)) == 3
     assert version_with("vehicle/.ipynb_checkpoints/pilot-checkpoint.py") == versions[-1]
@@ -136,7 +138,7 @@ def test_dask_workers_see_no_file_but_get_a_parcel(cluster, monkeypatch):  # noq
         for path in ["note", *[file] * can_hide_files()]:
             with pytest.raises(FileNotFoundError):
                 list(workers.map(tasks.read, [path]))
-        assert list(workers.map(tasks.unpack, [Parcel.of(file.parent, [file])], "note")) == ["here"]
+        assert list(workers.map(tasks.unpack, [FileBundle.of(file.parent, [file])], "note")) == ["here"]
 
 
 def test_a_worker_that_joins_late_gets_the_shared_values_and_two_threads_share_none(tmp_path):
@@ -153,7 +155,7 @@ def test_a_worker_that_joins_late_gets_the_shared_values_and_two_threads_share_n
 def test_a_cluster_that_cannot_work_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(client, "FIRST_WORKER_S", 0.1)
     (tmp_path / "empty").mkdir()
-    (tmp_path / "empty" / "sitecustomize.py").write_text("import sys; sys.modules['offline_verify'] = None")
+    (tmp_path / "empty" / "sitecustomize.py").write_text("import sys; sys.modules['lapproof'] = None")
     with DaskCluster(tmp_path, 0) as own:
         with pytest.raises(InputError, match="has no workers"):
             Workers(cluster=own.address)

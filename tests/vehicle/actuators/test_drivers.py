@@ -10,10 +10,10 @@ from emulators import CARS, I2C_HOOK, VALUES_REPLY, crc16, other_program, wait_u
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vehicle.actuators import holders
-from vehicle.actuators.link import DRIVERS, Link
-from vehicle.actuators.vesc_packets import Id, packet, read_values, split_packets
-from vehicle.car_settings import PRESETS, load_car
+from lapproof.vehicle.actuators import holders
+from lapproof.vehicle.actuators.link import DRIVERS, ActuatorLink
+from lapproof.vehicle.actuators.vesc import Id, packet, read_values, split_packets
+from lapproof.vehicle.car.settings import PRESETS, load_car
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def bench(tmp_path, monkeypatch):
     def connect(preset, device=None, **changes):
         device = device or CARS[preset](tmp_path)
         changes = {"actuator.port": str(device.port), "actuator.settle_s": 0, **changes}
-        opened.append((device, Link(load_car(preset).changed(changes, "test"), 0.15)))
+        opened.append((device, ActuatorLink(load_car(preset).changed(changes, "test"), 0.15)))
         return opened[-1]
 
     yield connect

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from emulators import wait_until
 
-from monitor.errors import InputError
-from vehicle.cameras.camera import Camera
-from vehicle.cameras.settings import CameraSettings
+from lapproof.errors import InputError
+from lapproof.vehicle.cameras.camera import Camera
+from lapproof.vehicle.cameras.settings import CameraSettings
 
 needs_gstreamer = pytest.mark.skipif(
     shutil.which("gst-launch-1.0") is None, reason="needs gstreamer1.0-tools and gstreamer1.0-plugins-base"

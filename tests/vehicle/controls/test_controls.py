@@ -5,13 +5,13 @@ import termios
 
 import pytest
 
-from monitor.errors import InputError
-from vehicle.car_settings import load_car
-from vehicle.controls.gamepad import Gamepad, GamepadSettings
-from vehicle.controls.keys import Keys
-from vehicle.controls.operator import Operator, OperatorSettings
-from vehicle.controls.rc import Rc
-from vehicle.controls.wishes import Wishes
+from lapproof.errors import InputError
+from lapproof.vehicle.car.settings import load_car
+from lapproof.vehicle.controls.gamepad import Gamepad, GamepadSettings
+from lapproof.vehicle.controls.keys import Keys
+from lapproof.vehicle.controls.operator import Operator, OperatorSettings
+from lapproof.vehicle.controls.operator_input import OperatorInput
+from lapproof.vehicle.controls.rc import Rc
 
 
 class Terminal:
@@ -31,13 +31,16 @@ class Terminal:
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (b"a", Wishes(arm=True)),
-        (b"A", Wishes(arm=True)),
-        (b"m", Wishes(mark=True)),
-        (b"q", Wishes(stop=True, quit=True)),
-        (b"ggg", Wishes()),
-        (b"o\x1b[D\x1bOD\x1b[A", Wishes(override=True, steering=-0.4, stick=0.1)),
-        *[(panic, Wishes(stop=True)) for panic in (b" ", b"\r", b"\x1b", b"\x1b[3~", b"\x13", "é".encode())],
+        (b"a", OperatorInput(arm=True)),
+        (b"A", OperatorInput(arm=True)),
+        (b"m", OperatorInput(mark=True)),
+        (b"q", OperatorInput(stop=True, quit=True)),
+        (b"ggg", OperatorInput()),
+        (b"o\x1b[D\x1bOD\x1b[A", OperatorInput(override=True, steering=-0.4, stick=0.1)),
+        *[
+            (panic, OperatorInput(stop=True))
+            for panic in (b" ", b"\r", b"\x1b", b"\x1b[3~", b"\x13", "é".encode())
+        ],
     ],
 )
 def test_keys_mean_what_the_help_says(text, expected):
@@ -64,7 +67,7 @@ def test_the_terminals_replies_are_a_heartbeat_and_keys_are_not():
         assert os.read(terminal.master, 99) == b"\x1b[5n"
         wishes = terminal.type(b"\x1b[0n", now_s)
         terminal.type(b"", now_s + 0.11)
-    assert wishes == Wishes(present=True)
+    assert wishes == OperatorInput(present=True)
     assert not terminal.type(b"g", 0.86).present
 
 
@@ -72,7 +75,12 @@ def test_a_key_that_an_outage_delayed_does_not_arm_when_the_heartbeat_returns():
     terminal, reply = Terminal(heartbeat=True), b"\x1b[0n"
     script = [(b"a" + reply, 60.0), (reply, 60.15), (reply, 60.3), (b"a", 60.35)]
     wishes = [terminal.type(*each, armed=False) for each in script]
-    assert wishes == [Wishes(), Wishes(), Wishes(present=True), Wishes(arm=True, present=True)]
+    assert wishes == [
+        OperatorInput(),
+        OperatorInput(),
+        OperatorInput(present=True),
+        OperatorInput(arm=True, present=True),
+    ]
 
 
 def test_a_stop_forgets_the_throttle_and_closing_restores_the_terminal():
@@ -87,19 +95,19 @@ def test_a_stop_forgets_the_throttle_and_closing_restores_the_terminal():
 def test_keys_typed_while_the_shell_had_the_terminal_do_not_arm():
     terminal = Terminal()
     termios.tcsetattr(terminal.slave, termios.TCSANOW, terminal.before)
-    assert terminal.type(b"a\n", 1.0) == Wishes()
+    assert terminal.type(b"a\n", 1.0) == OperatorInput()
 
 
 def test_a_closed_terminal_is_only_silent():
     terminal = Terminal(heartbeat=True)
     os.close(terminal.master)
-    assert terminal.keys.poll(5.0, True) == Wishes()
+    assert terminal.keys.poll(5.0, True) == OperatorInput()
     terminal.keys.close()
 
 
 def test_gamepad_buttons_sticks_and_unplugging(tmp_path):
     pad = Gamepad(str(tmp_path / "js0"), GamepadSettings())
-    assert pad.poll(0, False) == Wishes()
+    assert pad.poll(0, False) == OperatorInput()
     os.mkfifo(tmp_path / "js0")
     device = os.open(tmp_path / "js0", os.O_RDWR)
 
@@ -109,25 +117,25 @@ def test_gamepad_buttons_sticks_and_unplugging(tmp_path):
         )
         return pad.poll(0, True)
 
-    assert after((0x81, 7, 1), (0x82, 3, 900)) == Wishes()
-    assert after((1, 7, 1), (1, 7, 0), (1, 5, 1)) == Wishes(arm=True, present=True)
-    assert after() == Wishes(present=True)
-    assert after((1, 5, 0), (1, 1, 1), (1, 3, 1)) == Wishes(stop=True, mark=True)
+    assert after((0x81, 7, 1), (0x82, 3, 900)) == OperatorInput()
+    assert after((1, 7, 1), (1, 7, 0), (1, 5, 1)) == OperatorInput(arm=True, present=True)
+    assert after() == OperatorInput(present=True)
+    assert after((1, 5, 0), (1, 1, 1), (1, 3, 1)) == OperatorInput(stop=True, mark=True)
     held = after((1, 4, 1), (2, 3, -32767), (2, 1, -32767))
-    assert held == Wishes(present=True, override=True, steering=-1, stick=1)
+    assert held == OperatorInput(present=True, override=True, steering=-1, stick=1)
     os.close(device)
-    assert pad.poll(0, True) == Wishes()
+    assert pad.poll(0, True) == OperatorInput()
 
 
 @pytest.mark.parametrize(
     ("by_hand", "pulses", "age_s", "expected"),
     [
-        (False, (1510, 1500), 0, Wishes()),
-        (False, (1500, 1750), 0.49, Wishes(present=True, stick=0.5)),
-        (False, (1500, 1750), 0.5, Wishes()),
-        (False, (2000, 1750), 0, Wishes(present=True, override=True, steering=-1, stick=0.5)),
-        (False, (1500, 1000), 0, Wishes(stop=True, mark=True, stick=-1)),
-        (True, (1250, 1000), 0, Wishes(present=True, steering=0.5, stick=-1)),
+        (False, (1510, 1500), 0, OperatorInput()),
+        (False, (1500, 1750), 0.49, OperatorInput(present=True, stick=0.5)),
+        (False, (1500, 1750), 0.5, OperatorInput()),
+        (False, (2000, 1750), 0, OperatorInput(present=True, override=True, steering=-1, stick=0.5)),
+        (False, (1500, 1000), 0, OperatorInput(stop=True, mark=True, stick=-1)),
+        (True, (1250, 1000), 0, OperatorInput(present=True, steering=0.5, stick=-1)),
     ],
 )
 def test_rc_channels(by_hand, pulses, age_s, expected):
@@ -231,7 +239,7 @@ def test_a_person_who_drives_by_rc_may_pause_with_the_trigger_released():
 @pytest.mark.parametrize(("key", "stopped"), [(b"\x1b[A", True), (b"", False)])
 def test_a_terminal_s_replies_keep_no_throttle_open(monkeypatch, key, stopped):
     master, slave = os.openpty()
-    monkeypatch.setattr("vehicle.controls.operator.STANDARD_INPUT", slave)
+    monkeypatch.setattr("lapproof.vehicle.controls.operator.STANDARD_INPUT", slave)
     monkeypatch.setattr(os, "environ", {"TERM": "xterm"})
     operator = Operator(OperatorSettings(deadman="terminal"), load_car("f1tenth"), dict, by_hand=bool(key))
     operator.poll(0, True)

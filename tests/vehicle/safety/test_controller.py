@@ -3,10 +3,10 @@ import math
 import pytest
 from tiny_model import grey, spotted, tiny_model
 
-from vehicle.controls.wishes import Wishes
-from vehicle.pilot import Pilot
-from vehicle.safety.controller import Controller, Observation, command_fields
-from vehicle.safety.supervisor import SafetySettings, Stop
+from lapproof.vehicle.controls.operator_input import OperatorInput
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.safety.controller import Controller, Observation, command_fields
+from lapproof.vehicle.safety.supervisor import SafetySettings, Stop
 
 SETTINGS = SafetySettings(throttle=0.2, slow_throttle=0.1, max_throttle=0.4, on_incident="stop")
 CLEAN, FLAGGED = (Pilot(tiny_model()).step(image) for image in (grey(), spotted()))
@@ -16,7 +16,7 @@ END = Stop("end", "the time was up")
 
 def driving(by_hand=False):
     controller = Controller(SETTINGS, by_hand=by_hand)
-    assert controller.tick(0, Observation(CLEAN), Wishes(arm=True))[1] == [("armed", "")]
+    assert controller.tick(0, Observation(CLEAN), OperatorInput(arm=True))[1] == [("armed", "")]
     return controller
 
 
@@ -32,7 +32,7 @@ def driving(by_hand=False):
         ({"now_s": 0.2}, ("fault", "the loop stood still for 200 ms")),
         ({"seen": Observation(FLAGGED)}, ("stop", "the monitor flagged a frame")),
         ({"stops": [END]}, ("stop", "the time was up")),
-        ({"stops": [END], "wishes": Wishes(stop=True)}, ("stop", "the operator stopped the car")),
+        ({"stops": [END], "wishes": OperatorInput(stop=True)}, ("stop", "the operator stopped the car")),
         ({"stops": [END, Stop("deadman", "let go")]}, ("stop", "let go")),
         ({"stops": [END, Stop("device", "unplugged")]}, ("fault", "unplugged")),
     ],
@@ -46,20 +46,20 @@ def test_each_stop_is_latched_and_logged_once_by_its_worst_cause(tick, event):
 
 
 def test_a_stop_on_the_very_frame_of_arming_is_logged():
-    _, events = Controller(SETTINGS).tick(0, Observation(FLAGGED), Wishes(arm=True))
+    _, events = Controller(SETTINGS).tick(0, Observation(FLAGGED), OperatorInput(arm=True))
     assert events == [("armed", ""), ("stop", "the monitor flagged a frame")]
 
 
 def test_each_takeover_is_logged_and_goes_no_faster_than_the_network():
-    controller, taking = driving(), Wishes(override=True, stick=1)
-    ticks = [controller.tick(0.05, Observation(CLEAN), w) for w in (taking, taking, Wishes(), taking)]
+    controller, taking = driving(), OperatorInput(override=True, stick=1)
+    ticks = [controller.tick(0.05, Observation(CLEAN), w) for w in (taking, taking, OperatorInput(), taking)]
     took_over = [("stop", "the operator took over")]
     assert [events for _, events in ticks] == [took_over, [], [], took_over]
     assert ticks[0][0].throttle == pytest.approx(0.2)
 
 
 def test_a_person_who_drives_is_not_stopped_by_a_network_that_only_watches():
-    state, events = driving(by_hand=True).tick(0.05, Observation(NAN), Wishes(stick=1))
+    state, events = driving(by_hand=True).tick(0.05, Observation(NAN), OperatorInput(stick=1))
     assert (state.throttle, events) == (0.4, [])
 
 
@@ -87,7 +87,9 @@ def test_only_a_persons_steering_while_going_forward_is_an_example():
 def test_the_stop_button_is_logged_once_even_if_the_monitor_was_quicker():
     controller = driving()
     controller.tick(0.05, Observation(FLAGGED))
-    presses = [controller.tick(now_s, Observation(FLAGGED), Wishes(stop=True))[1] for now_s in (0.1, 0.15)]
+    presses = [
+        controller.tick(now_s, Observation(FLAGGED), OperatorInput(stop=True))[1] for now_s in (0.1, 0.15)
+    ]
     assert presses == [[("stop", "the operator stopped the car")], []]
 
 
@@ -95,7 +97,7 @@ def test_a_press_from_a_hang_does_not_arm_but_a_request_made_now_does():
     pressed, asked = Controller(SETTINGS), Controller(SETTINGS)
     for controller in (pressed, asked):
         controller.tick(0, Observation(CLEAN))
-    states = [pressed.tick(now_s, Observation(CLEAN), Wishes(arm=True))[0] for now_s in (8, 8.05, 8.1)]
+    states = [pressed.tick(now_s, Observation(CLEAN), OperatorInput(arm=True))[0] for now_s in (8, 8.05, 8.1)]
     assert [(state.armed, state.requested_s) for state in states] == [(False, None)] * 2 + [(True, None)]
     asked.request_arming(8)
     assert [asked.tick(now_s, Observation(CLEAN))[0].armed for now_s in (8, 8.05)] == [False, True]

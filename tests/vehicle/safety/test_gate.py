@@ -2,20 +2,19 @@ import math
 
 import pytest
 
-from vehicle.safety.gate import Gate
-from vehicle.safety.messages import Order
+from lapproof.vehicle.safety.gate import Command, Gate
 
 
 @pytest.fixture
 def gate():
     gate = Gate(0.15, ended=0)
-    gate.accept(Order(1, 10.0, 0.0, 0.2), 10.0)
+    gate.accept(Command(1, 10.0, 0.0, 0.2), 10.0)
     assert gate.order
     return gate
 
 
 def test_an_order_lasts_for_one_timeout_from_when_it_was_issued(gate):
-    gate.accept(Order(1, 10.01, 0.0, 0.2), 10.14)
+    gate.accept(Command(1, 10.01, 0.0, 0.2), 10.14)
     gate.expire(10.159)
     assert gate.order
     gate.expire(10.161)
@@ -25,26 +24,26 @@ def test_an_order_lasts_for_one_timeout_from_when_it_was_issued(gate):
 @pytest.mark.parametrize(
     ("order", "now_s"),
     [
-        pytest.param(Order(1, 10.2, 0.0, 0.2), 10.2, id="fresh, but after a silence"),
-        pytest.param(Order(1, 9.0, 0.0, 0.2), 10.1, id="long in the queue"),
-        pytest.param(Order(1, 99.0, 0.0, 0.2), 10.1, id="from the future"),
-        pytest.param(Order(1, math.nan, 0.0, 0.2), 10.1, id="of no time"),
-        pytest.param(Order(1, 10.1, math.nan, 0.2), 10.1, id="NaN steering"),
-        pytest.param(Order(1, 10.1, 0.0, math.nan), 10.1, id="NaN throttle"),
-        pytest.param(Order(1, 10.1, 0.0, 1.01), 10.1, id="past full throttle"),
-        pytest.param(Order(0, 10.1, 0.0, 0.2), 10.1, id="a stop"),
+        pytest.param(Command(1, 10.2, 0.0, 0.2), 10.2, id="fresh, but after a silence"),
+        pytest.param(Command(1, 9.0, 0.0, 0.2), 10.1, id="long in the queue"),
+        pytest.param(Command(1, 99.0, 0.0, 0.2), 10.1, id="from the future"),
+        pytest.param(Command(1, math.nan, 0.0, 0.2), 10.1, id="of no time"),
+        pytest.param(Command(1, 10.1, math.nan, 0.2), 10.1, id="NaN steering"),
+        pytest.param(Command(1, 10.1, 0.0, math.nan), 10.1, id="NaN throttle"),
+        pytest.param(Command(1, 10.1, 0.0, 1.01), 10.1, id="past full throttle"),
+        pytest.param(Command(0, 10.1, 0.0, 0.2), 10.1, id="a stop"),
     ],
 )
 def test_a_bad_order_latches_until_the_next_arming(gate, order, now_s):
     gate.accept(order, now_s)
     assert gate.order is None
-    gate.accept(Order(1, now_s, 0.0, 0.2), now_s)
+    gate.accept(Command(1, now_s, 0.0, 0.2), now_s)
     assert gate.order is None
-    gate.accept(Order(2, now_s, 0.0, 0.2), now_s)
+    gate.accept(Command(2, now_s, 0.0, 0.2), now_s)
     assert gate.order.arming == 2
 
 
 def test_a_new_watchdog_ignores_the_arming_that_the_old_one_had():
     gate = Gate(0.15, ended=3)
-    gate.accept(Order(3, 1.0, 0.0, 0.2), 1.0)
+    gate.accept(Command(3, 1.0, 0.0, 0.2), 1.0)
     assert gate.order is None

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
+from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
 
 SETTINGS = SafetySettings(throttle=0.2, slow_throttle=0.1, max_throttle=0.3)
 KINDS = ("fault", "device", "deadman", "operator", "barred")

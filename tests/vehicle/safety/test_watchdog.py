@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from emulators import CARS, other_program, wait_until
 
-from vehicle.actuators import keepalive
-from vehicle.actuators.link import stop_directly
-from vehicle.car_settings import load_car
-from vehicle.safety.signals import stopping_on_signals
-from vehicle.safety.watchdog import Watchdog
+from lapproof.vehicle.actuators import keepalive
+from lapproof.vehicle.actuators.link import stop_directly
+from lapproof.vehicle.car.settings import load_car
+from lapproof.vehicle.safety.signals import stopping_on_signals
+from lapproof.vehicle.safety.watchdog import Watchdog
 
 NEVER_S = 300  # a timeout so long that any stop seen here has another cause
 
@@ -70,7 +70,7 @@ def test_a_killed_watchdog_is_replaced_by_one_that_waits_for_a_new_arming(start)
 
 
 def test_a_link_that_returns_after_the_drive_has_ended_still_gets_neutral(start, monkeypatch):
-    monkeypatch.setattr("vehicle.safety.watchdog.CLOSE_S", 1)
+    monkeypatch.setattr("lapproof.vehicle.safety.watchdog.CLOSE_S", 1)
     device, watchdog = start("maestro")
     with device:
         with watchdog:

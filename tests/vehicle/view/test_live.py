@@ -8,22 +8,22 @@ import numpy as np
 from browser import OURS, ask
 from emulators import wait_until
 
-from vehicle.controls.wishes import Wishes
-from vehicle.recordings import Frame
-from vehicle.view import live
-from vehicle.view.live import LiveView
+from lapproof.vehicle.controls.operator_input import OperatorInput
+from lapproof.vehicle.recordings import Frame
+from lapproof.vehicle.view import live
+from lapproof.vehicle.view.live import LiveView
 
 
 def test_the_page_can_only_add_a_stop_or_a_mark():
     with closing(LiveView("0", None)) as view:
         for path in ("/arm", "/go", "/drive"):
             assert ask(view.url, "POST", path, OURS)[0] == 404
-        assert view.add_buttons(Wishes()) == Wishes()
+        assert view.add_buttons(OperatorInput()) == OperatorInput()
         for path in ("/stop?arm=1", "/mark"):
             assert ask(view.url, "POST", path, OURS)[0] == 200
-        assert view.add_buttons(Wishes()) == Wishes(stop=True, mark=True)
-        assert view.add_buttons(Wishes(stop=True)) == Wishes(stop=True)
-        assert view.add_buttons(Wishes()) == Wishes()
+        assert view.add_buttons(OperatorInput()) == OperatorInput(stop=True, mark=True)
+        assert view.add_buttons(OperatorInput(stop=True)) == OperatorInput(stop=True)
+        assert view.add_buttons(OperatorInput()) == OperatorInput()
 
 
 def test_the_server_is_scheduled_with_the_loop_and_below_it_but_gets_no_ctrl_c():
@@ -44,5 +44,5 @@ def test_ticks_go_on_while_the_server_is_frozen_and_after_it_has_died(monkeypatc
             view._process.send_signal(number)
             for tick in range(100):  # many times what the pipe holds
                 view.show(Frame(tick, noise, 0.0), None, {"throttle": 0.0})
-                assert view.add_buttons(Wishes(present=True)) == Wishes(present=True)
+                assert view.add_buttons(OperatorInput(present=True)) == OperatorInput(present=True)
                 time.sleep(0.002)

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from browser import OURS, ask
 
-from monitor.errors import InputError
-from vehicle.view.server import MOST_CONNECTIONS, TOKEN_VARIABLE, PageServer, open_door, token_for
+from lapproof.errors import InputError
+from lapproof.vehicle.view.server import MAX_CONNECTIONS, TOKEN_VARIABLE, PageServer, open_listener, token_for
 
 TOKEN = "a-token-of-enough-letters"
 
@@ -19,7 +19,7 @@ def _no_token(monkeypatch):
 
 @contextmanager
 def server():
-    door, presses = open_door("0", 0), []
+    door, presses = open_listener("0", 0), []
     routes = {
         "GET /state": lambda query: {"n": int(query["n"])},
         "POST /stop": lambda _: presses.append(1) or {},
@@ -94,20 +94,20 @@ def test_a_form_s_body_is_not_taken_for_the_next_request():
 def test_a_bad_or_busy_address_is_named():
     for address in ("127.0.0.1:99999", "127.0.0.1:http", "a:b:c"):
         with pytest.raises(InputError, match="not an address"):
-            open_door(address, 0)
+            open_listener(address, 0)
     with server() as (door, _), pytest.raises(InputError, match="already in use"):
-        open_door(None, door.socket.getsockname()[1])
+        open_listener(None, door.socket.getsockname()[1])
 
 
 def test_idle_connections_are_capped_and_cannot_shut_out_a_stop(monkeypatch):
-    monkeypatch.setattr("vehicle.view.server._Handler.timeout", 120)
+    monkeypatch.setattr("lapproof.vehicle.view.server._Handler.timeout", 120)
     with server() as (door, presses), ExitStack() as stack:
         idle = [
             stack.enter_context(socket.create_connection(door.socket.getsockname(), timeout=30))
-            for _ in range(3 * MOST_CONNECTIONS)
+            for _ in range(3 * MAX_CONNECTIONS)
         ]
         assert ask(door.url, "POST", "/stop", OURS)[0] == 200
-        oldest, newest = idle[: 1 - MOST_CONNECTIONS], idle[1 - MOST_CONNECTIONS :]
+        oldest, newest = idle[: 1 - MAX_CONNECTIONS], idle[1 - MAX_CONNECTIONS :]
         assert {each.recv(1) for each in oldest} == {b""}
         assert select.select(newest, [], [], 0)[0] == []
     assert presses == [1]

@@ -1,0 +1,91 @@
+"""`lapproof audit`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from pathlib import Path
+
+from lapproof.cli.command import EXIT_CODES, Commands, Output, add_command
+from lapproof.cli.network_files import add_arithmetic, evidence_lines
+from lapproof.cli.options import shortened, use_one_blas_thread
+from lapproof.cli.terminal import progress_bars
+from lapproof.cli.text.verdicts import duration
+from lapproof.errors import InputError
+
+
+def register(commands: Commands) -> None:
+    audit = add_command(
+        commands,
+        "audit",
+        _audit,
+        "check a stored proof, independently of the search that made it",
+        "lapproof audit m2\n  lapproof audit prop.proof net.onnx prop.vnnlib",
+    )
+    add = audit.add_argument
+    add("proof", type=Path, metavar="MODEL|P", help="a model, or a proof that 'check' or 'robust' saved")
+    add("network", type=Path, nargs="?", metavar="NET", help="with P: the network")
+    add("property", type=Path, nargs="?", metavar="PROP", help="with a P from 'check': the property")
+    add_arithmetic(audit)
+
+
+def _audit(arguments: argparse.Namespace) -> Output:
+    use_one_blas_thread()
+    if arguments.network is None and not arguments.proof.is_file():
+        return _audit_model(arguments.proof)
+    if arguments.network is None:
+        raise InputError(
+            f"{arguments.proof}: a proof is checked against its files. Run 'lapproof audit P NET PROP'."
+        )
+    if arguments.property is None:
+        return _audit_robustness(arguments)
+    from lapproof.offline_verify.audit.files import audit_network
+
+    with progress_bars() as progress:
+        progress("Auditing", 0, None)
+        result = audit_network(
+            arguments.proof,
+            arguments.network,
+            arguments.property,
+            float32=arguments.float32,
+            normalise=not arguments.no_normalise,
+        )
+    lines = [
+        f"{result.verdict}, audited in {duration(result.facts['audit_s'])}",
+        *evidence_lines(result.facts),
+    ]
+    return Output(result.facts, "\n".join(lines), EXIT_CODES[result.verdict])
+
+
+def _audit_robustness(arguments: argparse.Namespace) -> Output:
+    from lapproof.offline_verify.audit.files import audit_robustness
+
+    if arguments.float32 or arguments.no_normalise:
+        raise InputError(
+            "a proof from 'robust' says what it is about. Leave out --float32 and --no-normalise."
+        )
+    with progress_bars() as progress:
+        progress("Auditing", 0, None)
+        result = audit_robustness(arguments.proof, arguments.network)
+    data, asked = result.facts, result.facts["asked"]
+    lines = [
+        f"{result.verdict}, audited in {duration(data['audit_s'])}: {data['statement']}",
+        f"Inputs from {shortened(asked['lower'])} to {shortened(asked['upper'])}"
+        + ", without the file's scaling" * (not asked["normalise"]),
+        *evidence_lines(data),
+        *["VACUOUS: no input within the bounds reaches that confidence."] * bool(data["vacuous"]),
+    ]
+    return Output(data, "\n".join(lines), EXIT_CODES[result.verdict])
+
+
+def _audit_model(folder: Path) -> Output:
+    from lapproof.offline_verify.audit.files import audit_model
+
+    with progress_bars() as progress:
+        result = audit_model(folder, progress=progress)
+    reason = f": {result.reason}" if result.reason else ""
+    lines = [f"{result.verdict}, audited in {duration(result.facts['audit_s'])}{reason}"]
+    lines += [f"  {each}" for each in result.properties]
+    if result.verdict == "unknown":
+        lines.append(f"To prove it again: lapproof verify {shlex.quote(str(folder))} --out NEW_MODEL")
+    return Output(result.facts, "\n".join(lines), EXIT_CODES[result.verdict])

@@ -1,0 +1,170 @@
+"""`replay` and `inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lapproof.cli.command import Commands, Output, add_command
+from lapproof.cli.options import (
+    add_images,
+    add_inference,
+    add_model,
+    add_view,
+    finite,
+    live_view,
+    number,
+    seconds,
+    whole,
+)
+from lapproof.cli.signals import TERMINATING, handling
+from lapproof.errors import InputError
+from lapproof.serialise import as_json
+
+if TYPE_CHECKING:
+    from lapproof.vehicle.simulator import Simulation
+
+SIMULATOR = "sim"
+MAX_LAPS, MAX_FRAMES = 20_000, 10_000_000  # each is over four days of driving
+CONDITIONS = {
+    "brightness": "a factor on the light, from 0 to 4",
+    "warmth": "the light's colour, from -1 (blue) to 1 (orange)",
+    "shadows": "how dark the shadows on the floor are, from 0 to 1",
+    "glare": "a lamp shining into the lens, from 0 to 1",
+    "occlusion": "the share of the frame that is covered, from 0 to 1",
+}
+SIMULATOR_OPTIONS = ("laps", "frames", "track", "seed", "change_at", *CONDITIONS)
+
+
+def register(commands: Commands) -> None:
+    replay = add_command(
+        commands,
+        "replay",
+        _replay,
+        "run a recording, a log or the simulator through the model and its monitor",
+        "lapproof replay m1 ~/mycar/data --out day2\n  lapproof replay m1 sim --brightness 0.5 --out dusk",
+    )
+    add_model(replay)
+    replay.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a tub, a JetRacer folder, a CSV file, a bag, images, a video, a log, or 'sim'",
+    )
+    replay.add_argument("--out", type=Path, required=True, metavar="LOG", help="a new folder for the log")
+    add_images(replay)
+    replay.add_argument(
+        "--from-images", action="store_true", help="for a log: use its images, not its activations"
+    )
+    add_inference(replay)
+    replay.set_defaults(record="incidents", image_format="jpeg", provider="cpu")
+    replay.add_argument(
+        "--video", type=Path, metavar="FILE.mp4", help="also write a video, with the waypoint and the monitor"
+    )
+    add_view(replay)
+    _add_simulator_options(replay)
+
+    inspect = add_command(commands, "inspect", _inspect, "summarise a log", "lapproof inspect day2")
+    inspect.add_argument("log", type=Path, metavar="LOG", help="a folder that 'drive' or 'replay' wrote")
+
+
+def _add_simulator_options(replay: argparse.ArgumentParser) -> None:
+    group = replay.add_argument_group("when SOURCE is 'sim'")
+    length = group.add_mutually_exclusive_group()
+    laps = number(lambda laps: 0 < laps <= MAX_LAPS, f"a number above 0, and at most {MAX_LAPS}")
+    length.add_argument("--laps", type=laps, metavar="N", help="how far to drive (default: 1)")
+    length.add_argument(
+        "--frames", type=whole(1, MAX_FRAMES), metavar="N", help="or for how long, at 20 a second"
+    )
+    group.add_argument("--track", type=whole(), metavar="N", help="seeds the layout (default: 0)")
+    group.add_argument("--seed", type=whole(), metavar="N", help="seeds the camera's noise (default: 0)")
+    for name, meaning in CONDITIONS.items():
+        group.add_argument(f"--{name}", type=finite, metavar="X", help=meaning)
+    group.add_argument(
+        "--change-at", type=seconds, metavar="S", help="when these conditions begin (default: at once)"
+    )
+
+
+def _replay(arguments: argparse.Namespace) -> Output:
+    from lapproof.cli.replay_line import replay_line
+    from lapproof.cli.text.logs import summary_output
+    from lapproof.monitor.log.reader import Log, is_log
+    from lapproof.staging import require_new
+    from lapproof.vehicle.inference.providers import InferenceSettings
+    from lapproof.vehicle.pilot import Pilot
+    from lapproof.vehicle.recorder import LogSettings
+    from lapproof.vehicle.recordings import open_recording
+    from lapproof.vehicle.replay import drive_simulation, replay_log, replay_recording
+    from lapproof.vehicle.simulator import Simulation
+    from lapproof.vehicle.view.observers import Observers
+    from lapproof.vehicle.view.video import video_file
+
+    out, source = arguments.out, Path(arguments.source)
+    require_new(out)
+    if arguments.video and arguments.video.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{arguments.video}: it would lie inside the new log. Put it beside {out}.")
+    simulation = _simulation(arguments)
+    inference = InferenceSettings(provider=arguments.provider, threads=arguments.threads)
+    pilot = Pilot.load(arguments.model, inference=inference)
+    settings = LogSettings(record=arguments.record, image_format=arguments.image_format)
+    received: list[int] = []
+
+    def interrupt(number: int) -> None:
+        received.append(number)
+        audience.interrupted = True
+
+    with ExitStack() as signals, ExitStack() as stack:
+        video = [stack.enter_context(video_file(arguments.video, pilot.model))] if arguments.video else []
+        log = Log(source) if not simulation and is_log(source) and not arguments.from_images else None
+        frames = log if log and log.backbone_digest else simulation or open_recording(source)
+        view = stack.enter_context(live_view(arguments, pilot.model))
+        report, status = stack.enter_context(replay_line())
+        audience = Observers([*status, *video], view)
+        if view:
+            signals.enter_context(handling((signal.SIGINT, *TERMINATING), interrupt))
+        if isinstance(frames, Simulation):
+            summary = drive_simulation(
+                pilot, frames, out, arguments.frames, arguments.laps or 1, settings, report, audience
+            )
+        elif isinstance(frames, Log):
+            # Its images are decoded only for those who look at them.
+            summary = replay_log(pilot, frames, out, settings, report, audience if video or view else None)
+        else:
+            summary = replay_recording(pilot, frames, out, settings, report, audience)
+    output = summary_output(summary, out)
+    if received:
+        text = f"{output.text}\nInterrupted. The log so far is kept."
+        return Output({**as_json(output.result), "error": "interrupted."}, text, 128 + received[0])
+    return output
+
+
+def _simulation(arguments: argparse.Namespace) -> Simulation | None:
+    from lapproof.vehicle.simulator import Conditions, Simulation
+
+    given = {name: value for name in SIMULATOR_OPTIONS if (value := getattr(arguments, name)) is not None}
+    if arguments.source != SIMULATOR:
+        if given:
+            flag = next(iter(given)).replace("_", "-")
+            raise InputError(
+                f"--{flag} is for the simulator. Remove it, or give '{SIMULATOR}' as the source."
+            )
+        return None
+    try:
+        conditions = Conditions(**{name: given[name] for name in CONDITIONS if name in given})
+        return Simulation(
+            given.get("track", 0), given.get("seed", 0), {given.get("change_at", 0.0): conditions}
+        )
+    except ValueError as error:
+        raise InputError(f"{SIMULATOR}: {error}. See 'lapproof replay --help'.") from error
+
+
+def _inspect(arguments: argparse.Namespace) -> Output:
+    from lapproof.cli.terminal import progress_bars
+    from lapproof.cli.text.logs import summary_output
+    from lapproof.monitor.log.summary import summarise
+
+    with progress_bars() as progress:
+        summary = summarise(arguments.log, progress)
+    return summary_output(summary, arguments.log)

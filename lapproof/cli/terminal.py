@@ -1,0 +1,91 @@
+"""The standard streams, which must never fail a command, and progress bars on them."""
+
+from __future__ import annotations
+
+import io
+import os
+import select
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lapproof.progress import Progress
+
+
+class _Stream(io.FileIO):
+    """Discards everything from the first write that fails."""
+
+    failed = False
+
+    def write(self, content: Any, /) -> int:
+        try:
+            while not self.failed:
+                if (written := super().write(content)) is not None:
+                    return written
+                select.select([], [self], [])  # another program has made it non-blocking
+        except OSError as error:
+            self.failed = True
+            if self.fileno() == 1 and not isinstance(error, BrokenPipeError):  # which is how `head` leaves
+                print(f"lapproof: standard output is incomplete: {error.strerror}.", file=sys.stderr)
+        return len(content)
+
+
+def guard_streams() -> None:
+    """Call before any file is opened: one that got a closed stream's descriptor would be printed into."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdin = sys.stdin or io.StringIO()
+    # A caller who has put streams of their own in place keeps them.
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = _text(1, getattr(sys.stdout, "encoding", None))
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = _text(2, getattr(sys.stderr, "encoding", None))
+
+
+def _text(descriptor: int, encoding: str | None) -> io.TextIOWrapper:
+    buffer = io.BufferedWriter(_Stream(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)
+
+
+LINE_EVERY_S = 5.0
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Yield a callback that keeps a bar for each stage it is told of. The bars go when the work is done."""
+    if not sys.stderr.isatty():
+        yield progress_lines()
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress as ProgressDisplay
+
+    tasks: dict[str, TaskID] = {}
+    stages = TextColumn("{task.description}", markup=False)  # a stage may hold a user's file name
+    columns = stages, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with ProgressDisplay(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
+    ) as bars:
+
+        def report(stage: str, done: int, total: int | None) -> None:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(stage, total=total)
+            bars.update(tasks[stage], completed=done, total=total)
+
+        yield report
+
+
+def progress_lines(clock: Callable[[], float] = time.monotonic) -> Progress:
+    """For a pipe, a journal or a notebook. Short work prints nothing."""
+    said_s = clock()
+
+    def report(stage: str, done: int, total: int | None) -> None:
+        nonlocal said_s
+        if clock() - said_s >= LINE_EVERY_S:
+            said_s = clock()
+            print(f"{stage}: {done}" + (f" of {total}" if total else ""), file=sys.stderr, flush=True)
+
+    return report

@@ -1,0 +1,53 @@
+"""Results as JSON. A command's `--json` is its function's result, serialised field by field."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+# Metadata for a dataclass field, as in `model: Model = field(metadata=NOT_IN_JSON)`.
+NOT_IN_JSON = {"json": "omit"}
+INLINE = {"json": "inline"}  # the keys of its value stand beside the other fields; None has none
+UNLESS_NONE = {"json": "optional"}  # the key is left out where the value is None
+
+
+class Serialisable:
+    """The base of every result. Each is a frozen dataclass whose fields are the keys of `--json`."""
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the command prints with `--json`."""
+        facts: dict[str, Any] = as_json(self)
+        return facts
+
+
+def as_json(value: Any) -> Any:
+    """The value in JSON's types. A path becomes text, an array a list, and NaN or infinity None."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if dataclasses.is_dataclass(value):
+        return _fields(value)
+    if isinstance(value, Mapping):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist())
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    raise TypeError(f"a {type(value).__name__} has no JSON form")
+
+
+def _fields(result: Any) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for field in dataclasses.fields(result):
+        form, value = field.metadata.get("json"), getattr(result, field.name)
+        if form == "omit" or (form and value is None):
+            continue
+        keys |= as_json(value) if form == "inline" else {field.name: as_json(value)}
+    return keys

@@ -1,0 +1,118 @@
+"""Outputs that appear whole or not at all, and never replace anything.
+
+Each is written as a hidden draft beside its place, while a lock file of the same stem is held. The kernel
+releases that lock however the process ends, which tells a later run that the draft is abandoned.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lapproof.errors import InputError
+from lapproof.files import sync
+
+DRAFT, LOCK = ".partial", ".lock"
+STEM = re.compile(r"\..+\.[0-9a-f]{8}", re.DOTALL)
+LONGEST_NAME = 50  # characters of the output's name in its draft's, which must fit in 255 bytes
+
+_logger = logging.getLogger(__name__)
+
+
+def require_new(path: Path) -> None:
+    """Call before long work, so that a taken or unusable name is refused at once."""
+    if os.path.lexists(path):
+        raise InputError(f"{path}: already exists, and nothing is overwritten. Choose a new name.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"{path}: cannot be created in {parent}. Choose a writable folder.")
+
+
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder, which becomes `path` if the block succeeds and is removed if not."""
+    with _draft_for(path) as draft:
+        yield draft
+        _publish(draft, path)
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """The same for a file that a library writes. The draft's name is plain but for the suffix."""
+    with _draft_for(path) as draft:
+        plain = draft / f"draft{path.suffix.lower()}"
+        yield plain
+        _publish(plain, path)
+
+
+def write_new(path: Path, content: bytes) -> None:
+    with staged_file(path) as draft:
+        draft.write_bytes(content)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    for written in [*draft.rglob("*"), draft]:
+        sync(written)
+    require_new(path)
+    draft.rename(path)
+    sync(path.parent)
+
+
+@contextmanager
+def _draft_for(path: Path) -> Iterator[Path]:
+    require_new(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _sweep(path.absolute().parent)
+    lock = path.with_name(f".{path.name[:LONGEST_NAME]}.{os.urandom(4).hex()}{LOCK}")
+    try:
+        with lock.open("xb", buffering=0) as held:
+            with suppress(OSError):  # on a file system with no locks, the file stays empty and proves nothing
+                fcntl.flock(held, fcntl.LOCK_EX)
+                held.write(_host())
+            lock.with_suffix(DRAFT).mkdir()
+            yield lock.with_suffix(DRAFT)
+    except OSError as error:
+        if error.errno and error.filename is None:  # a failed write names no file
+            error.filename = str(path)
+        raise
+    finally:
+        _remove(lock)
+
+
+@functools.cache  # a suite writes thousands of files into one folder
+def _sweep(folder: Path) -> None:
+    """Remove the drafts that are certainly abandoned, and name those that may be."""
+    found = (each for each in folder.glob(".*") if each.suffix in (DRAFT, LOCK) and STEM.fullmatch(each.stem))
+    for lock in sorted({each.with_suffix(LOCK) for each in found}):
+        try:
+            with lock.open("r+b", buffering=0) as held:
+                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # Not every network file system shows one computer the locks of another.
+                if lock.is_file() and held.read(256) == _host():
+                    _remove(lock)
+        except BlockingIOError:
+            continue  # its writer is alive
+        except OSError:
+            pass
+        if lock.with_suffix(DRAFT).exists():
+            _logger.warning(
+                "%s: an unfinished output. Remove it, unless a command is still writing it.",
+                lock.with_suffix(DRAFT),
+            )
+
+
+def _remove(lock: Path) -> None:
+    shutil.rmtree(lock.with_suffix(DRAFT), ignore_errors=True)
+    with suppress(OSError):
+        lock.unlink()
+
+
+def _host() -> bytes:
+    return os.fsencode(os.uname().nodename) + b"\n"

@@ -1,0 +1,1 @@
+"""The out-of-distribution detectors, one to a file."""

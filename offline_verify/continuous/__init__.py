@@ -1,0 +1,1 @@
+"""Continuous verification: a model and its logs in, the next proved model out."""

@@ -1,0 +1,89 @@
+"""Camera faults to put into clean frames, for measuring what the monitor detects."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from lapproof.vehicle.model.preprocessing import Image
+
+Fault = Callable[[Image, Generator], Image]
+
+SIDE_PX = 224  # lengths below are for a frame of this size, and scale with the frame
+BLUR_SIGMA_PX = 4
+PATCH_PX = 80
+SPOT_RADII_PX = (4, 12)
+DIRT_SHARE = 0.05
+DIRT_COLOUR = (30, 45, 60)
+ROLL_DEGREES = 20
+FAINT_SHARE = 1 / 3
+
+
+def dark(image: Image, _: Generator) -> Image:
+    return _pixels(0.3 * image)
+
+
+def blur(image: Image, _: Generator) -> Image:
+    down, across = (BLUR_SIGMA_PX * side / SIDE_PX for side in image.shape[:2])
+    return _pixels(cv2.GaussianBlur(image, (0, 0), sigmaX=across, sigmaY=down))
+
+
+def patch(image: Image, random: Generator) -> Image:
+    size = np.array(image.shape[:2]) * PATCH_PX // SIDE_PX
+    top, left = random.integers(0, image.shape[:2] - size + 1)
+    covered = image.copy()
+    covered[top : top + size[0], left : left + size[1]] = 0
+    return covered
+
+
+def glare(image: Image, _: Generator) -> Image:
+    return _pixels(image + 110.0)
+
+
+def swapped(image: Image, _: Generator) -> Image:
+    return image[..., ::-1].copy()
+
+
+def black(image: Image, _: Generator) -> Image:
+    return np.zeros_like(image)
+
+
+def dirt(image: Image, random: Generator) -> Image:
+    height, width = image.shape[:2]
+    spots = np.zeros((height, width), np.uint8)
+    while np.count_nonzero(spots) < DIRT_SHARE * spots.size:
+        radius = round(random.uniform(*SPOT_RADII_PX) * min(height, width) / SIDE_PX)
+        cv2.circle(spots, (int(random.integers(width)), int(random.integers(height))), radius, (1,), -1)
+    return np.where(spots[..., None], np.array(DIRT_COLOUR, np.uint8), image)
+
+
+def noise(image: Image, random: Generator) -> Image:
+    return _pixels(image + 25 * random.standard_normal(image.shape, np.float32))
+
+
+def rolled(image: Image, random: Generator) -> Image:
+    return turned(image, math.copysign(ROLL_DEGREES, random.uniform(-1, 1)))
+
+
+def turned(image: Image, degrees: float, zoom: float = 1.0) -> Image:
+    """What is left of the corners is filled with the mirrored picture."""
+    height, width = image.shape[:2]
+    turn = cv2.getRotationMatrix2D(((width - 1) / 2, (height - 1) / 2), degrees, zoom)
+    return _pixels(cv2.warpAffine(image, turn, (width, height), borderMode=cv2.BORDER_REFLECT))
+
+
+FAULTS: dict[str, Fault] = {
+    fault.__name__: fault for fault in (dark, blur, patch, glare, swapped, black, dirt, noise, rolled)
+}
+
+
+def faint(clean: Image, faulty: Image) -> Image:
+    return _pixels(cv2.addWeighted(faulty, FAINT_SHARE, clean, 1 - FAINT_SHARE, 0))
+
+
+def _pixels(values: np.typing.NDArray[np.number]) -> Image:
+    return np.asarray(values if values.dtype == np.uint8 else values.round().clip(0, 255), dtype=np.uint8)

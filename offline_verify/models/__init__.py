@@ -1,0 +1,1 @@
+"""Making models: training, importing and calibrating."""

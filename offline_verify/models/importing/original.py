@@ -1,0 +1,144 @@
+"""The user's network as it is, run by onnxruntime on frames that numpy prepared."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from numpy.typing import NDArray
+from onnx import helper, inliner, version_converter
+
+from lapproof.errors import InputError
+from lapproof.offline_verify.spec.formats.reading import read_bytes, reading
+from lapproof.vehicle.inference import sessions
+from lapproof.vehicle.inference.sessions import Session, cause_of, usable_cores
+from lapproof.vehicle.model.model import LabelKind
+from lapproof.vehicle.model.preprocessing import Image, Preprocessing
+
+
+@dataclass(frozen=True)
+class Convention:
+    preprocessing: Preprocessing  # its size counts only where the graph leaves the size open
+    label_kind: LabelKind | None  # None leaves it to the data
+    output_name: str | None = None
+    output_index: int | None = None  # among the outputs, flattened and joined
+    output_range: tuple[float, float] | None = None
+    output_sign: int = 1  # -1 if a greater output means further left
+    layer: str | None = None
+    early_layers: Sequence[str] | None = None
+
+
+NO_EARLY_TAP = "none"
+
+# JetRacer and JetBot feed OpenCV's blue-first frames to ImageNet's scaling, in training and driving alike.
+_JETSON = Convention(Preprocessing(224, 224, "bgr"), "waypoint")
+CONVENTIONS = {
+    "jetracer": _JETSON,
+    "jetbot": _JETSON,
+    "donkey": Convention(Preprocessing(160, 120, "rgb", (0, 0, 0), (1, 1, 1)), "steering"),
+    "rgb": Convention(Preprocessing(224, 224, "rgb", (0, 0, 0), (1, 1, 1)), None),
+}
+
+
+MAX_BYTES = 1 << 30
+MAX_SIDE_PX = 4096
+MAX_BATCH = 1024
+OLDEST_OPSET = 7  # that onnxruntime runs
+LUMA = (0.114, 0.587, 0.299)  # of blue, green and red, for a network that takes grey (ITU-R BT.601)
+_PIXEL_TYPES = (np.float16, np.float32, np.float64, np.uint8)
+
+
+def load_onnx(path: Path) -> onnx.ModelProto:
+    content = read_bytes(path, MAX_BYTES)
+    with reading(path):
+        try:
+            model = onnx.load_from_string(content)
+            if not model.graph.output or not model.graph.node:
+                raise DecodeError
+        except DecodeError:
+            raise InputError(
+                "is not an ONNX file, or is damaged. Give an ONNX file, or ResNet-18 weights named .pth; "
+                "convert a Keras or TensorFlow Lite model with tf2onnx"
+            ) from None
+        try:
+            onnx.load_external_data_for_model(model, str(path.parent))
+            if opset_of(model) < OLDEST_OPSET:
+                model = version_converter.convert_version(model, OLDEST_OPSET)
+            return inliner.inline_local_functions(model) if model.functions else model
+        except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+            raise InputError(f"cannot be loaded ({cause_of(error)}). Export it again, as one file") from None
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1)
+
+
+class Original:
+    """Its errors leave the file to be named by `reading`."""
+
+    def __init__(self, model: onnx.ModelProto, preprocessing: Preprocessing) -> None:
+        stored = {each.name for each in model.graph.initializer}
+        inputs = [each for each in model.graph.input if each.name not in stored]
+        if len(inputs) != 1:
+            raise InputError(f"has {len(inputs)} inputs. Export it with the camera frame as its only one")
+        declared = inputs[0].type.tensor_type
+        shape = [max(size.dim_value, 0) for size in declared.shape.dim]  # 0 where it is left open
+        if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3} or shape[0] > MAX_BATCH:
+            raise InputError(
+                f"its input has the shape {[size or '?' for size in shape]}, which is no picture. Export it "
+                "as NCHW or NHWC, with 1 or 3 channels"
+            )
+        self.model, self.input, self.element = model, inputs[0].name, declared.elem_type
+        self.dtype = helper.tensor_dtype_to_np_dtype(self.element)
+        if self.dtype not in _PIXEL_TYPES:
+            raise InputError(f"its input is of {self.dtype}. Export it with an input of float32")
+        self.batch, self.channels_first = shape[0] or 1, shape[1] == 3 or shape[3] not in (1, 3)
+        channels, height, width = shape[1:] if self.channels_first else (shape[3], *shape[1:3])
+        self.grey = channels == 1
+        self.preprocessing = dataclasses.replace(
+            preprocessing, width=width or preprocessing.width, height=height or preprocessing.height
+        )
+        if max(self.preprocessing.width, self.preprocessing.height) > MAX_SIDE_PX:
+            raise InputError(f"its input is over {MAX_SIDE_PX} pixels on a side. Export it smaller")
+        self.outputs = [each.name for each in model.graph.output]
+        self._session = open_session(model)
+
+    def prepare(self, image: Image) -> NDArray[Any]:
+        """A batch of one. A network that takes uint8 does its own scaling."""
+        steps = self.preprocessing
+        pixels: NDArray[Any] = steps.resize(image).astype(np.float32)
+        if self.grey:
+            pixels = pixels @ np.array(LUMA, np.float32)[:, None]
+        elif steps.channel_order == "rgb":
+            pixels = pixels[..., ::-1]
+        if self.dtype != np.uint8:
+            mean, std = (np.array(each[: pixels.shape[2]], np.float32) for each in (steps.mean, steps.std))
+            pixels = (pixels / np.float32(255) - mean) / std
+        return (pixels.transpose(2, 0, 1) if self.channels_first else pixels)[None].astype(self.dtype)
+
+    def __call__(self, image: Image, outputs: Sequence[str]) -> NDArray[np.float64]:
+        """Those outputs, flattened and joined."""
+        results = run(self._session, outputs, {self.input: np.repeat(self.prepare(image), self.batch, 0)})
+        return np.concatenate([np.reshape(each, (self.batch, -1))[0] for each in results], dtype=np.float64)
+
+
+def open_session(model: onnx.ModelProto) -> Session:
+    try:
+        return sessions.open_session(model.SerializeToString(), usable_cores())
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise InputError(f"onnxruntime cannot load it ({cause_of(error)}). Export it again") from None
+
+
+def run(session: Session, outputs: Sequence[str], feed: dict[str, Any]) -> list[Any]:
+    try:
+        return list(session.run(list(outputs), feed))
+    except Exception as error:
+        raise InputError(
+            f"onnxruntime cannot run it ({cause_of(error)}). If its input's size is open, give --size"
+        ) from None

@@ -1,0 +1,110 @@
+"""Which of a network's outputs steers, and how it becomes v."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapproof.errors import InputError
+from lapproof.offline_verify.models.importing.original import Convention
+from lapproof.offline_verify.models.importing.trace import PREFIX, Trace
+from lapproof.offline_verify.spec.network import Network
+
+MIN_BINS = 3
+_MOVERS = (
+    "Cast",
+    "Concat",
+    "Dropout",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Unsqueeze",
+)
+UNBOUNDED = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Readout:
+    """`v = (y - left) / (right - left)`, where y is one value of an output, or the number of its greatest."""
+
+    name: str  # the user's name for it
+    index: int | None  # None for bins
+    left: float
+    right: float
+
+    def v(self, y: float) -> float:
+        return (y - self.left) / (self.right - self.left)
+
+    def of(self, output: NDArray[np.float64]) -> float:
+        return self.v(float(output.argmax() if self.index is None else output[self.index]))
+
+
+def choose_readout(net: Trace, outputs: Sequence[str], asked: Convention) -> Readout:
+    sizes = {name: net.size(PREFIX + name) for name in outputs if PREFIX + name in net.shapes}
+    if not sizes:
+        raise InputError("none of its outputs is a tensor that depends on the picture. Export it again")
+    listed = ", ".join(f"{name!r} ({size})" for name, size in sizes.items())
+    if asked.output_name is not None and asked.output_name not in sizes:
+        raise InputError(f"has no output named {asked.output_name!r}. Its outputs are {listed}")
+    index = asked.output_index or 0
+    for name in sizes if asked.output_name is None else [asked.output_name]:
+        if index < sizes[name]:
+            break
+        index -= sizes[name]
+    else:
+        raise InputError(f"has no output number {asked.output_index}, counting from 0. It has {listed}")
+    maker = _maker(net, PREFIX + name, index)
+    if asked.output_index is None and maker == "Softmax" and sizes[name] >= MIN_BINS:
+        if asked.output_range:
+            raise InputError(f"{name!r} is a Softmax over bins, which have no range. Remove --output-range")
+        return Readout(name, None, *(0.0, sizes[name] - 1.0)[:: asked.output_sign])
+    usual = (
+        (0.0, 1.0) if maker in ("Sigmoid", "HardSigmoid") else (-1.0, 1.0)
+    )  # from -1 it could never turn left
+    return Readout(name, index, *(asked.output_range or usual)[:: asked.output_sign])
+
+
+def _maker(net: Trace, name: str, index: int) -> str:
+    """The operator that computed one value of a tensor, past those that only move it."""
+    producers = {output: node for node in net.nodes for output in node.output}
+    while name in producers:
+        node = producers[name]
+        if node.op_type not in _MOVERS:
+            return str(node.op_type)
+        for name in node.input if node.op_type == "Concat" else node.input[:1]:
+            size = net.size(name) if name in net.shapes else 1
+            if index < size:
+                break
+            index -= size
+    return ""
+
+
+def built_in_range(network: Network) -> tuple[float, float]:
+    """Where a final Tanh, Sigmoid or Clip keeps the only output, whatever the weights before it are.
+
+    Scaling, choosing and joining after that operator have been multiplied out, which is why this looks at
+    the layers and not at the graph.
+    """
+    weight, offset = network.layers[-1].weight[0], float(network.layers[-1].bias[0])
+    for layer in reversed(network.layers[:-1]):
+        used = np.flatnonzero(weight)
+        if len(used) == 1 and layer.smooth[used[0]]:
+            return offset - abs(float(weight[used[0]])), offset + abs(float(weight[used[0]]))
+        if len(used) == 2 and not layer.leak[used].any() and weight[used].sum() == 0:
+            if not np.array_equal(*layer.weight[used]):
+                break
+            # A clip is the difference of two ReLUs that differ in their bias alone.
+            far = offset + float(weight[used] @ layer.bias[used])
+            return min(offset, far), max(offset, far)
+        if layer.smooth[used].any() or (layer.leak[used] != 1).any():
+            break
+        weight, offset = weight @ layer.weight, offset + float(weight @ layer.bias)  # neurons that only carry
+    return UNBOUNDED

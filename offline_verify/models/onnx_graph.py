@@ -1,0 +1,82 @@
+"""Writing ONNX graphs, one operator at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import helper, numpy_helper
+
+from lapproof.vehicle.model.preprocessing import Preprocessing
+
+# Old enough for the onnxruntime of JetPack 6.
+IR_VERSION = 8
+OPSET = 17
+
+
+class GraphBuilder:
+    """A graph with one input. Values are known by their names."""
+
+    def __init__(self, name: str, element: int, shape: Sequence[int | str]) -> None:
+        self._input = helper.make_tensor_value_info(name, element, shape)
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[onnx.TensorProto] = []
+
+    def constant(self, value: ArrayLike, name: str | None = None) -> str:
+        name = name or f"constant{len(self._constants)}"
+        self._constants.append(numpy_helper.from_array(np.asarray(value, dtype=np.float32), name))
+        return name
+
+    def integers(self, values: Sequence[int]) -> str:
+        self._constants.append(
+            numpy_helper.from_array(np.array(values, np.int64), f"constant{len(self._constants)}")
+        )
+        return str(self._constants[-1].name)
+
+    def include(self, nodes: Iterable[onnx.NodeProto], constants: Iterable[onnx.TensorProto]) -> None:
+        """Take over part of another graph."""
+        self._nodes += nodes
+        self._constants += constants
+
+    def add(self, operator: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
+        name = name or f"{operator.lower()}{len(self._nodes)}"
+        self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def convolve(self, value: str, weight: ArrayLike, bias: ArrayLike, stride: int) -> str:
+        padding = np.shape(weight)[-1] // 2
+        operands = value, self.constant(weight), self.constant(bias)
+        return self.add("Conv", *operands, strides=[stride] * 2, pads=[padding] * 4)
+
+    def channel_means(self, value: str, name: str) -> str:
+        return self.add("Flatten", self.add("GlobalAveragePool", value), name=name)
+
+    def serialise(
+        self,
+        outputs: Mapping[str, Sequence[int | str]],
+        opsets: Iterable[onnx.OperatorSetIdProto] = (),
+        ir_version: int = IR_VERSION,
+    ) -> bytes:
+        """The finished file, given the shape of each float32 output."""
+        ends = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in outputs.items()]
+        graph = helper.make_graph(self._nodes, "lapproof", [self._input], ends, self._constants)
+        model = helper.make_model(
+            graph, ir_version=ir_version, opset_imports=list(opsets) or [helper.make_opsetid("", OPSET)]
+        )
+        return bytes(model.SerializeToString())
+
+
+def start_backbone(preprocessing: Preprocessing) -> tuple[GraphBuilder, str]:
+    """A graph that takes a uint8 frame, and the name of its scaled (1, 3, height, width) form."""
+    graph = GraphBuilder("frame", onnx.TensorProto.UINT8, (1, preprocessing.height, preprocessing.width, 3))
+    # TensorRT takes uint8 only straight into a Cast.
+    planes = graph.add("Transpose", graph.add("Cast", "frame", to=onnx.TensorProto.FLOAT), perm=[0, 3, 1, 2])
+    # One 1x1 convolution both reorders and scales the channels.
+    order = np.eye(3)[::-1] if preprocessing.channel_order == "rgb" else np.eye(3)
+    mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
+    return graph, graph.convolve(
+        planes, (order / (255 * std[:, None]))[..., None, None], -mean / std, stride=1
+    )

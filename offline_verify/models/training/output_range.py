@@ -1,0 +1,68 @@
+"""The interval that a head's branch must stay in, and the box over which it must."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lapproof.monitor.box import Box, neuron_scale
+from lapproof.offline_verify.models.training.head import Dense
+from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.spec.properties import Property
+
+RESIDUAL_SLACK = 0.05  # of the distance from threshold to centre
+PLAIN_SLACK = 0.002
+UNIT_ROUNDOFF = 2.0**-24
+
+
+@dataclass(frozen=True, eq=False)
+class OutputRange:
+    middle: Array  # of the box
+    radius: Array
+    low: float  # either limit may be infinite
+    high: float
+
+
+def required_range(properties: Sequence[Property], has_probe: bool, domain: Box, widen: float) -> OutputRange:
+    """Limits on the branch that imply the properties, over the domain plus `widen` widths on each side.
+
+    "probe <= t implies v < c" follows from residual < c - t, and likewise its mirror image. A range of
+    v is a plain head's own range. Properties of other shapes are left to the verifier.
+    """
+    room = {-1.0: math.inf, 1.0: math.inf}  # sign * branch <= room[sign]
+    for each in (each for each in properties if each.require.output == "v"):
+        thresholds = each.when.sides() if each.when and each.when.output == "probe" else []
+        for sign, limit, _ in each.require.sides():
+            if not has_probe and each.when is None:
+                room[sign] = min(room[sign], sign * limit - PLAIN_SLACK)
+            for gap in (sign * (limit - at) for side, at, _ in thresholds if side == sign):
+                room[sign] = min(room[sign], gap - RESIDUAL_SLACK * abs(gap))
+    width = domain.width.astype(np.float64)
+    radius = np.maximum(width / 2 + widen * neuron_scale(domain.width), 0)
+    return OutputRange(domain.lower + width / 2, radius, -room[-1.0], room[1.0])
+
+
+def branch_range(branch: Sequence[Dense], goal: OutputRange) -> tuple[float, float]:
+    """Interval bounds over the goal's box, with room for float32 rounding. This guides; it is no proof."""
+    middle, radius = goal.middle, goal.radius
+    for layer in branch:
+        size = np.abs(layer.weight)
+        rounding = (len(middle) + 2) * UNIT_ROUNDOFF * (size @ (np.abs(middle) + radius) + np.abs(layer.bias))
+        reach = size @ radius + rounding
+        low, high = layer(middle) - reach, layer(middle) + reach
+        radius = (np.maximum(high, 0) - np.maximum(low, 0)) / 2
+        middle = np.maximum(low, 0) + radius
+    return float(low[0]), float(high[0])
+
+
+def enforce(branch: Sequence[Dense], goal: OutputRange, rest: float) -> tuple[Dense, ...]:
+    """Shrink the output towards `rest` by whatever the loss left between the bounds and the goal."""
+    low, high = branch_range(branch, goal)
+    rest = min(max(rest, goal.low), goal.high)
+    sides = [(goal.high - rest, high - rest), (rest - goal.low, rest - low)]
+    factor = min([1.0, *(room / reach for room, reach in sides if reach > max(room, 0))])
+    last = branch[-1]
+    return (*branch[:-1], Dense(factor * last.weight, rest + factor * (last.bias - rest)))

@@ -1,0 +1,1 @@
+"""Reviewing drives: the report, exports and labelling."""

@@ -1,0 +1,110 @@
+"""A log as columns, with a row for each frame."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapproof.errors import InputError
+from lapproof.monitor.box import Activations
+from lapproof.monitor.log.reader import Log
+from lapproof.monitor.log.records import FrameRecord
+from lapproof.monitor.log.summary import Summary, summarise
+from lapproof.progress import Progress, silent
+
+Column = NDArray[np.float64]  # NaN where a frame has no value
+MEASURES = ("score", "v", "steering", "throttle", "label", "manual_steering", "latency_ms", "inference_ms")
+MAX_READINGS = 64  # kinds of telemetry; a car reports about ten
+
+
+@dataclass(frozen=True, eq=False)
+class DriveTable:
+    folder: Path  # as it was given
+    summary: Summary
+    start_ns: int
+    numbers: NDArray[np.int64]
+    times_s: Column  # since the first frame
+    alarms: list[tuple[str, ...]]
+    modes: list[str]  # empty strings where there was no supervisor
+    measures: dict[str, Column]
+    telemetry: dict[str, Column]
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    def rows(self, first: int, last: int) -> slice:
+        """The rows of the frames numbered from `first` to `last`."""
+        return slice(*np.searchsorted(self.numbers, [first, last + 1]).tolist())
+
+
+def distinct(folders: Sequence[Path]) -> list[Path]:
+    """A log that is named twice counts once."""
+    return list({folder.resolve(): folder for folder in folders}.values())
+
+
+def read_table(folder: Path, progress: Progress = silent) -> DriveTable:
+    numbers, times_ns, alarms, modes, rows = [], [], [], [], []
+    readings: dict[str, dict[int, float]] = defaultdict(dict)
+    for row, frame in enumerate(Log(folder).frames(progress)):
+        numbers.append(frame.number)
+        times_ns.append(frame.time_ns)
+        alarms.append(frame.alarms)
+        modes.append(frame.mode or "")
+        rows.append(measures_of(frame))
+        for name, value in readings_of(frame).items():
+            if name in readings or len(readings) < MAX_READINGS:
+                readings[name][row] = value
+    telemetry = {name: np.full(len(rows), np.nan) for name in sorted(readings)}
+    for name, values in readings.items():
+        telemetry[name][list(values)] = list(values.values())
+    start_ns = times_ns[0] if times_ns else 0
+    return DriveTable(
+        folder=folder,
+        summary=summarise(folder),
+        start_ns=start_ns,
+        numbers=np.array(numbers, np.int64),
+        times_s=np.array([(time_ns - start_ns) / 1e9 for time_ns in times_ns]),
+        alarms=alarms,
+        modes=modes,
+        measures=dict(zip(MEASURES, np.reshape(rows, (-1, len(MEASURES))).T, strict=True)),
+        telemetry=telemetry,
+    )
+
+
+def taps_of(frames: Iterable[FrameRecord], folders: Sequence[Path]) -> tuple[Activations, Activations]:
+    """The Flatten and the early activations, each with a row for each frame."""
+    features, early = [], []
+    for frame in frames:
+        features.append(frame.features)
+        early.append(np.empty(0, np.float32) if frame.early is None else frame.early)
+        if (len(features[-1]), len(early[-1])) != (len(features[0]), len(early[0])):
+            raise InputError(
+                f"{', '.join(map(str, folders))}: frame {frame.number} has another number of activations "
+                "than the first. Copy the log again, or export it as CSV."
+            )
+    return np.array(features, np.float32), np.array(early, np.float32)
+
+
+def measures_of(frame: FrameRecord) -> list[float]:
+    """In the order of `MEASURES`. A drive with no model has no score, which is not a score of 0."""
+    watched = len(frame.features) > 0
+    given = (frame.v, frame.steering, frame.throttle, frame.label, frame.manual_steering)
+    return [
+        frame.score if watched else math.nan,
+        *(math.nan if value is None else float(value) for value in given),
+        frame.latency_ns / 1e6,
+        frame.inference_ns / 1e6 if watched else math.nan,
+    ]
+
+
+def readings_of(frame: FrameRecord) -> dict[str, float]:
+    """The telemetry that is numbers. A caller's own loop may log anything there."""
+    readings = frame.telemetry.items() if isinstance(frame.telemetry, dict) else ()
+    return {str(name): float(value) for name, value in readings if isinstance(value, int | float)}

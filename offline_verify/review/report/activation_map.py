@@ -1,0 +1,96 @@
+"""Where in the image a neuron responded, from the backbone's maps before they are pooled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from lapproof.offline_verify.review.report.incidents import Neuron
+from lapproof.vehicle.inference.sessions import open_session
+from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.model.preprocessing import Image
+
+Map = NDArray[np.float32]
+LOOK_BACK = 6  # operators before a tap, among which its map is sought
+
+
+class ActivationMap:
+    def __init__(self, model: Model) -> None:
+        self._preprocessing = model.preprocessing
+        network = onnx.load_from_string(model.backbone)
+        source = {name: node.input[0] for node in network.graph.node if node.input for name in node.output}
+        offered = [output.name for output in network.graph.output]
+        joined = {node.output[0]: node.input for node in network.graph.node if node.op_type == "Concat"}
+        self._chains = {
+            tap: [_upstream(part, source) for part in joined.get(tap, [tap])]
+            for tap in ("features", "early")
+            if tap in offered
+        }
+        self._names = sorted({name for parts in self._chains.values() for chain in parts for name in chain})
+        network.graph.output.extend(onnx.ValueInfoProto(name=n) for n in self._names if n not in offered)
+        self._session = open_session(network.SerializeToString())
+
+    def __call__(self, image: Image, neurons: Sequence[Neuron], size: tuple[int, int]) -> Map | None:
+        """From 0 to 1, at this (width, height). None if these neurons have no place in the image."""
+        frame = np.ascontiguousarray(self._preprocessing.resize(image))[None]
+        tensors = dict(zip(self._names, self._session.run(self._names, {"frame": frame}), strict=True))
+        total = np.zeros(size[::-1], np.float32)
+        for tap, parts in self._chains.items():
+            rest = [neuron for neuron in neurons if neuron.tap == tap and math.isfinite(neuron.excess)]
+            for chain in parts:
+                values = tensors[chain[0]].ravel()
+                out = [neuron for neuron in rest if neuron.index < len(values)]
+                rest = [replace(n, index=n.index - len(values)) for n in rest if n.index >= len(values)]
+                # Furthest upstream first: there the layout is still the convolutions' own.
+                maps = (_locate(tensors[name], values, out) for name in reversed(chain))
+                if out and (found := next((each for each in maps if each is not None), None)) is not None:
+                    total += cv2.resize(found, size, interpolation=cv2.INTER_CUBIC)
+        peak = float(total.max())
+        return np.clip(total / np.float32(peak), 0, 1) if 0 < peak < math.inf else None
+
+
+def _upstream(name: str, source: dict[str, str]) -> list[str]:
+    chain = [name]
+    while len(chain) <= LOOK_BACK and source.get(chain[-1]) in source:
+        chain.append(source[chain[-1]])
+    return chain
+
+
+def _locate(tensor: Map, tap: Map, neurons: Sequence[Neuron]) -> Map | None:
+    """Each neuron's excess, spread over the cells that caused it. None unless `tap` is made of `tensor`."""
+    if tensor.ndim != 4 or tensor.dtype != np.float32 or tensor[0, 0].size == 1:
+        return None
+    planes = tensor[0]
+    heat = np.zeros(planes.shape[1:], np.float32)
+    if _same(planes.mean(axis=(1, 2)), tap) or _same(planes.max(axis=(1, 2)), tap):
+        for neuron in neurons:
+            bound = neuron.value - neuron.amount
+            past = np.maximum(np.sign(neuron.amount) * (planes[neuron.index] - bound), 0)
+            heat += neuron.excess * past / max(float(past.sum()), 1e-30)
+        return heat
+    cells = np.broadcast_to(np.arange(heat.size).reshape(heat.shape), planes.shape)
+    for order in ((0, 1, 2), (1, 2, 0)):  # flattened with channels first, or last
+        if _same(planes.transpose(order).ravel(), tap):
+            cell_of = cells.transpose(order).ravel()
+            for neuron in neurons:
+                heat.flat[cell_of[neuron.index]] += neuron.excess
+            return heat
+    return None
+
+
+def _same(made: Map, tap: Map) -> bool:
+    return made.shape == tap.shape and np.allclose(made, tap, rtol=1e-3, atol=1e-5)
+
+
+def painted(image: Image, heat: Map) -> Image:
+    """The image in dim grey, glowing where the heat is."""
+    grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
+    glow = cv2.applyColorMap((255 * heat).astype(np.uint8), cv2.COLORMAP_INFERNO)
+    share = (0.3 + 0.5 * heat)[..., None]
+    return np.asarray((1 - share) * grey + share * glow, np.uint8)

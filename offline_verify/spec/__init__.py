@@ -1,0 +1,1 @@
+"""Problems, properties and their evidence. Trusted: see docs/proved.md."""

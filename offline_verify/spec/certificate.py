@@ -1,0 +1,155 @@
+"""What a proof consists of: data that the search writes and the auditor checks. See docs/formats/proof.md.
+
+A certificate holds an argument for each region of a problem. An argument is a rule and the claims it joins.
+No number in a claim is trusted: bad slopes or multipliers can only make a bound too weak to prove anything.
+
+Hidden neurons are numbered through all the layers of a claim's slice. A *side* is `2 * neuron` for the
+neuron's lower bound and `2 * neuron + 1` for its upper one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapproof.offline_verify.spec.network import Array, Indices
+from lapproof.offline_verify.spec.problem import Disjunct
+
+LEAF = -1
+NODE_BYTES = 16  # in a file: its variable, point and link
+_BITS_SET = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1, dtype=np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A matrix of float32 in which most entries are absent. In dense form, NaN marks those."""
+
+    width: int
+    present: NDArray[np.uint8]  # a row of packed bits for each row
+    values: NDArray[np.float32]
+
+    @staticmethod
+    def of(dense: NDArray[np.floating]) -> Table:
+        present = np.isfinite(dense)
+        return Table(dense.shape[1], np.packbits(present, axis=1), dense[present].astype(np.float32))
+
+    @staticmethod
+    def join(width: int, parts: Sequence[Table]) -> Table:
+        parts = [Table.of(np.empty((0, width))), *parts]
+        return Table(width, np.vstack([p.present for p in parts]), np.concatenate([p.values for p in parts]))
+
+    def __len__(self) -> int:
+        return len(self.present)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.present.nbytes + self.values.nbytes
+
+    @cached_property
+    def _starts(self) -> Indices:
+        return np.concatenate([[0], np.cumsum(_BITS_SET[self.present].sum(axis=1, dtype=np.intp))])
+
+    def is_consistent(self) -> bool:
+        if self.width < 0 or self.present.shape[1] != (self.width + 7) // 8:
+            return False
+        if len(self) and not self.width:  # such rows take no room in a file, however many it declares
+            return False
+        spare_bits = self.present[:, -1:] & (0xFF >> (self.width % 8 or 8))
+        return bool(self._starts[-1] == len(self.values) and not spare_bits.any())
+
+    def take(self, rows: Indices) -> Table:
+        starts, counts = self._starts[rows], self._starts[rows + 1] - self._starts[rows]
+        places = np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+        return Table(self.width, self.present[rows], self.values[places])
+
+    def places(self) -> Indices:
+        """Where each value belongs in the flattened matrix."""
+        return np.flatnonzero(np.unpackbits(self.present, axis=1, count=self.width).view(np.bool_))
+
+    def dense(self) -> NDArray[np.float32]:
+        dense = np.full((len(self), self.width), np.nan, dtype=np.float32)
+        dense.put(self.places(), self.values)
+        return dense
+
+
+@dataclass(frozen=True, eq=False)
+class Lemmas:
+    """Rows of a table, each filed under a side."""
+
+    sides: Indices
+    table: Table
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Splits and leaves. Node k is the root for case k; children come after their parent."""
+
+    variable: Indices  # the input or neuron that a node splits, or LEAF
+    point: Array  # the first child lies at or below this, the second at or above
+    link: Indices  # a split's first child (the second follows it), or a leaf's row in `duals`
+    duals: Table  # a weight for each row of the case; a lower slope for each neuron; a multiplier for each
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """No point of the box meets any of the cases.
+
+    The cases are about layers `start` up to but not including `stop`, the last without its activation.
+    """
+
+    start: int
+    stop: int
+    lower: Array
+    upper: Array
+    cases: tuple[Disjunct, ...]
+    splits_inputs: bool  # or else neurons
+    root_slopes: Lemmas  # the slopes with which to bound that side over the whole box
+    implications: Lemmas  # where a split has set that side to 0: its multiplier, for each side it tightens
+    tree: Tree
+    exact: bool = False  # too close to call in floating point: to be checked in rational arithmetic
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of the parts that grow with the search."""
+        tables = (self.tree.duals, self.root_slopes.table, self.implications.table)
+        return NODE_BYTES * len(self.tree.variable) + sum(table.stored_bytes for table in tables)
+
+
+@dataclass(frozen=True, eq=False)
+class MergedLayer:
+    """A layer of a smaller network, each of whose neurons lies above or below several of the real one's."""
+
+    weight: Array
+    bias: Array
+    above: Indices  # for each real neuron, the merged one that is never less; -1 if none is needed
+    below: Indices  # and the one that is never more
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """Why one region is safe. `lapproof.offline_verify.audit.rules` gives each rule's conditions."""
+
+    rule: str  # direct, chain, lipschitz or merged
+    claims: tuple[Claim, ...]
+    merged: tuple[MergedLayer, ...] = ()
+    summed: bool = (
+        False  # the claims are about `lapproof.offline_verify.spec.transforms.summed` of the problem
+    )
+
+    @property
+    def leaves(self) -> int:
+        return sum(int(np.count_nonzero(claim.tree.variable == LEAF)) for claim in self.claims)
+
+
+@dataclass(frozen=True, eq=False)
+class Certificate:
+    arguments: tuple[Argument, ...]  # one for each region, in order
+    float32: bool
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(claim.stored_bytes for argument in self.arguments for claim in argument.claims)

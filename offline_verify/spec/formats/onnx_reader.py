@@ -1,0 +1,129 @@
+"""ONNX files as networks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lapproof.errors import InputError
+from lapproof.offline_verify.spec.formats import onnx_arithmetic, onnx_shapes, onnx_windows
+from lapproof.offline_verify.spec.formats import symbolic as signals
+from lapproof.offline_verify.spec.formats.onnx_file import OnnxGraph, OnnxNode, decode_graph
+from lapproof.offline_verify.spec.formats.onnx_shapes import Value, as_signal
+from lapproof.offline_verify.spec.formats.reading import reading
+from lapproof.offline_verify.spec.formats.symbolic import MAX_NUMBERS, SymbolicTensor, chain
+from lapproof.offline_verify.spec.network import Network
+
+OPERATORS = onnx_arithmetic.OPERATORS | onnx_shapes.OPERATORS | onnx_windows.OPERATORS
+_MATRICES = ("Gemm", "MatMul", "GlobalAveragePool", "ReduceMean", "ReduceSum", *onnx_windows.OPERATORS)
+_RANGES = {"Sigmoid": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
+
+
+class Clamp(NamedTuple):
+    """An output's last operator, which keeps it from `low` to `high` whatever the weights are."""
+
+    tensor: str  # that operator's input
+    low: float
+    high: float
+    is_clip: bool  # false for a Sigmoid or Tanh, which also changes the values inside its range
+
+
+def read_onnx(content: bytes, source: str, outputs: Sequence[str] | None = None) -> Network:
+    """The network from the flattened input to the named tensors, flattened and concatenated in that order.
+
+    By default those are the graph's outputs. `source` is the file's path: errors name it, and weights that
+    are stored outside the file are looked for beside it.
+    """
+    with reading(source):
+        return fold_graph(decode_graph(content, Path(source).parent), outputs)
+
+
+def fold_graph(graph: OnnxGraph, outputs: Sequence[str] | None = None) -> Network:
+    names = graph.outputs if outputs is None else outputs
+    values = _interpret(graph, names)
+    for name in names:
+        if not isinstance(value := values[name], SymbolicTensor) and value.dtype.kind != "f":
+            raise InputError(f"its output {name!r} is of whole numbers. Export it with outputs of float32")
+    result = signals.concatenate([as_signal(values[name]).moved(np.ravel) for name in names], axis=0)
+    return chain(as_signal(values[graph.input]), result)
+
+
+def final_clamp(content: bytes, output: str, source: str = "the network") -> Clamp | None:
+    """The Clip between constants, Sigmoid or Tanh that makes the tensor `output`, if one does."""
+    with reading(source):
+        graph = decode_graph(content, Path(source).parent)
+        last = graph.producers.get(output) if graph.needed([output]) else None
+        if last is None or last.kind not in ("Clip", *_RANGES):
+            return None
+        if last.kind in _RANGES:
+            return Clamp(last.inputs[0], *_RANGES[last.kind], is_clip=False)
+        values = _interpret(graph, [name for name in last.inputs[1:] if name])
+        ends = [values[name] if name else None for name in last.inputs[1:]]
+        if any(isinstance(end, SymbolicTensor) for end in ends):
+            return None
+        with _applying(last):
+            return Clamp(last.inputs[0], *onnx_arithmetic.clip_limits(*ends, **last.attributes), is_clip=True)
+
+
+def _interpret(graph: OnnxGraph, names: Sequence[str]) -> dict[str, Value]:
+    operators = graph.needed(names)
+    if unknown := sorted({operator.kind for operator in operators} - OPERATORS.keys()):
+        raise InputError(f"unsupported operator: {', '.join(unknown)}. Export the part to verify without it")
+    values: dict[str, Value] = {graph.input: signals.network_input(graph.shape), **graph.constants}
+    numbers = 0
+    for operator in operators:
+        with _applying(operator):
+            results = _apply(operator, values)
+        values.update(results)
+        numbers += _cost(operator, values)
+        if numbers > MAX_NUMBERS:
+            raise InputError(f"multiplies out to over {MAX_NUMBERS:,} numbers. Verify a smaller part")
+    for name in names:
+        if name not in values:
+            raise InputError(f"the tensor {name!r} exists only in training. Export the network for inference")
+    return values
+
+
+def _cost(operator: OnnxNode, values: dict[str, Value]) -> int:
+    """The numbers that interpreting `operator` leaves in memory."""
+    result = math.prod(values[operator.outputs[0]].shape)
+    if operator.kind not in _MATRICES:
+        return result
+    operands = [values[name] for name in operator.inputs[:2] if name]
+    return result * max(
+        (value.index.size for value in operands if isinstance(value, SymbolicTensor)), default=1
+    )
+
+
+def _apply(operator: OnnxNode, values: dict[str, Value]) -> dict[str, Value]:
+    names = list(operator.inputs)
+    while names and not names[-1]:
+        names.pop()
+    attributes = dict(operator.attributes)
+    if any(value is NotImplemented for value in attributes.values()):
+        raise ValueError("an attribute is of an unsupported type")
+    if operator.kind == "Split":
+        attributes.setdefault("num_outputs", len(operator.outputs))
+    elif operator.kind != "Dropout" and any(operator.outputs[1:]):
+        raise ValueError("it has the extra outputs of training mode")
+    result = OPERATORS[operator.kind](*(values[name] if name else None for name in names), **attributes)
+    if isinstance(result, list):
+        return dict(zip(operator.outputs, result, strict=True))
+    return {operator.outputs[0]: result}
+
+
+@contextmanager
+def _applying(operator: OnnxNode) -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = str(error).rpartition("() ")[2]  # Python's own complaints begin with a function's name
+        raise InputError(
+            f"cannot use the {operator.kind} that makes {operator.outputs[0]!r}: {cause}. "
+            "Export the network for inference, with constants folded"
+        ) from None

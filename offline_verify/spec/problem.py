@@ -1,0 +1,38 @@
+"""What is to be proved: that no input of some boxes gives an unsafe output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lapproof.offline_verify.spec.network import Array, Mask, Network
+
+
+@dataclass(frozen=True, eq=False)
+class Disjunct:
+    """One way to be unsafe: every row of `outputs @ y + inputs @ x <= limits` holds at once.
+
+    Each number may be the nearest double to the one that was meant; proofs allow for that rounding.
+    """
+
+    outputs: Array  # (rows, network outputs); with no rows, every point is unsafe
+    inputs: Array | None  # (rows, network inputs), or None where no row names an input
+    limits: Array
+    strict: Mask  # rows that say `<`. A witness must meet them strictly; a proof excludes equality too
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A finite box of inputs, and the cases that none of its points may meet."""
+
+    lower: Array
+    upper: Array
+    cases: tuple[Disjunct, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    network: Network
+    regions: tuple[Region, ...]
+    float32: bool = False  # also cover the rounding of running the network in float32
+    rerun: Callable[[Array], Array] | None = None  # runs the original file on one flat input, for witnesses

@@ -1,0 +1,148 @@
+"""Problems made from other problems. Like the file readers, these are trusted by search and auditor alike."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lapproof.offline_verify.spec.certificate import MergedLayer
+from lapproof.offline_verify.spec.network import Array, Layer, Network, dense
+from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
+
+
+def at_most(row: Array, limit: float) -> Disjunct:
+    """The case `row @ y <= limit`."""
+    return Disjunct(row[None], None, np.array([limit]), np.zeros(1, np.bool_))
+
+
+def summed(network: Network, region: Region) -> tuple[Network, Region]:
+    """A network with an output for each case: the sum of its rows' excess, at most 0 where it is met.
+
+    Keeping these outputs positive is enough for safety. In a turn contract the probe cancels from the sum, so
+    what remains is a claim about the residual branch alone. Rows that name an input are left out.
+    """
+    last = network.layers[-1]
+    rows = [(case.outputs, case.limits) for case in map(on_outputs, region.cases)]
+    signed = np.array([outputs.sum(axis=0) for outputs, _ in rows]).reshape(-1, last.size)
+    size = np.array([np.abs(outputs).sum(axis=0) for outputs, _ in rows]).reshape(-1, last.size)
+    layer = Layer(
+        weight=signed @ last.weight,
+        bias=signed @ last.bias - [limits.sum() for _, limits in rows],
+        leak=np.ones(len(rows)),
+        smooth=np.zeros(len(rows), np.bool_),
+        weight_magnitude=size @ last.weight_magnitude,
+        bias_magnitude=size @ last.bias_magnitude + [np.abs(limits).sum() for _, limits in rows],
+        roundings=last.roundings + last.size + max([0, *(len(limits) for _, limits in rows)]) + 4,
+    )
+    cases = tuple(at_most(row, 0.0) for row in np.eye(len(rows)))
+    return Network((*network.layers[:-1], layer)), Region(region.lower, region.upper, cases)
+
+
+def on_outputs(case: Disjunct) -> Disjunct:
+    """The case without its rows that name an input. Whatever meets the case meets this."""
+    kept = np.ones(len(case.limits), np.bool_) if case.inputs is None else ~case.inputs.any(axis=1)
+    return Disjunct(case.outputs[kept], None, case.limits[kept], case.strict[kept])
+
+
+def sliced(network: Network, start: int, stop: int) -> Network:
+    """Layers `start` up to `stop`, the last without its activation."""
+    last = network.layers[stop - 1]
+    affine = dataclasses.replace(last, leak=np.ones(last.size), smooth=np.zeros(last.size, np.bool_))
+    return Network((*network.layers[start : stop - 1], affine))
+
+
+def merged_network(network: Network, layers: Sequence[MergedLayer]) -> Network:
+    """The network of a `merged` argument. A merged neuron has the activation of one that it stands for."""
+    built = []
+    for real, merged in zip(network.layers, layers, strict=True):
+        leak, smooth = np.ones(len(merged.bias)), np.zeros(len(merged.bias), np.bool_)
+        for stands_for in (merged.above, merged.below):
+            mapped = stands_for >= 0
+            leak[stands_for[mapped]], smooth[stands_for[mapped]] = real.leak[mapped], real.smooth[mapped]
+        built.append(dense(merged.weight, merged.bias, leak, smooth))
+    return Network(tuple(built))
+
+
+def difference_problem(
+    old: Network, new: Network, lower: Array, upper: Array, form: str, limit: float
+) -> Problem:
+    """That the two networks' first outputs are less than `limit` apart, in float32.
+
+    The form "change" follows the difference through the layers; "both" runs the networks side by side.
+    """
+    network = _difference_network(old, new) if form == "change" else side_by_side(old, new)
+    first, second = np.eye(network.outputs)[[0, old.outputs]]
+    rows = (first, second) if form == "change" else (first - second, second - first)
+    return Problem(
+        network, (Region(lower, upper, tuple(at_most(-row, -limit) for row in rows)),), float32=True
+    )
+
+
+def _difference_network(old: Network, new: Network) -> Network:
+    """Outputs that are never less than `new - old` and `old - new`, for two networks of one shape.
+
+    As in ReluDiff (Paulsen, Wang and Wang, 2020), the change d of a neuron's input is followed, in place of
+    the second network: no activation here lets its output rise by more than `max(d, leak * d)`. Each layer
+    holds the old neurons, then how far each can have risen, then how far it can have fallen.
+    """
+    layers = []
+    for index, (a, b) in enumerate(zip(old.layers, new.layers, strict=True)):
+        if not (np.array_equal(a.leak, b.leak) and np.array_equal(a.smooth, b.smooth)):
+            raise ValueError("the networks differ in shape")
+        change, up, down, none = (
+            b.weight - a.weight,
+            np.maximum(b.weight, 0),
+            np.maximum(-b.weight, 0),
+            0 * a.weight,
+        )
+        weight = np.block([[a.weight, none, none], [change, up, down], [-change, down, up]])
+        both = [a.weight_magnitude + b.weight_magnitude, b.weight_magnitude, b.weight_magnitude]
+        magnitude = np.block([[a.weight_magnitude, none, none], both, both])
+        columns = slice(None) if index else slice(old.inputs)
+        leak = np.where(a.smooth, 0.0, a.leak)
+        layers.append(
+            Layer(
+                weight=weight[:, columns],
+                bias=np.r_[a.bias, b.bias - a.bias, a.bias - b.bias],
+                leak=np.r_[a.leak, leak, leak],
+                smooth=np.r_[a.smooth, np.zeros(2 * a.size, np.bool_)],
+                weight_magnitude=magnitude[:, columns],
+                bias_magnitude=np.r_[a.bias_magnitude, np.tile(a.bias_magnitude + b.bias_magnitude, 2)],
+                roundings=max(a.roundings, b.roundings) + 1,
+            )
+        )
+    return Network((*layers[:-1], _rows_of(layers[-1], slice(old.outputs, None))))
+
+
+def side_by_side(first: Network, second: Network) -> Network:
+    """Two networks of one depth on the same input. The outputs are the first one's, then the second one's."""
+    layers = []
+    for index, (a, b) in enumerate(zip(first.layers, second.layers, strict=True)):
+        join = _diagonal if index else np.vstack
+        layers.append(
+            Layer(
+                weight=join((a.weight, b.weight)),
+                bias=np.r_[a.bias, b.bias],
+                leak=np.r_[a.leak, b.leak],
+                smooth=np.r_[a.smooth, b.smooth],
+                weight_magnitude=join((a.weight_magnitude, b.weight_magnitude)),
+                bias_magnitude=np.r_[a.bias_magnitude, b.bias_magnitude],
+                roundings=max(a.roundings, b.roundings),
+            )
+        )
+    return Network(tuple(layers))
+
+
+def _diagonal(pair: tuple[Array, Array]) -> Array:
+    a, b = pair
+    return np.block([[a, np.zeros((len(a), b.shape[1]))], [np.zeros((len(b), a.shape[1])), b]])
+
+
+def _rows_of(layer: Layer, rows: slice) -> Layer:
+    arrays: dict[str, Any] = {
+        name: value[rows] for name, value in vars(layer).items() if isinstance(value, np.ndarray)
+    }
+    return dataclasses.replace(layer, **arrays)

@@ -1,0 +1,1 @@
+"""The verifier on standard files. See docs/verifier.md."""

@@ -1,0 +1,1 @@
+"""Testing what is not proved: sampling, test generation and the monitor's evaluation."""

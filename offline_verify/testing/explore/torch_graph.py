@@ -1,0 +1,57 @@
+"""An ONNX graph run in torch, for its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+from lapproof.errors import InputError
+from lapproof.offline_verify.models.importing.original import opset_of
+from lapproof.offline_verify.models.importing.trace import upstream
+from lapproof.offline_verify.testing.explore.models import input_of
+from lapproof.offline_verify.testing.explore.operators import OPERATORS
+
+
+class TorchGraph:
+    """Takes one input of the graph's own shape, and gives the `wanted` tensors. `torch.vmap` batches it."""
+
+    def __init__(self, network: onnx.ModelProto, wanted: Sequence[str], device: torch.device) -> None:
+        nodes = upstream(network.graph.node, wanted, ())
+        if lacking := sorted({_name(node) for node in nodes} - {*OPERATORS, "Constant"}):
+            raise InputError(
+                f"has the operator{'s' * (len(lacking) > 1)} {', '.join(lacking)}, which 'explore' cannot "
+                "differentiate. Export it in floats, with the operators that docs/explore.md lists"
+            )
+        self._input, self._wanted = input_of(network.graph).name, wanted
+        self._constants = {each.name: _tensor(each, device) for each in network.graph.initializer}
+        self._steps: list[tuple[onnx.NodeProto, dict[str, Any]]] = []
+        for node in nodes:
+            given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+            if node.op_type == "Constant":
+                self._constants[node.output[0]] = _tensor(next(iter(given.values())), device)
+            else:
+                self._steps.append((node, given | {"opset": opset_of(network), "outputs": len(node.output)}))
+
+    def __call__(self, value: Tensor) -> dict[str, Tensor]:
+        values = self._constants | {self._input: value}
+        for node, given in self._steps:
+            result = OPERATORS[node.op_type](given, *(values[name] if name else None for name in node.input))
+            values.update(zip(node.output, result if isinstance(result, tuple) else [result], strict=False))
+        return {name: values[name] for name in self._wanted}
+
+
+def _name(node: onnx.NodeProto) -> str:
+    return str(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
+
+
+def _tensor(stored: Any, device: torch.device) -> Tensor:
+    array = numpy_helper.to_array(stored) if isinstance(stored, onnx.TensorProto) else np.array(stored)
+    element = np.float32 if array.dtype.kind == "f" else np.bool_ if array.dtype.kind == "b" else np.int64
+    tensor = torch.from_numpy(array.astype(element)).to(device)
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor

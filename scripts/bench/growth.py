@@ -1,0 +1,146 @@
+"""Time and peak memory of each command and reader, at a usual size of input and at ten times that.
+
+    python scripts/bench/growth.py DRIVE WORK [NAME...]
+
+DRIVE is a recording with steering labels, which is the usual size. Inputs are made once in WORK, and take
+60 times its room. The network is tiny, so that the backbone hides nothing. Times are processor times.
+A row fails if its time grows more than 15 times, or its memory by more than its allowance.
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+SCALES = (1, 10)
+MAX_TIME_RATIO = 15
+STREAMED_MB = 80  # of growth, for what holds a few of a log's segments, and no images or activations
+ACTIVATIONS_MB = 500  # for what holds a few copies of all frames' activations; their images would take 1,600
+NEEDED = {"import": "model", "replay": "log", "check, cases": "many.proof"}  # others read what these write
+READ = """
+import time
+from pathlib import Path
+from lapproof.offline_verify.checking import read_evidence
+from lapproof.offline_verify.export.labels import Labels
+from lapproof.offline_verify.formats.load import load_network, load_problem
+from lapproof.offline_verify.properties import parse_properties
+from lapproof.monitor.log.reader import Log
+from lapproof.vehicle.recordings import open_recording
+def frames(name): return sum(1 for _ in open_recording(Path(name)))
+started = time.process_time()
+{}
+print(time.process_time() - started)
+"""
+
+
+class Row(NamedTuple):
+    words: str  # a command line, or after "=" an expression, which is timed without the imports
+    allowance_mb: int = STREAMED_MB
+
+
+ROWS = {
+    "import": Row("import driver.onnx --data tub --timeout 1 --out OUT", ACTIVATIONS_MB),
+    "replay": Row("replay ../1/model spoilt.csv --record all --out OUT"),
+    "check, cases": Row("check small.onnx many.vnnlib --no-audit --workers 1 --save-proof OUT", 200),
+    "replay, of a log": Row("replay ../1/model log --out OUT"),
+    "inspect": Row("inspect log"),
+    "export, CSV": Row("export log --out OUT.csv"),
+    "export, NPZ": Row("export log --out OUT.npz", ACTIVATIONS_MB),
+    "export, MCAP": Row("export log --out OUT.mcap"),
+    "export --select": Row("export log --select 200 --out OUT", ACTIVATIONS_MB),
+    "label": Row("=labels = Labels(Path('selection')); [labels.write(n, (0.5, 0.5)) for n in labels.sizes]"),
+    "history": Row("history old-model"),
+    "doctor": Row("doctor model", ACTIVATIONS_MB),
+    "calibrate": Row("calibrate ../1/model tub --timeout 1 --out OUT", ACTIVATIONS_MB),
+    "evaluate": Row("evaluate model tub", ACTIVATIONS_MB),
+    "train": Row("train tub --backbone small --out OUT", ACTIVATIONS_MB),
+    "tune": Row("tune ../1/fitted tub --out OUT", ACTIVATIONS_MB),
+    "report": Row("report log --model ../1/model --timeout 1 --out OUT.html", 100),
+    "coverage": Row("coverage ../1/model tub"),
+    "explore": Row("explore ../1/model --seeds tub --count 10 --out OUT"),
+    "verify --logs": Row("verify ../1/model --logs log --accept-all --timeout 1 --workers 1 --out OUT"),
+    "verify, properties": Row("verify ../1/old-model --properties properties.toml --workers 1 --out OUT"),
+    "audit, a model": Row("audit model", ACTIVATIONS_MB),
+    "audit, cases": Row("audit many.proof small.onnx many.vnnlib"),
+    "check, boxes": Row("check small.onnx boxes.vnnlib --no-audit --workers 1"),
+    "check, weights": Row("check net.onnx one.vnnlib --no-audit --workers 1", 300),
+    "robust, weights": Row(
+        "robust net.onnx --lower 0 --upper 1 --eps 1e-4 --confidence 0.9 --workers 1", 200
+    ),
+    "sample --outputs": Row("sample --outputs outputs.csv --ball 0 5"),
+    "sample --frames": Row("sample --model ../1/model --frames tub --samples 1000 --ball 0 50 --workers 1"),
+    "sample --logs": Row("sample --logs log"),
+    **{f"reading {name}": Row(f"=frames('{name}')") for name in ("tub", "tub-v1", "jetracer", "table.csv")},
+    **{f"reading {name}": Row(f"=frames('{name}')") for name in ("video.mp4", "bag", "log")},
+    "reading ONNX": Row("=load_network('net.onnx')", 100),
+    "reading .nnet": Row("=load_network('net.nnet')", 100),
+    "reading VNN-LIB": Row("=load_problem('small.onnx', 'many.vnnlib')"),
+    "reading a proof": Row("=read_evidence(Path('many.proof'))"),
+    "reading TOML": Row("=parse_properties(Path('properties.toml').read_text(), '')"),
+}
+
+
+def measure(words, folder, keep=None):
+    """Seconds and megabytes. This process stays small, since a child starts with its parent's peak."""
+    scratch = folder / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    if words.startswith("="):
+        command = ["-c", READ.format(words[1:])]
+    else:
+        command = ["-m", "lapproof", *shlex.split(words.replace("OUT", "scratch/out"))]
+    with (scratch / "said").open("w") as said:
+        child = subprocess.Popen([sys.executable, *command], cwd=folder, stdout=said, stderr=said)
+    _, status, used = os.wait4(child.pid, 0)
+    text = (scratch / "said").read_text()
+    if os.waitstatus_to_exitcode(status) not in (0, 10, 11) and "Not ready: proof." not in text:
+        raise SystemExit(f"{words}: {text[-2000:]}")
+    if keep and not (folder / keep).exists():
+        (scratch / "out").rename(folder / keep)
+    seconds = float(text.split()[-1]) if words.startswith("=") else used.ru_utime + used.ru_stime
+    return seconds, used.ru_maxrss / 1024
+
+
+def prepare(drive, folder, scale):
+    if not (folder / "old-model").exists():  # the last to be made
+        folder.mkdir(parents=True)
+        script = Path(__file__).with_name("growth_inputs.py").resolve()
+        subprocess.run([sys.executable, script, drive.resolve(), str(scale)], cwd=folder, check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("drive", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("names", nargs="*", help="only the rows whose names start so")
+    arguments = parser.parse_args()
+    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
+    folders = [arguments.work / str(scale) for scale in SCALES]
+    for folder, scale in zip(folders, SCALES, strict=True):
+        prepare(arguments.drive, folder, scale)
+    print("| Row | s | s at 10x | MB | MB at 10x | |\n|---|---|---|---|---|---|")
+    failed = False
+    for name, row in ROWS.items():
+        missing = name in NEEDED and not (folders[-1] / NEEDED[name]).exists()
+        if not (missing or name.startswith(tuple(arguments.names or [""]))):
+            continue
+        if name == "tune" and not (folders[0] / "fitted").exists():
+            measure(ROWS["import"].words + " --fit-head", folders[0], "fitted")
+        (s, mb), (large_s, large_mb) = (measure(row.words, each, NEEDED.get(name)) for each in folders)
+        grows = large_s > MAX_TIME_RATIO * max(s, 0.05) or large_mb - mb > row.allowance_mb
+        failed |= grows
+        print(
+            f"| {name} | {s:.2f} | {large_s:.2f} | {mb:.0f} | {large_mb:.0f} | {'GROWS' * grows} |",
+            flush=True,
+        )
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

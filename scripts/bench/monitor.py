@@ -1,0 +1,171 @@
+"""Measure a monitor on clean frames that it has never seen, against Mahalanobis and kNN on each tap.
+
+    python scripts/bench/monitor.py MODEL TRAINING CLEAN [--first N] [--last N] [--accept RECORDING]
+
+MODEL comes from `lapproof train TRAINING`, with the default backbone. Frames after `--last` are taken for
+a crash. All of `--accept`, a drive in another condition, is taken in, and detection is measured again.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.calibration import FalseAlarmTarget, Observations, calibrate
+from lapproof.monitor.enlargement.enlarge import enlarge
+from lapproof.monitor.monitor import Monitor
+from lapproof.offline_verify.testing.evaluate import Mahalanobis, Neighbours, judge, mean_detection, run_trial
+from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
+from lapproof.vehicle.model.folder import load_model
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.recordings import open_recording
+from lapproof.vehicle.replay import replay_recording
+
+TAPS = {
+    "stem": slice(0, 64),
+    "layer1": slice(64, 128),
+    "layer2": slice(128, 256),
+    "layer1 and layer2": slice(64, 256),
+    "Flatten": slice(256, None),
+}
+
+
+class EveryTap:
+    """The model's backbone, which also keeps each frame's activations at every stage."""
+
+    def __init__(self, model):
+        network = onnx.load_from_string(model.backbone)
+        stem = next(node.output[0] for node in network.graph.node if node.op_type == "MaxPool")
+        join = next(node for node in network.graph.node if node.output[0] == "early")
+        join.input.insert(0, "stem")
+        place = list(network.graph.node).index(join)
+        network.graph.node.insert(place, onnx.helper.make_node("Flatten", ["stem_means"], ["stem"]))
+        network.graph.node.insert(place, onnx.helper.make_node("GlobalAveragePool", [stem], ["stem_means"]))
+        next(each for each in network.graph.output if each.name == "early").type.tensor_type.ClearField(
+            "shape"
+        )
+        self.backbone, self.rows = Backbone(network.SerializeToString(), model.preprocessing), {}
+
+    def __call__(self, image):
+        taps = self.backbone(image)
+        self.rows[taps.features.tobytes()] = np.append(taps.early, taps.features)
+        return LayerOutputs(taps.features, taps.early[TAPS["layer1 and layer2"]])
+
+    def of(self, many):
+        return np.array([self.rows[taps.features.tobytes()] for taps in many])
+
+
+def row(name, monitor, trial):
+    """The shares of frames that `monitor` flags."""
+
+    def flagged(steps):
+        return np.mean([bool(monitor.alarms(step.taps.features, step.taps.early)) for step in steps])
+
+    full, faint = ([flagged(steps) for steps in sets.values()] for sets in (trial.faulty, trial.faint))
+    clean, *faults = (
+        np.array([monitor.explain(step.taps.features, step.taps.early).score for step in steps])
+        for steps in (trial.clean, *trial.faint.values())
+    )
+    print(
+        f"  {name:<26}{flagged(trial.clean):>7.1%}{np.mean(full):>8.1%}{min(full):>8.1%}"
+        f"{np.mean(faint):>8.1%}{mean_detection(clean, faults):>10.1%}"
+    )
+
+
+def variants(known, times_s, trial):
+    """What each abstraction of the Flatten features finds with no early tap to help."""
+    features = known[:, TAPS["Flatten"]]
+    for name, aim in (
+        ("one box", FalseAlarmTarget()),
+        ("8 boxes", FalseAlarmTarget(boxes=8)),
+        ("box and patterns", FalseAlarmTarget(patterns=True)),
+    ):
+        row(f"Flatten: {name}", Monitor(calibrate(Observations(features, None, times_s), aim).bounds), trial)
+
+
+def peers(every, known, trial):
+    sets = [every.of(step.taps for step in steps) for steps in (trial.clean, *trial.faint.values())]
+    print(f"Faint faults at equal false alarms{'Mahalanobis':>12}{'kNN, best k':>13}")
+    for name, tap in TAPS.items():
+        found = []
+        for detector in (Mahalanobis(known[:, tap]), *(Neighbours(known[:, tap], k) for k in (1, 5, 50))):
+            clean, *faults = (detector(points[:, tap]) for points in sets)
+            found.append(mean_detection(clean, faults))
+        print(f"  {name:<32}{found[0]:>12.1%}{max(found[1:]):>13.1%}")
+
+
+def costs(model, known, recording):
+    """Each check is timed straight after the backbone, as in the loop, and then again with warm caches."""
+    pilot, peer = Pilot(model), Mahalanobis(known[:, TAPS["Flatten"]])
+    centre, whitening, monitor = peer.centre, np.ascontiguousarray(peer.whitening), pilot.monitor
+
+    def mahalanobis(features, _):
+        placed = (features - centre).dot(whitening)
+        return placed.dot(placed) <= 1
+
+    checks = {
+        "this monitor": monitor.alarms,
+        "its check of the domain alone": Monitor(Bounds(model.bounds.flatten, None)).alarms,
+        "Mahalanobis on Flatten": mahalanobis,
+    }
+    times_ns = {name: [] for name in checks}
+    for frame, _ in zip(recording, range(150), strict=False):
+        for name, check in checks.items():
+            taps, stamps = pilot.backbone(frame.image), []
+            for _ in range(20):
+                stamps.append(time.perf_counter_ns())
+                check(taps.features, taps.early)
+            times_ns[name].append(np.diff(stamps))
+    for name, each in times_ns.items():
+        cold_us, *_, warm_us = np.median(each, axis=0) / 1e3
+        print(f"Cost of {name}: {cold_us:.1f} us in the loop, {warm_us:.1f} us by itself")
+
+
+def accepted(model, recording):
+    with tempfile.TemporaryDirectory() as folder:
+        summary = replay_recording(Pilot(model), recording, Path(folder) / "log")
+        bounds = enlarge(model.bounds, model.backbone_digest, [Path(folder) / "log"], accept_all=True).bounds
+    print(f"  ({len(summary.flagged)} of {summary.frames} frames of {recording.path.name} were flagged)")
+    return bounds
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name in ("model", "training", "clean"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--last", type=int)
+    parser.add_argument("--accept", type=Path)
+    parser.add_argument("--samples", type=int, default=125)
+    arguments = parser.parse_args()
+    model, clean = load_model(arguments.model), open_recording(arguments.clean)
+    pilot = Pilot(model)
+    pilot.backbone = every = EveryTap(model)
+    taps, times_s = zip(
+        *((every(f.image), f.time_s) for f in open_recording(arguments.training)), strict=True
+    )
+    trial = run_trial(pilot, clean, arguments.first, arguments.last, arguments.samples)
+    result = judge(pilot, trial, clean)
+    print(f"Clean: {len(result.flagged)} of {result.frames} frames flagged, {result.incidents} incidents")
+    print("Flagged:", ", ".join(f"{name} {each.flagged:.1%}" for name, each in result.faults.items()))
+    print(f"Frozen camera: an incident after {result.frozen_after_s:g} s")
+    if arguments.last:
+        later = (frame for frame in clean if frame.number > arguments.last)
+        print("Crash: first flagged at", next((f.number for f in later if pilot.step(f.image).flagged), None))
+    print(f"{'Flagged':<28}{'clean':>7}{'faults':>8}{'worst':>8}{'faint':>8}{'at equal':>10}")
+    row("this monitor", pilot.monitor, trial)
+    if arguments.accept:
+        row("after accepting", Monitor(accepted(model, open_recording(arguments.accept))), trial)
+    variants(every.of(taps), np.array(times_s), trial)
+    peers(every, every.of(taps), trial)
+    costs(model, every.of(taps), clean)
+
+
+if __name__ == "__main__":
+    main()

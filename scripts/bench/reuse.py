@@ -1,0 +1,314 @@
+#!/usr/bin/env python3
+"""Proof reuse against our own search from scratch. See docs/benchmarks.md.
+
+  hard MODEL LOG      the paper's experiment, on plain heads that take seconds to prove (needs torch)
+  trained MODEL LOG   the same steps on the model's own head, with each proposition's result (needs torch)
+  rounded SUITE       `check --reuse` after rounding the weights of a suite's networks, without the audits
+  long                `verify --logs` on ten minutes of the simulator, as a whole process
+
+LOG is a replay of a labelled drive with MODEL.
+"""
+
+import os
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it
+
+import argparse
+import csv
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from lapproof.monitor.box import Box
+from lapproof.monitor.log.reader import Log
+from lapproof.monitor.log.records import FrameRecord
+from lapproof.offline_verify.prove import Plan, PreviousProof, prove
+from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.solver.output_bounds import crown_bounds
+from lapproof.offline_verify.spec.obligations import ParsedHead, obligations
+from lapproof.offline_verify.spec.problem import Problem, Region
+from lapproof.offline_verify.spec.proof_file import ProofRecord, read_records, write_records
+from lapproof.offline_verify.spec.transforms import at_most
+from lapproof.offline_verify.workers import Workers
+from lapproof.vehicle.model.folder import load_model
+from lapproof.vehicle.model.model import Examples
+
+HARD_RECIPE = {"hidden": (64, 32), "feature_rate": 0.3, "bound_weight": 0, "enforce_bound": False}
+MIN_SCRATCH_S = 2.0
+STEPS = 4
+FOR_ENLARGING = ("prop1", "prop2", "prop3", "prop4", "prop5", "repair", "prop6")
+FOR_TUNING = ("prop4", "prop5", "repair", "prop6")
+
+
+def drive_in_parts(model, log):
+    """The domain after each part of the drive, and the part's examples. Each part enlarges the domain."""
+    frames = [item for item in Log(log).read() if isinstance(item, FrameRecord)]
+    features, labels = np.array([f.features for f in frames]), np.float32([f.label for f in frames])
+    lower = np.minimum.accumulate(np.vstack([model.bounds.flatten.lower, features]))
+    upper = np.maximum.accumulate(np.vstack([model.bounds.flatten.upper, features]))
+    leaving = np.flatnonzero(
+        (np.diff(lower, axis=0) != 0).any(axis=1) | (np.diff(upper, axis=0) != 0).any(axis=1)
+    )
+    if len(leaving) < STEPS:
+        sys.exit(f"{log}: fewer than {STEPS} of its frames enlarge the domain.")
+    cuts = [0, *(group[0] for group in np.array_split(leaving, STEPS)[1:]), len(frames)]
+    parts = [Examples(features[a:b], labels[a:b]) for a, b in pairwise(cuts)]
+    return [Box(lower[cut], upper[cut]) for cut in cuts], parts
+
+
+def tuned_heads(model, first, properties, recipe, domains, parts):
+    from lapproof.offline_verify.models.training.fitting import tune_head
+    from lapproof.offline_verify.models.training.head import export_head
+
+    heads = [first]
+    for domain, part in zip(domains[1:], parts, strict=True):
+        heads.append(tune_head(heads[-1], properties, model.trained_on, part, domain, recipe, 1e-3))
+    return [ParsedHead(export_head(head)) for head in heads]
+
+
+def prove_timed(problem, before=None, method=None, headroom=False, audit=True, search_s=300):
+    """`before` is a problem and how it was settled. Its proof goes through the file format."""
+    earlier = None
+    if before:
+        record = read_records(write_records({"": ProofRecord.of(before[1].outcome, "")}), "")[""]
+        earlier = PreviousProof(record, before[0].network is problem.network, before[0])
+    with Workers() as workers:
+        return prove(
+            problem, earlier, Plan(method, headroom, audit, search_s), Budget(workers=workers).within(300)
+        )
+
+
+def proposition_results(problem, before, methods):
+    """Each one alone. The full search that would follow a failure is given no time."""
+    for method in methods:
+        attempts = prove_timed(problem, before, method, search_s=0).attempts
+        failure = next((a for a in attempts if not a.settled and a.method != "search"), None)
+        prepared_ms = sum(1000 * a.seconds for a in attempts if a.method.startswith("preparing"))
+        result = failure.why_not if failure else f"settled in {1000 * attempts[-1].seconds:.1f} ms"
+        print(f"      {method}: {result} (preparing took {prepared_ms:.0f} ms)")
+
+
+def within(head, domain, radius):
+    cases = at_most(np.array([-1.0]), -0.5 - radius), at_most(np.array([1.0]), 0.5 - radius)
+    return Problem(
+        head.network, (Region(np.float64(domain.lower), np.float64(domain.upper), cases),), True, head.run
+    )
+
+
+def hard_radius(head, domain):
+    """The widest range of v that takes long enough from scratch. No reuse is looked at in choosing it."""
+    low, high = crown_bounds(head.network, np.float64(domain.lower), np.float64(domain.upper), True)
+    radius, seconds = 0.7 * max(high[0] - 0.5, 0.5 - low[0]), 0.0
+    while seconds < 1.15 * MIN_SCRATCH_S:
+        radius *= 0.9 if seconds < 0.15 else 0.97 if seconds < 0.7 else 0.988
+        seconds = prove_timed(within(head, domain, radius), audit=False).solve_s
+    return radius
+
+
+def show(name, reused, scratch):
+    ratio = reused.solve_s / scratch.solve_s
+    failed_s = sum(attempt.seconds for attempt in reused.attempts if not attempt.settled)
+    print(
+        f"    {name}: {ratio:.3%} = {reused.solve_s:.4f} s / {scratch.solve_s:.4f} s, "
+        f"{reused.outcome.verdict} by {reused.outcome.method}; failed reuse {failed_s:.3f} s; "
+        f"headroom {reused.headroom_s:.3f} s; audit {reused.audit_s:.3f} s (scratch {scratch.audit_s:.3f} s)",
+        flush=True,
+    )
+    return ratio
+
+
+def cases(problem_at, with_propositions=STEPS):
+    """`problem_at(head, domain, case)` gives each problem. Prints every case and the medians."""
+    ratios = {"enlarged": [], "enlarged, headroom off": [], "tuned": []}
+    for k in range(1, STEPS + 1):
+        old, new = problem_at(k - 1, k - 1, k - 1), problem_at(k - 1, k, k - 1)
+        plain, roomy, scratch = (
+            prove_timed(old, audit=False),
+            prove_timed(old, headroom=True, audit=False),
+            prove_timed(new),
+        )
+        print(
+            f"  case {k}: first proof {plain.solve_s:.4f} s, and {roomy.headroom_s:.4f} s more for headroom"
+        )
+        ratios["enlarged"].append(show("enlarged", prove_timed(new, (old, roomy), headroom=True), scratch))
+        ratios["enlarged, headroom off"].append(
+            show("enlarged, headroom off", prove_timed(new, (old, plain)), scratch)
+        )
+        proposition_results(new, (old, plain), FOR_ENLARGING * (k <= with_propositions))
+        old, new = problem_at(k - 1, k, k), problem_at(k, k, k)
+        plain = prove_timed(old, audit=False)
+        ratios["tuned"].append(show("tuned", prove_timed(new, (old, plain)), prove_timed(new)))
+        proposition_results(new, (old, plain), FOR_TUNING * (k <= with_propositions))
+    for name, values in ratios.items():
+        print(f"  median, {name}: {statistics.median(values):.3%}")
+
+
+def chain(problems):
+    before, reused_s, scratch_s = None, 0.0, 0.0
+    for problem in problems:
+        reused, scratch = prove_timed(problem, before, headroom=True), prove_timed(problem)
+        before = problem, reused
+        reused_s, scratch_s = (
+            reused_s + reused.solve_s + reused.audit_s,
+            scratch_s + scratch.solve_s + scratch.audit_s,
+        )
+        costs = (f"{each.solve_s:.3f} + {each.audit_s:.3f} s" for each in (reused, scratch))
+        print(f"    {reused.outcome.method}: {' against '.join(costs)}")
+    print(f"  whole chain: {reused_s / scratch_s:.1%} = {reused_s:.2f} s / {scratch_s:.2f} s")
+
+
+CHAIN = [(0, 0), *(step for k in range(1, STEPS + 1) for step in ((k - 1, k), (k, k)))]
+
+
+def hard(arguments):
+    from lapproof.offline_verify.models.config import TrainingConfig
+    from lapproof.offline_verify.models.training.fitting import fit_head
+
+    model, recipe = load_model(arguments.model), TrainingConfig(**HARD_RECIPE)
+    domains, parts = drive_in_parts(model, arguments.log)
+    first = fit_head(model.trained_on, domains[0], "plain", recipe)
+    heads = tuned_heads(model, first.weights, first.properties, recipe, domains, parts)
+    radii = [hard_radius(head, domain) for head, domain in zip(heads, domains, strict=True)]
+    print("v within 0.5 +- " + ", ".join(f"{radius:.2f}" for radius in radii))
+    print(
+        "neurons widened: "
+        + ", ".join(str(np.count_nonzero(b.width > a.width)) for a, b in pairwise(domains))
+    )
+    cases(
+        lambda head, domain, case: within(heads[head], domains[domain], radii[case]), arguments.propositions
+    )
+    chain([within(heads[head], domains[domain], max(radii)) for head, domain in CHAIN])
+
+
+def trained(arguments):
+    from lapproof.offline_verify.models.config import TrainingConfig
+    from lapproof.offline_verify.models.training.head import read_head
+
+    model = load_model(arguments.model)
+    domains, parts = drive_in_parts(model, arguments.log)
+    heads = tuned_heads(
+        model, read_head(model.head), model.properties, TrainingConfig(**model.recipe), domains, parts
+    )
+
+    def problem_at(head, domain, number):
+        bounds = type(model.bounds)(domains[domain], None)
+        return obligations(dataclasses.replace(model, bounds=bounds), heads[head])[number].problem
+
+    for number, owed in enumerate(obligations(model, heads[0])):
+        if owed.problem:
+            print(owed.property.name)
+            cases(lambda head, domain, _, number=number: problem_at(head, domain, number))
+
+
+def lapproof(*words):
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "lapproof", *map(str, words), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return json.loads(done.stdout) | {"process_s": time.perf_counter() - started}
+
+
+def round_weights(source, target, bits):
+    """Symmetric rounding with one scale for each weight matrix."""
+    import onnx
+    from onnx import numpy_helper
+
+    model = onnx.load(source)
+    for tensor in model.graph.initializer:
+        values = numpy_helper.to_array(tensor)
+        if values.ndim == 2 and values.any():
+            step = np.abs(values).max() / (2 ** (bits - 1) - 1)
+            tensor.CopyFrom(numpy_helper.from_array(np.float32(np.round(values / step) * step), tensor.name))
+    onnx.save(model, target)
+
+
+def rounded(arguments):
+    with open(arguments.suite / "instances.csv") as file:
+        instances = list(csv.reader(file))
+    speedups = {16: [], 8: []}
+    with tempfile.TemporaryDirectory() as folder:
+        for number, (network, spec, limit) in enumerate(instances):
+            network, terms, proof = (
+                arguments.suite / network,
+                (arguments.suite / spec, "--timeout", limit, "--no-audit"),
+                None,
+            )
+            for bits, found in speedups.items():
+                round_weights(network, changed := Path(folder) / "rounded.onnx", bits)
+                scratch = lapproof("check", changed, *terms)
+                if scratch["solve_s"] < 1:
+                    continue
+                if proof is None:
+                    lapproof(
+                        "check", network, *terms, "--save-proof", proof := Path(folder) / f"{number}.proof"
+                    )
+                reused = lapproof("check", changed, *terms, "--reuse", proof)
+                found.append(scratch["solve_s"] / reused["solve_s"])
+                print(
+                    f"  int{bits} {network.name} {spec}: {found[-1]:.2f}x = {scratch['solve_s']:.2f} s / "
+                    f"{reused['solve_s']:.3f} s, {scratch['verdict']} and {reused['verdict']} "
+                    f"by {reused['method']}",
+                    flush=True,
+                )
+    for bits, found in speedups.items():
+        print(
+            f"int{bits}: {len(found)} instances take 1 s or more"
+            + (f"; {statistics.geometric_mean(found):.2f}x" if found else "")
+        )
+
+
+def long(arguments):
+    from lapproof import offline_verify
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        lapproof(
+            "verify",
+            arguments.model or Path(offline_verify.__file__).parent / "continuous" / "demo_model",
+            "--out",
+            folder / "m1",
+        )
+        frames = lapproof("replay", folder / "m1", "sim", "--frames", 12_000, "--out", folder / "log")[
+            "frames"
+        ]
+        result = lapproof(
+            "verify", folder / "m1", "--logs", folder / "log", "--accept-all", "--out", folder / "m2"
+        )
+    widened, seconds = result["widened_neurons"], result["process_s"]
+    print(f"{frames} frames, {widened} neurons widened, {result['verdict']} in {seconds:.2f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(required=True)
+    for run, paths in (
+        (hard, ("model", "log")),
+        (trained, ("model", "log")),
+        (rounded, ("suite",)),
+        (long, ()),
+    ):
+        command = commands.add_parser(run.__name__)
+        command.set_defaults(run=run)
+        for path in paths:
+            command.add_argument(path, type=Path)
+    commands.choices["hard"].add_argument(
+        "--propositions", type=int, default=STEPS, metavar="N", help="try each one on the first N cases only"
+    )
+    command.add_argument(
+        "model", type=Path, nargs="?", help="one that can drive the simulator (default: the demo's)"
+    )
+    arguments = parser.parse_args()
+    arguments.run(arguments)
+
+
+if __name__ == "__main__":
+    main()

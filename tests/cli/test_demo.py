@@ -1,0 +1,36 @@
+import os
+
+from lapproof.monitor.log.summary import summarise
+from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
+from lapproof.vehicle.model.folder import load_model
+
+
+def test_the_demo_flags_dusk_takes_it_in_and_proves_again_without_torch(cli, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    (tmp_path / "lapproof-demo").mkdir()
+    done = cli("demo", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    out = tmp_path / "lapproof-demo-2"
+    assert done.returncode == 0
+    assert not list((tmp_path / "lapproof-demo").iterdir())
+    daylight, dusk, again = (summarise(out / name) for name in ("daylight", "dusk", "dusk-again"))
+    assert daylight.flagged == again.flagged == []
+    assert dusk.flagged == list(range(100, dusk.frames))
+    assert dusk.outside_domain > 0
+    old, new = load_model(out / "m1"), load_model(out / "m2")
+    assert old.proof_problem() is new.proof_problem() is None
+    assert new.parent == old.digest
+    assert (new.bounds.flatten.width > old.bounds.flatten.width).any()
+    assert dusk.incidents[0].id in (out / "report.html").read_text()
+    assert done.stdout.count("2.0 laps") == 3
+    assert f"{len(dusk.flagged)} of {dusk.frames} frames flagged" in done.stdout
+
+
+def test_the_shipped_model_is_small_and_brings_no_proof():
+    assert sum(file.stat().st_size for file in SHIPPED_MODEL.iterdir()) < 1_000_000
+    assert load_model(SHIPPED_MODEL).proof is None
+
+
+def test_a_folder_that_exists_is_refused(cli, tmp_path):
+    done = cli("demo", "--out", tmp_path)
+    assert done.returncode == 2
+    assert "already exists" in done.stderr

@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+from tiny_model import grey, spotted, tiny_model
+
+from lapproof.offline_verify.corruptions import FAULTS, faint
+from lapproof.offline_verify.testing.evaluate import Mahalanobis, Neighbours, evaluate, mean_detection
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.recordings import Frame, Recording
+
+
+class Spotted(Recording):
+    """Every label is 0.55. Frames 10, 11 and 50 have a white corner, which takes 3 / 24 * 127 / 255 off v."""
+
+    def __len__(self):
+        return 60
+
+    def _read(self):
+        return (Frame(n, spotted() if n in (10, 11, 50) else grey(), n / 20, 0.55) for n in range(60))
+
+
+def test_alarms_and_errors_equal_a_hand_count():
+    result = evaluate(Pilot(tiny_model()), Spotted(Path("spotted"), "made", "waypoint"), samples=2)
+    errors = result.errors["clean frames"]
+    assert (result.flagged, result.incidents, result.flagged_share) == ([10, 11, 50], 2, 0.05)
+    assert (errors.quiet_px, errors.flagged_px) == pytest.approx((11.2, 11.2 + 28 * 127 / 255), abs=1e-3)
+    assert (result.faults["dark"].flagged, result.faults["swapped"].flagged) == (1, 0)
+    assert result.frozen_after_s is None
+
+
+def test_labels_of_the_other_kind_are_not_compared():
+    assert not evaluate(Pilot(tiny_model()), Spotted(Path("spotted"), "made", "steering"), samples=1).errors
+
+
+def test_the_peers_equal_scipys():
+    rng = np.random.default_rng(0)
+    known, points = (np.float32(rng.normal(size=(n, 5)) * [1, 2, 3, 4, 5] + 1) for n in (500, 20))
+    inverse = np.linalg.inv(np.cov(known.T, bias=True))
+    distances = cdist(points, known.mean(axis=0)[None], "mahalanobis", VI=inverse)[:, 0]
+    assert Mahalanobis(known)(points) == pytest.approx(distances, rel=2e-3)
+    assert Neighbours(known, 3)(points) == pytest.approx(
+        np.sort(cdist(points, known, "cosine"))[:, 2], abs=1e-5
+    )
+    assert mean_detection(np.arange(100), [np.array([98, 98.5]), np.array([np.nan])]) == 0.75
+
+
+def test_the_faults_have_the_sizes_stated():
+    image = grey(120, 224)
+    made = {name: fault(image, np.random.default_rng(0)) for name, fault in FAULTS.items()}
+    assert (image == 120).all()
+    assert (made["dark"].max(), made["glare"].min(), faint(image, made["black"]).max()) == (36, 230, 80)
+    assert (made["patch"][..., 0] == 0).sum() == 80 * 80
+    assert 0.05 <= (made["dirt"][..., 0] != 120).mean() < 0.06
+    assert made["noise"].std() == pytest.approx(25, abs=0.2)
+    assert (made["rolled"] == 120).all()

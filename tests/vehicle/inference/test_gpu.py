@@ -1,0 +1,211 @@
+"""CUDA and TensorRT, through the real onnxruntime-gpu of JetPack 6 over stand-ins for NVIDIA's libraries.
+
+The stand-in CUDA computes matrix products and nothing else, so a convolutional network that is placed on it
+gets as far as the comparison with the CPU and is refused there.
+"""
+
+import dataclasses
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+import user_networks as nets
+from gpu_rig import command, describe, drive, gpu_process, missing, on_a_full_disk
+from newer_networks import newest, takes_bytes
+from onnx import TensorProto, helper
+from tiny_model import FEATURES, floats, grey, serialised, tiny_model
+
+from lapproof.errors import InputError
+from lapproof.offline_verify.models.config import TrainingConfig
+from lapproof.offline_verify.models.importing.import_model import import_model
+from lapproof.offline_verify.models.importing.original import CONVENTIONS
+from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.pilot import Pilot
+
+pytestmark = pytest.mark.skipif(bool(missing()), reason=str(missing()))
+
+FRAMES = list(np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8))
+CUBLAS_TF32_TENSOR_OP_MATH, TENSORRT_FP16_FLAG = 3, 0
+DISAGREES = "its '(features|early)' are up to .* away from the CPU's"
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    with gpu_process(tmp_path_factory.mktemp("libraries")) as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def bars(tmp_path_factory):
+    return nets.save_bars(tmp_path_factory.mktemp("data") / "bars")
+
+
+@pytest.fixture
+def on(tmp_path):
+    return lambda provider, **more: {"provider": provider, "engine_cache": str(tmp_path / "engines"), **more}
+
+
+def saved(folder, model):
+    save_model(model, folder / "model")
+    return folder / "model"
+
+
+def at_opset(content, opset):
+    model = onnx.load_from_string(content)
+    model.opset_import[0].version = opset
+    return model.SerializeToString()
+
+
+def cell_means(image):
+    """The tiny model's features."""
+    return image.reshape(4, 8, 4, 8, 3).mean(axis=(1, 3)).transpose(2, 0, 1).ravel() / 255
+
+
+def product_model(reader="cpu"):
+    """The tiny model as one matrix product. Under CUDA, `reader` has the first node that reads the frame."""
+    if reader == "cpu":  # CUDA has neither of these from opset 21
+        opset, nodes = (
+            21,
+            [node("Cast", "frame", "floats", to=TensorProto.FLOAT), node("Reshape", "floats row", "levels")],
+        )
+    else:  # it has the first and not the second, whose kernel would compute nothing here
+        opset, nodes = (
+            17,
+            [
+                node("Reshape", "frame row", "bytes"),
+                node("DequantizeLinear", "bytes one", "levels", domain="com.microsoft"),
+            ],
+        )
+    weights = np.float32([cell_means(pixel) for pixel in np.eye(32 * 32 * 3, dtype=np.uint8)])
+    content = serialised(
+        [*nodes, node("MatMul", "levels weights", "features")],
+        [helper.make_tensor_value_info("frame", TensorProto.UINT8, [1, 32, 32, 3])],
+        [floats("features", [1, FEATURES])],
+        row=np.array([1, -1]),
+        one=np.array(1, np.float32),
+        weights=weights,
+    )
+    return tiny_model(early=False, backbone=at_opset(content, opset))
+
+
+def node(operator, inputs, output, **attributes):
+    return helper.make_node(operator, inputs.split(), [output], **attributes)
+
+
+def imported(folder, network, bars):
+    onnx.save(network, folder / "net.onnx")
+    return import_model(folder / "net.onnx", [bars], CONVENTIONS["rgb"], TrainingConfig())[0]
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+@pytest.mark.parametrize("reader", ["cpu", "cuda"])
+def test_every_frame_reaches_the_network_whichever_device_reads_it_first(gpu, on, tmp_path, provider, reader):
+    steps = gpu(drive, saved(tmp_path, product_model(reader)), on(provider), FRAMES).steps
+    for step, frame in zip(steps, FRAMES, strict=True):
+        means = cell_means(frame)
+        assert step.taps.features == pytest.approx(means, abs=1e-5)
+        left, right = means.reshape(-1, 2, 2).mean(axis=(0, 2))
+        assert step.v == pytest.approx(0.5 + right - left, abs=1e-5)
+
+
+@pytest.mark.parametrize(("reader", "left"), [("cpu", "1 Cast, 1 Reshape"), ("cuda", "1 DequantizeLinear")])
+def test_light_nodes_on_the_cpu_are_named_and_allowed(gpu, on, tmp_path, reader, left):
+    assert gpu(describe, saved(tmp_path, product_model(reader)), on("cuda")) == (
+        f"cuda is in use, in fp32, for every node but {left} on cpu; it agrees with the CPU on two frames"
+    )
+
+
+def test_a_provider_that_is_given_no_node_is_refused(gpu, on, tmp_path):
+    model = saved(tmp_path, tiny_model())
+    everything = [schema.name for schema in onnx.defs.get_all_schemas()]
+    with pytest.raises(InputError, match=r"'tensorrt' .* given no node, and .* on cuda.*ask for 'cuda'"):
+        gpu(drive, model, on("tensorrt"), tensorrt_lacks=everything)
+
+
+def test_tensorrt_is_refused_if_it_leaves_the_convolutions_to_cuda(gpu, on, tmp_path, bars):
+    model = saved(tmp_path, imported(tmp_path, nets.plain(), bars))
+    with pytest.raises(InputError, match=r"'tensorrt' .* runs 5 \w*Conv on cuda"):
+        gpu(drive, model, on("tensorrt"), tensorrt_lacks=("Conv",))
+
+
+def test_a_released_model_of_opset_22_is_refused_and_importing_it_again_mends_that(gpu, on, tmp_path, bars):
+    model = imported(tmp_path, nets.plain(opset=22), bars)
+    save_model(dataclasses.replace(model, backbone=at_opset(model.backbone, 22)), tmp_path / "released")
+    with pytest.raises(InputError, match=r"'cuda' .* runs 5 \w*Conv on cpu\. Import the network again"):
+        gpu(drive, tmp_path / "released", on("cuda"))
+    with pytest.raises(InputError, match=DISAGREES):  # so it was placed on CUDA, which computes nothing here
+        gpu(drive, saved(tmp_path, model), on("cuda"))
+
+
+@pytest.mark.parametrize("make", [newest, takes_bytes, nets.keras, nets.viewed, nets.grey])
+def test_an_ordinary_network_is_placed_on_cuda_and_so_reaches_the_comparison(gpu, on, tmp_path, bars, make):
+    with pytest.raises(InputError, match=DISAGREES):
+        gpu(drive, saved(tmp_path, imported(tmp_path, make(), bars)), on("cuda"))
+
+
+def test_a_released_model_that_is_too_new_to_load_is_not_blamed_on_the_gpu(gpu, on, tmp_path):
+    model = saved(tmp_path, tiny_model(backbone=at_opset(product_model().backbone, 24)))
+    with pytest.raises(InputError, match=r"^The backbone does not run: .* import the model again"):
+        gpu(drive, model, on("cuda"))
+
+
+def test_a_placement_that_cannot_be_read_is_not_taken_on_trust(gpu, on, tmp_path):
+    with pytest.raises(InputError, match="could not write the profile"):
+        gpu(on_a_full_disk, drive, saved(tmp_path, product_model()), on("cuda"))
+
+
+@pytest.mark.parametrize("make", [newest, nets.keras, takes_bytes])
+def test_an_imported_network_runs_as_one_tensorrt_engine(gpu, on, tmp_path, bars, make):
+    model = imported(tmp_path, make(), bars)
+    folder = saved(tmp_path, model)
+    run = gpu(drive, folder, on("tensorrt"), FRAMES)
+    assert len(run.calls["engines built"]) == 1
+    assert [step.v for step in run.steps] == pytest.approx(
+        [Pilot(model).step(frame, colours="bgr").v for frame in FRAMES], abs=1e-5
+    )
+    assert "for every node;" in gpu(describe, folder, on("tensorrt"))
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+@pytest.mark.parametrize("fault", [{"gain": 0}, {"gain": 1.1}, {"gain": np.nan}, {"stuck": True}], ids=str)
+def test_a_gpu_that_disagrees_with_the_cpu_is_refused_at_warm_up(gpu, on, tmp_path, provider, fault):
+    with pytest.raises(InputError, match=f"'{provider}' .*{DISAGREES}"):
+        gpu(drive, saved(tmp_path, product_model()), on(provider), **fault)
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+def test_rounding_is_no_disagreement(gpu, on, tmp_path, provider):
+    (step,) = gpu(drive, saved(tmp_path, product_model()), on(provider), [grey(102)], gain=1.005).steps
+    assert step.taps.features == pytest.approx(0.402)
+
+
+def test_doctor_and_replay_refuse_a_gpu_that_computes_nothing(gpu, tmp_path, bars):
+    model = saved(tmp_path, product_model())
+
+    def provider_check(**faults):
+        _, report = gpu(command, "doctor", model, "--provider", "cuda", **faults)
+        return next(check for check in report["checks"] if check["name"] == "provider")
+
+    assert provider_check()["result"] == "ok"
+    assert provider_check(gain=0)["result"] == "failed"
+    code, report = gpu(
+        command, "replay", model, bars, "--provider", "cuda", "--out", tmp_path / "log", gain=0
+    )
+    assert (code, (tmp_path / "log").exists()) == (2, False)
+    assert "away from the CPU's" in str(report)
+
+
+def test_the_options_reach_the_libraries(gpu, on, tmp_path):
+    model = saved(tmp_path, product_model())
+    assert CUBLAS_TF32_TENSOR_OP_MATH not in gpu(drive, model, on("cuda")).calls.get("math modes", [])
+    first, second = (gpu(drive, model, on("tensorrt")).calls for _ in range(2))
+    assert ("engines built" in first, "engines built" in second) == (True, False)  # it was cached
+    assert TENSORRT_FP16_FLAG not in first["builder flags"]
+    (tmp_path / "drive").mkdir()
+    for number in range(20):
+        cv2.imwrite(str(tmp_path / "drive" / f"{number}.png"), grey(102))
+    half = on("tensorrt", precision="fp16", compare_on=str(tmp_path / "drive"))
+    assert TENSORRT_FP16_FLAG in gpu(drive, model, half).calls["builder flags"]
+    with pytest.raises(InputError, match="of its width away from its fp32 value"):
+        gpu(drive, model, half, gain=1.03)

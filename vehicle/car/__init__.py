@@ -1,0 +1,1 @@
+"""The commands that need a real car: drive, calibrate-car, doctor and stop."""

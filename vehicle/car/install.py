@@ -1,0 +1,44 @@
+"""Checking the install. This file must load when the libraries that it checks do not."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+from lapproof.vehicle.inference.sessions import runtime
+
+LIBRARIES = ("numpy", "cv2", "onnxruntime", "mcap", "msgpack", "pydantic", "serial", "simplejpeg", "smbus2")
+RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Literal["ok", "failed", "note"]
+    detail: str  # a failure's ends with its remedy
+
+
+def check_imports() -> Check:
+    for name in LIBRARIES:
+        try:
+            runtime() if name == "onnxruntime" else importlib.import_module(name)
+        except Exception as error:  # a library built for another numpy raises all sorts
+            remedy = "Install it; on a Jetson, follow docs/jetson.md"
+            return Check("install", "failed", f"{name} does not import ({error}). {remedy}.")
+    versions = ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in LIBRARIES[:3])
+    return Check("install", "ok", f"Python {platform.python_version()}, {versions}")
+
+
+def check_runtimes() -> Check:
+    installed = [name for name in RUNTIMES if any(True for _ in metadata.distributions(name=name))]
+    if len(installed) > 1:
+        return Check(
+            "onnxruntime",
+            "failed",
+            "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. "
+            "Uninstall both, then install one.",
+        )
+    return Check("onnxruntime", "ok", f"one build: {installed[0] if installed else 'not from a package'}")

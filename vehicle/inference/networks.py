@@ -1,0 +1,136 @@
+"""Running the network: the backbone on any provider, the proved head apart on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapproof.errors import InputError
+from lapproof.monitor.box import Activations
+from lapproof.vehicle.inference.providers import InferenceSettings, open_backbone, refusal
+from lapproof.vehicle.inference.sessions import Session, cause_of, open_head
+from lapproof.vehicle.model.preprocessing import Image, Preprocessing
+
+# How far a GPU's tap may be from the CPU's, as a share of the largest change between the two warm-up frames.
+# A GPU that gives one answer for both is at least half of that away on one of them. Rounding every
+# tensor of a ResNet-18 to float16, as a user's network may do in either precision, costs 0.012.
+GPU_TOLERANCE = {"fp32": 0.05, "fp16": 0.2}  # fp16 is then compared more strictly, on a recording
+_ROUNDING = 1e-4  # of the largest activation, for a tap that hardly changes
+
+
+@dataclass(frozen=True, eq=False)
+class LayerOutputs:
+    features: Activations  # (Flatten neurons,)
+    early: Activations | None  # (early neurons,), if the backbone has that tap
+
+
+class Backbone:
+    """Maps a frame of any size to the activations that the monitor checks. Use it from one thread.
+
+    On a GPU it is refused unless that provider does the work and agrees with the CPU on two frames.
+    """
+
+    def __init__(
+        self, onnx_bytes: bytes, preprocessing: Preprocessing, settings: InferenceSettings | None = None
+    ) -> None:
+        self.preprocessing, self.settings = preprocessing, settings or InferenceSettings()
+        frames = warm_up_frames(preprocessing)
+        on_cpu = None
+        if (
+            self.settings.provider != "cpu"
+        ):  # first, so that the GPU is not blamed for a file that runs nowhere
+            reference = Backbone(onnx_bytes, preprocessing, InferenceSettings(threads=self.settings.threads))
+            on_cpu = [reference(frame) for frame in frames]
+        self._session, self.placement = open_backbone(onnx_bytes, self.settings, frames[0])
+        offered = {output.name for output in self._session.get_outputs()}
+        names = ["features", "early"] if "early" in offered else ["features"]
+        try:
+            # The first runs choose kernels and build engines.
+            self._binding, self._outputs = _bind(self._session, "frame", frames[0][None], names)
+            taps = [self(frame) for frame in frames]
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise refusal(self.settings, cause_of(error)) from error
+        if on_cpu:
+            self._require_close(taps, on_cpu)
+
+    def __call__(self, image: Image) -> LayerOutputs:
+        # Binding copies the frame, as uint8, to the device of the node that reads it. A value that is bound
+        # once and then overwritten reaches that node only if it happens to be on the same device.
+        self._binding.bind_cpu_input("frame", np.ascontiguousarray(self.preprocessing.resize(image))[None])
+        self._session.run_with_iobinding(self._binding)
+        features, *early = self._outputs
+        # Copies, because a log keeps them while the next run reuses the bound buffers.
+        return LayerOutputs(features.copy(), early[0].copy() if early else None)
+
+    def describe(self) -> str:
+        """Where and how it runs, as `doctor` prints it."""
+        text = f"{self.settings.provider} is in use, in {self.settings.precision}"
+        if self.placement is None:
+            return text
+        return f"{text}, for {self.placement}; it agrees with the CPU on two frames"
+
+    def _require_close(self, ours: Sequence[LayerOutputs], on_cpu: Sequence[LayerOutputs]) -> None:
+        for tap in ("features", "early")[: len(self._outputs)]:
+            got, wanted = (np.array([getattr(each, tap) for each in side]) for side in (ours, on_cpu))
+            gap, change = np.abs(got - wanted).max(), np.ptp(wanted, axis=0).max()
+            allowed = GPU_TOLERANCE[self.settings.precision] * change + _ROUNDING * np.abs(wanted).max()
+            if not gap <= allowed:  # NaN fails too
+                remedy = "Check the GPU's driver and that this onnxruntime-gpu was built for it"
+                if self.settings.precision == "fp16":
+                    remedy = "Set precision to 'fp32'"
+                raise refusal(
+                    self.settings,
+                    f"on two test frames its '{tap}' are up to {gap:.3g} away from the CPU's, which change "
+                    f"by {change:.3g} from one frame to the other",
+                    f"{remedy}, or ask for 'cpu'",
+                )
+
+
+def warm_up_frames(size: Preprocessing) -> tuple[Image, Image]:
+    """Two pictures that differ in brightness, colour, layout and texture. Neither is black, or flat."""
+    rows, columns = np.ogrid[: size.height, : size.width]
+    ramp = 10 + 90 * columns // size.width + rows * columns % 23
+    squares = 120 + 90 * ((8 * rows // size.height + 8 * columns // size.width) % 2) + (rows + columns) % 5
+    return (
+        ramp.astype(np.uint8)[..., None] + np.array([60, 20, 0], np.uint8),
+        squares.astype(np.uint8)[..., None] + np.array([0, 15, 35], np.uint8),
+    )
+
+
+class HeadSession:
+    """Maps Flatten activations to v, in the arithmetic that the proof covers: float32, node by node."""
+
+    def __init__(self, onnx_bytes: bytes) -> None:
+        try:
+            self._session = open_head(onnx_bytes)
+            batch = np.zeros((1, self._session.get_inputs()[0].shape[1]), np.float32)
+            self._binding, (self._v,) = _bind(self._session, "features", batch, ["v"])
+        except Exception as error:
+            raise InputError(
+                f"The head does not run: {cause_of(error)}. Upgrade onnxruntime, or make the model again."
+            ) from error
+        self._features = batch[0]  # with the CPU as the only provider, the input is this very buffer
+
+    def __call__(self, features: Activations) -> float:
+        self._features[:] = features  # bit for bit
+        self._session.run_with_iobinding(self._binding)
+        return float(self._v.item())
+
+
+def _bind(
+    session: Session, name: str, example: NDArray[Any], outputs: Sequence[str]
+) -> tuple[Any, list[Activations]]:
+    """A binding of `example` and of a buffer in host memory for each output, and flat views of the buffers.
+
+    onnxruntime keeps only their addresses, so the caller must keep the views.
+    """
+    binding = session.io_binding()
+    binding.bind_cpu_input(name, example)
+    buffers = [np.array(output, np.float32) for output in session.run(list(outputs), {name: example})]
+    for output, buffer in zip(outputs, buffers, strict=True):
+        binding.bind_output(output, "cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
+    return binding, [buffer.reshape(-1) for buffer in buffers]

@@ -1,0 +1,98 @@
+"""A model: a network, its monitor, its properties and their proof. See docs/formats/model.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.box import Activations, Box
+from lapproof.vehicle.model.preprocessing import Preprocessing
+
+LabelKind = Literal["waypoint", "steering"]
+
+WAYPOINT_WIDTH_PX = 224  # the waypoint is (int(224 v), 75), and errors in pixels are 224 times those in v
+WAYPOINT_ROW_PX = 75
+_BOXES = ("flatten.", "early.", "clusters.")
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Labelled frames as the head sees them, in time order."""
+
+    features: Activations  # (frames, Flatten neurons)
+    labels: Activations  # (frames,), v from 0 to 1
+
+
+@dataclass(frozen=True, eq=False)
+class StoredProof:
+    verdict: str  # proved, violated or unknown
+    subject: str  # the `Model.subject_digest` that the verdict is about
+    certificates: bytes  # the content of proof.bin
+
+    @cached_property
+    def digest(self) -> str:
+        """Ties the verdict to its subject and its evidence."""
+        return digest_of(self.verdict.encode(), self.subject.encode(), self.certificates)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    backbone: bytes  # ONNX: uint8 "frame" (1, height, width, 3), blue first -> "features" and maybe "early"
+    head: bytes  # ONNX: float32 "features" (batch, n) -> "v" (batch, 1) and maybe "probe" (batch, 1)
+    preprocessing: Preprocessing
+    label_kind: LabelKind
+    bounds: Bounds
+    properties: str  # TOML
+    trained_on: Examples  # what tuning must not forget
+    held_out: Examples  # what errors and coverage are measured on
+    proof: StoredProof | None = None
+    parent: str | None = None  # the digest of the model this one was made from
+    recipe: Mapping[str, Any] = field(default_factory=dict)  # how it was trained; plain JSON values
+    history: tuple[Mapping[str, Any], ...] = ()  # a step for each ancestor and one for this model
+
+    @cached_property
+    def backbone_digest(self) -> str:
+        """Names the function from frames to activations. Bounds and logs are tied to it."""
+        return digest_of(self.backbone, json.dumps(dataclasses.asdict(self.preprocessing)).encode())
+
+    @cached_property
+    def subject_digest(self) -> str:
+        """Names what a proof is about: head, domain and properties."""
+        domain = b"".join(map(_box_bytes, self.bounds.domain))
+        return digest_of(self.head, domain, self.properties.encode())
+
+    @cached_property
+    def digest(self) -> str:
+        """Names everything that decides how the car drives and what it flags."""
+        return self.digest_with(self.subject_digest, self.label_kind)
+
+    def digest_with(self, subject: str, label_kind: LabelKind) -> str:
+        """What `digest` would be, were these its subject and its kind of label."""
+        names = f"{self.backbone_digest} {subject} {label_kind}"
+        arrays = sorted(self.bounds.arrays().items())
+        rest = [name.encode() + array.tobytes() for name, array in arrays if not name.startswith(_BOXES)]
+        return digest_of(names.encode(), _box_bytes(self.bounds.early), *rest)
+
+    def proof_problem(self) -> str | None:
+        """Why this model cannot be called proved, or None if it can."""
+        if self.proof is None:
+            return "it has no proof"
+        if self.proof.subject != self.subject_digest:
+            return "its proof was made for another head, domain or set of properties"
+        if self.proof.verdict != "proved":
+            return f"its verdict is '{self.proof.verdict}'"
+        return None
+
+
+def digest_of(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def _box_bytes(box: Box | None) -> bytes:
+    return b"" if box is None else box.lower.astype("<f4").tobytes() + box.upper.astype("<f4").tobytes()

@@ -1,1 +1,0 @@
-"""The checks of `lapproof doctor`. None of them moves the car."""
