@@ -1,81 +1,100 @@
-"""How far two heads' first outputs can be apart, anywhere in a box."""
+"""Differential verification: how far two heads' first outputs can be apart, anywhere in a box.
+
+One form of the problem follows the change through the layers, as in ReluDiff (Paulsen, Wang and Wang, 2020).
+The other runs both networks side by side. `spec.transforms.difference_problem` builds them.
+"""
 
 from __future__ import annotations
 
-import time
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
 
-from lapproof.offline_verify.solver.bab import Budget, Search
+from lapproof.offline_verify.solver.bab import BranchAndBound, Budget
+from lapproof.offline_verify.solver.deadline import OutOfTime, is_past
 from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
 from lapproof.offline_verify.solver.output_bounds import crown_bounds
-from lapproof.offline_verify.solver.pgd import opening_attack
+from lapproof.offline_verify.solver.pgd import pgd_attack
 from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
 from lapproof.offline_verify.spec.network import Array, Network
 from lapproof.offline_verify.spec.transforms import difference_problem
 
-BUDGET_S = 0.25  # for tightening each form of the bound
+_TIGHTEN_S = 0.25  # for each form of the bound
 
 
 @dataclass(frozen=True, eq=False)
 class Difference:
+    """The largest difference between the two outputs, bounded from both sides."""
+
     at_most: float  # proved
-    reached: float  # at a point that an attack found
+    reached: float  # at a point that PGD found
     form: str  # of `difference_problem`
     certificate: Certificate
 
 
 def bound_difference(
-    old: Network, new: Network, lower: Array, upper: Array, effort: Budget
+    old: Network, new: Network, lower: Array, upper: Array, budget: Budget
 ) -> Difference | None:
-    """The better of two bounds: one follows the change through the layers, one runs both networks.
-
-    None if the networks differ in depth.
-    """
+    """The better of the two forms' bounds. None if the networks differ in depth, or neither was proved."""
     if len(old.layers) != len(new.layers):
         return None
-    alike = all(
-        np.array_equal(a.leak, b.leak) and np.array_equal(a.smooth, b.smooth)
-        for a, b in zip(old.layers, new.layers, strict=True)
+    same_activations = all(
+        np.array_equal(before.leak, after.leak) and np.array_equal(before.smooth, after.smooth)
+        for before, after in zip(old.layers, new.layers, strict=True)
     )
-    found = []
-    for form in ("change", "both") if alike else ("both",):
-        start = difference_problem(old, new, lower, upper, form, 0.0)
-        low, high = crown_bounds(start.network, lower, upper, True)
-        rows = np.vstack([case.outputs for case in start.regions[0].cases])
-        loose = 1.01 * float((np.abs(rows) @ np.maximum(-low, high)).max())
-        problem = difference_problem(old, new, lower, upper, form, loose + 1e-9)
-        claim = Search(problem, problem.regions[0], effort).run()
-        if isinstance(claim, Claim):
-            found.append((_tightest(old, new, form, claim, effort.within(BUDGET_S)), form))
-    if not found:
+    claims: dict[str, Claim] = {}
+    with contextlib.suppress(OutOfTime):
+        for form in ("change", "both") if same_activations else ("both",):
+            limit = _crown_limit(old, new, lower, upper, form, budget.deadline)
+            if claim := _prove(old, new, lower, upper, form, limit, budget):
+                claims[form] = _tightened(old, new, form, claim, budget.within(_TIGHTEN_S))
+    if not claims:
         return None
-    claim, form = min(found, key=lambda each: -each[0].cases[0].limits[0])
-    both = difference_problem(old, new, lower, upper, "both", 0.0)
-    goal = PaddedSpec.of(both.regions[0].cases, both.network.layers)
-    _, excess = opening_attack(
-        Layout.of(both.network.layers, True), goal, lower, upper, effort.seed, effort.deadline
-    )
-    return Difference(
-        -float(claim.cases[0].limits[0]),
-        max(0.0, -float(excess[0])),
-        form,
-        Certificate((Argument("direct", (claim,)),), True),
-    )
+    form = min(claims, key=lambda form: _limit(claims[form]))
+    certificate = Certificate((Argument("direct", (claims[form],)),), True)
+    return Difference(_limit(claims[form]), _reached(old, new, lower, upper, budget), form, certificate)
 
 
-def _tightest(old: Network, new: Network, form: str, claim: Claim, effort: Budget) -> Claim:
-    """Bisect on the limit, giving each try a part of the budget."""
-    proved, failed = -float(claim.cases[0].limits[0]), 0.0
+def _crown_limit(old: Network, new: Network, lower: Array, upper: Array, form: str, deadline: float) -> float:
+    """A limit on the difference that is a little looser than CROWN's, and so easy to prove."""
+    problem = difference_problem(old, new, lower, upper, form, 0.0)
+    low, high = crown_bounds(problem.network, lower, upper, True, deadline)
+    rows = np.vstack([disjunct.outputs for disjunct in problem.regions[0].cases])
+    return 1.01 * float((np.abs(rows) @ np.maximum(-low, high)).max()) + 1e-9
+
+
+def _prove(
+    old: Network, new: Network, lower: Array, upper: Array, form: str, limit: float, budget: Budget
+) -> Claim | None:
+    problem = difference_problem(old, new, lower, upper, form, limit)
+    result = BranchAndBound(problem, problem.regions[0], budget).run()
+    return result if isinstance(result, Claim) else None
+
+
+def _limit(claim: Claim) -> float:
+    return -float(claim.cases[0].limits[0])
+
+
+def _tightened(old: Network, new: Network, form: str, claim: Claim, budget: Budget) -> Claim:
+    """The claim with the least limit that bisection proves, giving each try a part of the budget."""
+    failed = 0.0
     for _ in range(14):
-        if proved - failed < 0.02 * proved or time.monotonic() > effort.deadline:
+        proved = _limit(claim)
+        if proved - failed < 0.02 * proved or is_past(budget.deadline):
             break
         limit = (proved * failed) ** 0.5 if failed else proved / 4
-        problem = difference_problem(old, new, claim.lower, claim.upper, form, limit)
-        result = Search(problem, problem.regions[0], effort.within(BUDGET_S / 6)).run()
-        if isinstance(result, Claim):
-            proved, claim = limit, result
+        if tighter := _prove(old, new, claim.lower, claim.upper, form, limit, budget.within(_TIGHTEN_S / 6)):
+            claim = tighter
         else:
             failed = limit
     return claim
+
+
+def _reached(old: Network, new: Network, lower: Array, upper: Array, budget: Budget) -> float:
+    """The largest difference that PGD finds."""
+    problem = difference_problem(old, new, lower, upper, "both", 0.0)
+    layers = problem.network.layers
+    spec = PaddedSpec.of(problem.regions[0].cases, layers)
+    _, margin = pgd_attack(Layout.of(layers, True), spec, lower, upper, budget.seed, budget.deadline)
+    return max(0.0, -float(margin[0]))

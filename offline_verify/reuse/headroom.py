@@ -1,100 +1,67 @@
-"""Proving more than was asked, so that the next enlargement needs no search.
+"""Headroom: proving more than was asked, so that the next enlargement needs no search.
 
-Where the proof is easy, the box is made larger. Where it needs branching, a larger box costs exponentially
-more; there the limits are tightened instead, and Proposition 3 spends that margin on the few neurons that
-move.
+Where the proof is easy, the box is made larger, for `containment`. Where it needs branching, a larger box
+costs exponentially more. There the limits are tightened instead, and `lipschitz` spends that margin on the
+few inputs that move. Whatever happens, and whenever time runs out, the claim that was given still stands.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import time
 
 import numpy as np
 
+from lapproof.offline_verify.reuse.containment import by_containment as by_containment
+from lapproof.offline_verify.reuse.containment import proved_margins
 from lapproof.offline_verify.reuse.lipschitz import drift, gradient_bounds
-from lapproof.offline_verify.reuse.replay import replayed_claim
-from lapproof.offline_verify.reuse.task import (
-    ReuseTask,
-    covers,
-    holds_box,
-    margins,
-    summed_problem,
-    with_region,
-)
-from lapproof.offline_verify.solver.bab import Budget, Search
-from lapproof.offline_verify.solver.result import Inconclusive
+from lapproof.offline_verify.reuse.replay import try_replay
+from lapproof.offline_verify.reuse.task import summed_problem
+from lapproof.offline_verify.solver.bab import BranchAndBound, Budget
+from lapproof.offline_verify.solver.deadline import is_past, time_left_s
 from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
 from lapproof.offline_verify.spec.network import Array
 from lapproof.offline_verify.spec.outcome import Violated
 from lapproof.offline_verify.spec.problem import Problem, Region
-from lapproof.offline_verify.spec.transforms import on_outputs
 
-GROWTHS = (
-    0.02,
-    0.05,
-    0.1,
-    0.2,
-    0.35,
-    0.5,
-    0.75,
-    1.0,
-    1.5,
-    2.0,
-    3.0,
-    4.0,
-)  # widths, on each side of each input
-MAX_MARGIN = 0.9  # as a share of the margin that an attack leaves
-MIN_BUDGET_S = 0.05
-BUDGET = 1.5  # times what the proof itself took
+_GROWTHS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0)  # in widths, on each side
+_MAX_MARGIN = 0.9  # as a fraction of the margin that PGD leaves
+_TIME_FACTOR = 1.5  # headroom gets this many times what the proof itself took
+_MIN_TIME_S = 0.05
+_TRY_S = 0.01  # for PGD and alpha-CROWN on a larger box that CROWN does not prove
 _EASY_NODES = 64
 _SLOWEST_NODE_S = 1e-3
 
 
-def by_containment(task: ReuseTask) -> Argument:
-    task.need_same_network()
-    region, stored = task.as_stored().region, task.stored
-    first, last = stored.claims[0], stored.claims[-1]
-    if stored.rule == "merged":
-        raise Inconclusive("a merged network has to be fitted to each box")
-    if not covers(last, region.cases if first is last else tuple(map(on_outputs, region.cases))):
-        raise Inconclusive("the property has changed")
-    if not holds_box(first, region.lower, region.upper):
-        outside = (
-            np.count_nonzero((region.lower < first.lower) | (region.upper > first.upper))
-            if first.lower.shape == region.lower.shape
-            else "some"
-        )
-        raise Inconclusive(f"{outside} inputs reach outside the proved box")
-    return dataclasses.replace(stored, rule="direct") if stored.rule == "lipschitz" else stored
-
-
-def add_headroom(problem: Problem, claim: Claim, proof_s: float, effort: Budget) -> Claim:
-    effort = effort.within(max(MIN_BUDGET_S, BUDGET * proof_s))
+def add_headroom(problem: Problem, claim: Claim, proof_s: float, budget: Budget) -> Claim:
+    """The claim, which proves `problem` and took `proof_s`, with a larger box or else a margin."""
+    allowed = budget.within(max(_MIN_TIME_S, _TIME_FACTOR * proof_s))
     if len(claim.tree.variable) <= _EASY_NODES:
-        grown = _larger_box(problem, claim, effort)
+        grown = _with_larger_box(problem, claim, allowed, budget.deadline)
         if grown is not claim:
             return grown
-    return with_margin(problem, claim, effort, proof_s)
+    return with_margin(problem, claim, allowed, proof_s)
 
 
-def _larger_box(problem: Problem, claim: Claim, effort: Budget) -> Claim:
+def _with_larger_box(problem: Problem, claim: Claim, budget: Budget, crown_deadline: float) -> Claim:
+    """The claim for the largest of `_GROWTHS` that bisection proves.
+
+    Without a tree each try is little more than a pass of CROWN. The four of them may go on until the later
+    `crown_deadline`, so that a busy machine gets the same box.
+    """
     (region,) = problem.regions
-    unit, small = widths(region), dataclasses.replace(effort, splits="none")
-    proved, failed = -1, len(GROWTHS)
-    # Without a tree each try is one pass of bounds, so a busy machine need not cut the four of them short.
-    branches = len(claim.tree.variable) > len(claim.cases)
-    while failed - proved > 1 and not (branches and time.monotonic() > effort.deadline):
+    unit, no_splits = _widths(region), dataclasses.replace(budget, splits="none")
+    has_tree = len(claim.tree.variable) > len(claim.cases)
+    proved, failed = -1, len(_GROWTHS)
+    while failed - proved > 1 and not is_past(budget.deadline if has_tree else crown_deadline):
         middle = (proved + failed) // 2
-        larger = with_region(
-            problem, region.lower - GROWTHS[middle] * unit, region.upper + GROWTHS[middle] * unit
-        )
-        larger = dataclasses.replace(larger, rerun=None)
-        if branches:
-            result = replayed_claim(larger, claim, effort)
+        growth = _GROWTHS[middle] * unit
+        larger = Region(region.lower - growth, region.upper + growth, region.cases)
+        if has_tree:
+            result = try_replay(_on(problem, larger), claim, budget)
         else:
-            result = Search(larger, larger.regions[0], small.within(0.01)).run()
+            search = BranchAndBound(_on(problem, larger), larger, no_splits.within(_TRY_S))
+            result = search.run(crown_deadline)
         if isinstance(result, Claim):
             proved, claim = middle, result
         else:
@@ -102,73 +69,82 @@ def _larger_box(problem: Problem, claim: Claim, effort: Budget) -> Claim:
     return claim
 
 
-def with_margin(problem: Problem, claim: Claim, effort: Budget, proof_s: float) -> Claim:
+def with_margin(problem: Problem, claim: Claim, budget: Budget, proof_s: float) -> Claim:
     """The claim, which proves `problem` and took `proof_s`, with its limits moved as far as time allows."""
+    if is_past(budget.deadline):
+        return claim
     (region,) = problem.regions
-    problem = dataclasses.replace(problem, rerun=None)
-    search = Search(problem, region, effort)
+    search = BranchAndBound(_on(problem, region), region, budget)
     # A weak attack overstates the margin. A large proof can afford a better one.
-    for seed in range(1 + min(int(len(claim.tree.variable) / 5000), 15)):
-        search.effort = dataclasses.replace(effort, seed=seed)
-        if search.attack() or not 0 < search.closest < np.inf:
+    for seed in range(1 + min(len(claim.tree.variable) // 5000, 15)):
+        search.budget = dataclasses.replace(budget, seed=seed)
+        if search.attack() or not 0 < search.margin_at_most < np.inf or is_past(budget.deadline):
             return claim
     # A tree grows roughly as a power of the margin that is left. Each step aims at what the time left can
     # buy, with room to spare, since a step that runs out of time gains nothing.
-    node_s = np.clip(proof_s / len(claim.tree.variable), 5e-9 * search.layout.pass_cost, _SLOWEST_NODE_S)
-    share, power = 0.0, 2.5
-    while share < MAX_MARGIN and time.monotonic() < effort.deadline:
-        nodes, before = len(claim.tree.variable), share
-        growth = np.clip(
-            0.9 + 0.45 * (effort.deadline - time.monotonic()) / node_s / nodes, 1, 6 if share else 1.25
-        )
-        share = min(1 - (1 - share) * growth ** (-1 / power), MAX_MARGIN)
-        if share < before + 0.01:
+    node_s = np.clip(proof_s / len(claim.tree.variable), 5e-9 * search.layout.pass_cost_ns, _SLOWEST_NODE_S)
+    at_most, fraction, power = search.margin_at_most, 0.0, 2.5
+    while fraction < _MAX_MARGIN and not is_past(budget.deadline):
+        nodes, before = len(claim.tree.variable), fraction
+        affordable = 0.9 + 0.45 * time_left_s(budget.deadline) / node_s / nodes
+        growth = np.clip(affordable, 1, 6 if fraction else 1.25)
+        fraction = min(1 - (1 - fraction) * growth ** (-1 / power), _MAX_MARGIN)
+        if fraction < before + 0.01:
             break
-        margin = share * search.closest / search.goal.scale
-        cases = tuple(
-            dataclasses.replace(c, limits=c.limits + margin[k, : len(c.limits)])
-            for k, c in enumerate(region.cases)
-        )
-        result = replayed_claim(with_region(problem, region.lower, region.upper, cases), claim, effort)
+        tighter = _with_limits_moved(region, fraction * at_most / search.spec.scale)
+        result = try_replay(_on(problem, tighter), claim, budget)
         if isinstance(result, Violated):  # the margin is at most what was just tried
-            search.closest, share = share * search.closest, before / share
+            at_most *= fraction
+            fraction = before / fraction
             continue
         if not isinstance(result, Claim):
             break
         claim = result
-        power = max(1.0, math.log(len(claim.tree.variable) / nodes) / math.log((1 - before) / (1 - share)))
+        power = max(1.0, math.log(len(claim.tree.variable) / nodes) / math.log((1 - before) / (1 - fraction)))
     return claim
 
 
-def widths(region: Region) -> Array:
-    """Some inputs never move; they are given a little room all the same."""
+def _with_limits_moved(region: Region, margins: Array) -> Region:
+    """The region with a padded row of margins added to the limits of each disjunct."""
+    moved = (
+        dataclasses.replace(disjunct, limits=disjunct.limits + margin[: len(disjunct.limits)])
+        for disjunct, margin in zip(region.cases, margins, strict=True)
+    )
+    return Region(region.lower, region.upper, tuple(moved))
+
+
+def _on(problem: Problem, region: Region) -> Problem:
+    """The problem for another region. Its counterexamples are only hints, so the original file is not run."""
+    return Problem(problem.network, (region,), problem.float32)
+
+
+def _widths(region: Region) -> Array:
+    """The unit in which each input grows. One that never moves is given a little room all the same."""
     width = region.upper - region.lower
     return np.asarray(np.maximum(width, 0.05 * width.mean()))
 
 
 def headroom_left(problem: Problem, certificate: Certificate) -> float:
     """By how many of its widths every input may grow on both sides, with no search."""
-    parts = (dataclasses.replace(problem, regions=(region,)) for region in problem.regions)
+    parts = (_on(problem, region) for region in problem.regions)
     return min(map(_headroom_left, parts, certificate.arguments))
 
 
 def _headroom_left(problem: Problem, argument: Argument) -> float:
-    problem = summed_problem(problem) if argument.summed else problem
-    (region,), claim = problem.regions, argument.claims[0]
+    """The room in the claim's box, and then what its margin pays for."""
     if argument.rule == "merged":
         return 0.0
-    unit = widths(region)
+    problem = summed_problem(problem) if argument.summed else problem
+    region, claim = problem.regions[0], argument.claims[0]
+    unit = _widths(region)
     with np.errstate(all="ignore"):
-        in_box = float(
-            np.nan_to_num(
-                np.minimum(region.lower - claim.lower, claim.upper - region.upper) / unit, posinf=0
-            ).min()
-        )
-    room = margins(claim, region.cases) if argument.rule != "chain" else None
-    if room is None or not len(room) or not np.all(room > 0):
-        return max(in_box, 0.0)
+        room = np.minimum(region.lower - claim.lower, claim.upper - region.upper) / unit
+    in_box = max(float(np.nan_to_num(room, posinf=0).min()), 0.0)
+    margins = None if argument.rule == "chain" else proved_margins(claim, region.cases)
+    if margins is None or not len(margins) or not np.all(margins > 0):
+        return in_box
     low, high, _ = gradient_bounds(
         problem, np.minimum(claim.lower, region.lower), np.maximum(claim.upper, region.upper)
     )
-    paid = float(((room - drift(problem, claim)) / (np.maximum(-low, high) @ unit + 1e-300)).min())
-    return max(in_box, 0.0) + min(max(paid, 0.0), GROWTHS[-1])
+    paid = float(((margins - drift(problem, claim)) / (np.maximum(-low, high) @ unit + 1e-300)).min())
+    return in_box + min(max(paid, 0.0), _GROWTHS[-1])

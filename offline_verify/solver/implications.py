@@ -1,7 +1,10 @@
-"""What one neuron's sign says about the others' bounds.
+"""Implied bounds: what fixing the sign of one ReLU says about the other neurons' pre-activation bounds.
 
 Trained neurons are strongly correlated, so fixing one narrows many. Each implication is worked out once,
 over the whole box, and then costs a subproblem only a maximum and a minimum.
+
+Side `2 * neuron` stands for its z, and side `2 * neuron + 1` for -z. Wherever `given >= 0`,
+`wanted >= wanted - multiplier * given` for any multiplier of at least 0, and CROWN bounds the right side.
 """
 
 from __future__ import annotations
@@ -10,39 +13,51 @@ from functools import cached_property
 
 import numpy as np
 
+from lapproof.offline_verify.solver.crown import back_substitute
+from lapproof.offline_verify.solver.deadline import check_deadline
 from lapproof.offline_verify.solver.layout import Layout
-from lapproof.offline_verify.solver.relaxation import Ranges, least, relax
+from lapproof.offline_verify.solver.relaxation import LinearRelaxation, PreActivationBounds, concretise
 from lapproof.offline_verify.spec.certificate import LEAF, Lemmas, Table, Tree
 from lapproof.offline_verify.spec.network import Array, Indices
 
 _BUDGET_NS = 4_000_000  # for the implications of one side; in a large network only the likeliest are tried
 _MIN_GAIN = 0.02  # of a neuron's width. Smaller gains are not worth their cost in audits and replays
+_BLOCK = 256  # implications that are bounded at once
 
 
 class Implications:
-    def __init__(self, layout: Layout, root: Ranges) -> None:
+    """The implied bounds of each side that a search has split on, learnt when they are first needed."""
+
+    def __init__(self, layout: Layout, root: PreActivationBounds) -> None:
         self.layout, self.root = layout, root
         self._multipliers: dict[int, Array] = {}
-        self._row = np.zeros(2 * layout.hidden + 1, np.intp)  # row 0 says nothing
+        self._row = np.zeros(2 * layout.hidden + 1, np.intp)  # of each side, in these two. Row 0 says nothing
         self._lower, self._upper = root.lower, root.upper
-
-    def apply(self, sides: Indices, lower: Array, upper: Array) -> None:
-        """Tighten each subproblem in place, given the side that its split has just set to 0, or -1."""
-        self._complete(sides)
-        np.maximum(lower, self._lower[self._row[sides]], out=lower)
-        np.minimum(upper, self._upper[self._row[sides]], out=upper)
+        self._zonotope: tuple[Array, Array] | None = None
 
     @property
     def count(self) -> int:
+        """How many sides have been learnt."""
         return len(self._lower) - 1
 
+    def apply(self, sides: Indices, lower: Array, upper: Array, deadline: float) -> None:
+        """Tighten each subproblem in place, given the side that its split has just set to 0, or -1."""
+        self._complete(sides, deadline)
+        np.maximum(lower, self._lower[self._row[sides]], out=lower)
+        np.minimum(upper, self._upper[self._row[sides]], out=upper)
+
+    def lemmas(self) -> Lemmas:
+        """The multipliers, for a certificate."""
+        rows = np.reshape(list(self._multipliers.values()), (len(self._multipliers), 2 * self.layout.hidden))
+        return Lemmas(np.array(list(self._multipliers), np.intp), Table.of(rows))
+
     def snapshot(self) -> Implications:
-        """For a worker: the bounds learnt so far. Its `lemmas` are only those that it learns itself."""
+        """A copy of the bounds so far, for a worker. Its `lemmas` are only those that it learns itself."""
         copy = Implications(self.layout, self.root)
         copy._row, copy._lower, copy._upper = self._row.copy(), self._lower, self._upper
         return copy
 
-    def merge(self, other: Lemmas) -> bool:
+    def merge(self, other: Lemmas, deadline: float) -> bool:
         """Add what a worker has learnt. False, with nothing added, if it differs for a side known here.
 
         That takes a processor which rounds differently. A proof has room for one version only.
@@ -52,91 +67,77 @@ class Implications:
             if not np.array_equal(self._multipliers[side], multipliers, equal_nan=True):
                 return False
         if not known.all():
-            self._learn(other.sides[~known], theirs[~known], 0.0)
+            self._learn(other.sides[~known], theirs[~known], 0.0, deadline)
         return True
 
-    def adopt(self, stored: Lemmas) -> None:
-        """Take the multipliers of an earlier proof. The bounds are worked out for this network and box."""
-        self._learn(stored.sides, np.maximum(stored.table.dense(), 0), 0.0)
+    def adopt(self, stored: Lemmas, deadline: float) -> None:
+        """Take the multipliers of a previous proof. The bounds are worked out for this network and box."""
+        self._learn(stored.sides, np.maximum(stored.table.dense(), 0), 0.0, deadline)
 
-    def prepare(self, tree: Tree) -> None:
+    def prepare(self, tree: Tree, deadline: float) -> None:
         """Learn what every split of a tree implies, so that all who walk it have the same bounds."""
         neurons = tree.variable[(tree.variable != LEAF) & (tree.point == 0)]
-        self._complete(np.r_[2 * neurons, 2 * neurons + 1])
+        self._complete(np.r_[2 * neurons, 2 * neurons + 1], deadline)
 
-    def _complete(self, sides: Indices) -> None:
+    def _complete(self, sides: Indices, deadline: float) -> None:
+        """Learn those of the sides that are new."""
         for side in sorted(set(sides[(self._row[sides] == 0) & (sides >= 0)].tolist())):
-            self._learn(np.array([side]), self._propose(side)[None], _MIN_GAIN)
+            check_deadline(deadline)
+            if self._zonotope is None:
+                self._zonotope = _zonotope(self.layout, self.root, deadline)
+            self._learn(np.array([side]), self._propose(side)[None], _MIN_GAIN, deadline)
 
-    def lemmas(self) -> Lemmas:
-        rows = np.reshape(list(self._multipliers.values()), (len(self._multipliers), 2 * self.layout.hidden))
-        return Lemmas(np.array(list(self._multipliers), np.intp), Table.of(rows))
-
-    def _learn(self, sides: Indices, multipliers: Array, least_gain: float) -> None:
-        bounds = np.full(multipliers.shape, -np.inf)
+    def _learn(self, sides: Indices, multipliers: Array, min_gain: float, deadline: float) -> None:
+        """Keep what a row of multipliers implies for each side, where that gains on the root's bounds."""
+        implied = np.full(multipliers.shape, -np.inf)
         given, wanted = np.nonzero(multipliers > 0)
-        bounds[given, wanted] = self._bound(sides[given], wanted, multipliers[given, wanted])
-        before = np.stack([self.root.lower[0], -self.root.upper[0]], axis=1).ravel()
-        useful = bounds > before + least_gain * np.repeat(self.root.upper[0] - self.root.lower[0], 2)
+        implied[given, wanted] = self._bound(sides[given], wanted, multipliers[given, wanted], deadline)
+        at_root = np.stack([self.root.lower[0], -self.root.upper[0]], axis=1).ravel()
+        useful = implied > at_root + min_gain * np.repeat(self.root.upper[0] - self.root.lower[0], 2)
         self._multipliers.update(zip(sides.tolist(), np.where(useful, multipliers, np.nan), strict=True))
         rows = len(self._lower) + np.arange(len(sides))
-        bounds[~useful] = -np.inf
-        self._lower, self._upper = (
-            np.vstack([self._lower, bounds[:, 0::2]]),
-            np.vstack([self._upper, -bounds[:, 1::2]]),
-        )
-        self._row[sides] = rows  # last: a worker keeps this object when its task is interrupted
+        implied[~useful] = -np.inf
+        lower = np.vstack([self._lower, implied[:, 0::2]])
+        upper = np.vstack([self._upper, -implied[:, 1::2]])
+        # Only now: a worker keeps this object when its task is interrupted.
+        self._lower, self._upper = lower, upper
+        self._row[sides] = rows
 
-    def _bound(self, given: Indices, wanted: Indices, multipliers: Array) -> Array:
-        """The least of `wanted - multiplier * given`, each side standing for z or -z."""
+    def _bound(self, given: Indices, wanted: Indices, multipliers: Array, deadline: float) -> Array:
+        """CROWN's lower bound of each `wanted - multiplier * given` over the whole box."""
         layout, root = self.layout, self.root
-        bounds = np.empty(len(given))
+        least = np.empty(len(given))
         depth = np.searchsorted([span.stop for span in layout.spans], np.maximum(given, wanted) // 2, "right")
-        for index, span in enumerate(layout.spans):
-            found = np.flatnonzero(depth == index)
-            for rows in (found[start : start + 256] for start in range(0, len(found), 256)):
+        for index, (layer, span) in enumerate(layout.hidden_layers):
+            ending_here = np.flatnonzero(depth == index)
+            for start in range(0, len(ending_here), _BLOCK):
+                check_deadline(deadline)
+                rows = ending_here[start : start + _BLOCK]
                 on_z = np.zeros((len(rows), span.stop))
-                on_z[np.arange(len(rows)), wanted[rows] // 2] = 1 - 2 * (wanted[rows] % 2)
-                on_z[np.arange(len(rows)), given[rows] // 2] -= multipliers[rows] * (
-                    1 - 2 * (given[rows] % 2)
-                )
-                bounds[rows] = _least_sum(layout, root, index, on_z)
-        return np.where(np.isfinite(bounds), bounds, -np.inf)
+                on_z[np.arange(len(rows)), wanted[rows] // 2] = _sign(wanted[rows])
+                on_z[np.arange(len(rows)), given[rows] // 2] -= multipliers[rows] * _sign(given[rows])
+                on_h = on_z[:, span] @ layer.weight
+                constant = on_z[:, span] @ layer.bias - np.abs(on_z) @ root.rounding_error[0, : span.stop]
+                on_x, constant = back_substitute(layout, self._relaxation, index, on_h, on_z, constant)
+                least[rows] = constant + concretise(on_x, root.box_lower, root.box_upper)
+        return np.where(np.isfinite(least), least, -np.inf)
 
     @cached_property
-    def _zonotope(self) -> tuple[Array, Array]:
-        """Each neuron as a centre plus generators times numbers from -1 to 1. It only guides the choice."""
-        root, layout = self.root, self.layout
-        lines = relax(root.lower, root.upper, layout.leak, layout.smooth)
-        slope, half_gap = lines.upper_slope[0], (lines.upper_offset - lines.lower_offset)[0] / 2
-        shift = lines.lower_offset[0] + half_gap
-        centre, generators = (
-            (root.box_lower + root.box_upper)[0] / 2,
-            np.diag((root.box_upper - root.box_lower)[0] / 2),
-        )
-        width = layout.inputs + np.count_nonzero(half_gap[: layout.spans[-1].start])
-        centres, rows = np.zeros(layout.hidden), np.zeros((layout.hidden, width), np.float32)
-        for layer, span in zip(layout.layers, layout.spans, strict=False):
-            centre, generators = layer.weight @ centre + layer.bias, layer.weight @ generators
-            centres[span], rows[span, : generators.shape[1]] = centre, generators
-            centre = slope[span] * centre + shift[span]
-            generators = np.hstack(
-                [slope[span, None] * generators, np.diag(half_gap[span])[:, half_gap[span] != 0]]
-            )
-        return centres, rows
+    def _relaxation(self) -> LinearRelaxation:
+        return self.root.relaxation(self.layout, sound=True)
 
     def _propose(self, given: int) -> Array:
-        """For each side, the multiplier that is best on the zonotope: a weighted median."""
+        """For each side, the multiplier that is best on the zonotope: a weighted median. NaN for none."""
+        assert self._zonotope is not None
         centres, generators = self._zonotope
-        sign = 1 - 2 * (given % 2)
+        sign = -1 if given % 2 else 1
         condition, room = sign * generators[given // 2], sign * centres[given // 2]
-        neurons = np.flatnonzero(self.layout.bent(self.root.lower, self.root.upper)[0])
+        neurons = np.flatnonzero(self.layout.unstable(self.root.lower, self.root.upper)[0])
         neurons = neurons[neurons != given // 2]
-        most = max(16, _BUDGET_NS // (self.layout.pass_cost + 20 * len(condition)))
+        most = max(16, _BUDGET_NS // (self.layout.pass_cost_ns + 20 * len(condition)))
         if len(neurons) > most:
-            likeness = np.abs(generators[neurons] @ condition) / (
-                np.linalg.norm(generators[neurons], axis=1) + 1e-30
-            )
+            norms = np.linalg.norm(generators[neurons], axis=1) + 1e-30
+            likeness = np.abs(generators[neurons] @ condition) / norms
             neurons = neurons[np.argsort(-likeness)[:most]]
         multipliers = np.full(2 * self.layout.hidden, np.nan, np.float32)
         used = condition != 0
@@ -146,24 +147,28 @@ class Implications:
             passed = np.cumsum(np.abs(condition[used])[order], axis=1)
             rows, last = np.arange(len(neurons)), order.shape[1] - 1
             for side, direction in enumerate((1, -1)):
-                turn = np.minimum((2 * passed < passed[:, -1:] - direction * room).sum(axis=1), last)
-                multipliers[2 * neurons + side] = direction * ratios[rows, order[rows, turn]]
+                median = np.minimum((2 * passed < passed[:, -1:] - direction * room).sum(axis=1), last)
+                multipliers[2 * neurons + side] = direction * ratios[rows, order[rows, median]]
         return np.where(np.isfinite(multipliers), multipliers, np.nan)
 
 
-def _least_sum(layout: Layout, root: Ranges, index: int, on_z: Array) -> Array:
-    """A lower bound of `on_z @ z`, for coefficients on the neurons of layers up to `index`."""
-    layer, span = layout.layers[index], layout.spans[index]
-    rows = on_z[:, span] @ layer.weight
-    total = on_z[:, span] @ layer.bias - np.abs(on_z) @ root.slack[0, : span.stop]
-    if index:
-        lines = relax(root.lower, root.upper, layout.leak, layout.smooth, root.slack)
-        for layer, span in reversed(list(zip(layout.layers[:index], layout.spans, strict=False))):
-            positive, negative = np.maximum(rows, 0), np.minimum(rows, 0)
-            total += positive @ lines.lower_offset[0, span] + negative @ lines.upper_offset[0, span]
-            rows = (
-                positive * lines.lower_slope[:, span] + negative * lines.upper_slope[:, span] + on_z[:, span]
-            )
-            total += rows @ layer.bias
-            rows = rows @ layer.weight
-    return np.asarray(total + least(rows, root.box_lower, root.box_upper))
+def _sign(sides: Indices) -> Indices:
+    return 1 - 2 * (sides % 2)
+
+
+def _zonotope(layout: Layout, root: PreActivationBounds, deadline: float) -> tuple[Array, Array]:
+    """Each neuron's z as a centre plus generators times numbers from -1 to 1. It only guides the choice."""
+    lines = root.relaxation(layout, sound=False)
+    slope, half_gap = lines.upper_slope[0], lines.gap[0] / 2
+    shift = lines.lower_offset[0] + half_gap
+    centre, generators = root.box_centre[0], np.diag(root.box_radius[0])
+    width = layout.inputs + np.count_nonzero(half_gap[: layout.spans[-1].start])
+    centres, rows = np.zeros(layout.hidden), np.zeros((layout.hidden, width), np.float32)
+    for layer, span in layout.hidden_layers:
+        check_deadline(deadline)
+        centre, generators = layer.weight @ centre + layer.bias, layer.weight @ generators
+        centres[span], rows[span, : generators.shape[1]] = centre, generators
+        centre = slope[span] * centre + shift[span]
+        new_generators = np.diag(half_gap[span])[:, half_gap[span] != 0]
+        generators = np.hstack([slope[span, None] * generators, new_generators])
+    return centres, rows

@@ -1,82 +1,91 @@
-"""The search for unsafe points by projected gradient descent."""
+"""The PGD attack (Madry et al., 2018): projected gradient descent on the margin, with momentum.
+
+It only finds candidates. One becomes a counterexample when `audit.counterexample.confirm` has run it.
+"""
 
 from __future__ import annotations
 
-import time
-
 import numpy as np
 
+from lapproof.offline_verify.solver.deadline import is_past
 from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
 from lapproof.offline_verify.spec.network import Array, Network
 
-_BUDGET_NS = 3_000_000  # for the random points that the opening attack starts from
+_SAMPLING_NS = 3_000_000  # for the random points from which the attack's starts are chosen
+_RESTARTS = 32
+_STEPS = 30
+_STEP_SIZES = (0.25, 0.04, 0.1)  # in widths of the box, taken in turn: no one size suits all networks
 
 
-def worst_excess(network: Network, goal: PaddedSpec, x: Array) -> Array:
-    """At most 0 where point k meets case k."""
-    excess = np.where(goal.real, goal.excess(x, network(x)), -1e300).max(axis=1)
-    return np.where(np.isnan(excess), np.inf, excess)
+def margin_at(network: Network, spec: PaddedSpec, x: Array) -> Array:
+    """The margin of point k for disjunct k: at most 0 where it meets the disjunct."""
+    margin = np.where(spec.real, spec.margins(x, network(x)), -1e300).max(axis=1)
+    return np.where(np.isnan(margin), np.inf, margin)
 
 
-def opening_attack(
-    layout: Layout, goal: PaddedSpec, lower: Array, upper: Array, seed: int, deadline: float
+def pgd_attack(
+    layout: Layout, spec: PaddedSpec, lower: Array, upper: Array, seed: int, deadline: float
 ) -> tuple[Array, Array]:
-    """Descend from the best of some random points. Returns the ends and their excess, worst first."""
+    """The points that PGD reaches from the best of some random ones, and their margins, least first."""
     random = np.random.default_rng(seed)
-    count = int(np.clip(_BUDGET_NS // layout.pass_cost, 64, 1024))
-    # Stretched, so that faces and corners, where violations tend to be, get a share of the points.
-    share = np.clip(
-        0.5 + random.uniform(-1, 1, (count, len(lower))) * random.uniform(0.5, 1.2, (count, 1)), 0, 1
-    )
-    share[0] = 0.5
-    x = np.clip(lower + share * (upper - lower), lower, upper)
-    case = (
-        np.arange(count) % len(goal.limits)
-        if len(goal.limits) <= count
-        else random.permutation(len(goal.limits))[:count]
-    )
-    excess = worst_excess(layout.network, goal.take(case), x)
-    rank = np.empty(count)
-    for each in set(case.tolist()):
-        mine = np.flatnonzero(case == each)
-        rank[mine[np.argsort(excess[mine])]] = np.arange(len(mine))
-    chosen = np.lexsort((excess, rank))[:32]
-    x, excess = descend(layout.network, goal.take(case[chosen]), x[chosen], (lower, upper), 30, deadline)
-    return x[np.argsort(excess)], np.sort(excess)
+    count = int(np.clip(_SAMPLING_NS // layout.pass_cost_ns, 64, 1024))
+    # Stretched, so that faces and corners, where counterexamples tend to be, get some of the points.
+    offset = random.uniform(-1, 1, (count, len(lower))) * random.uniform(0.5, 1.2, (count, 1))
+    fraction = np.clip(0.5 + offset, 0, 1)
+    fraction[0] = 0.5
+    x = np.clip(lower + fraction * (upper - lower), lower, upper)
+    if spec.disjuncts <= count:
+        target = np.arange(count) % spec.disjuncts
+    else:
+        target = random.permutation(spec.disjuncts)[:count]
+    margin = margin_at(layout.network, spec.take(target), x)
+    rank = np.empty(count)  # among the points for the same disjunct, so that each gets its turn
+    for disjunct in set(target.tolist()):
+        mine = np.flatnonzero(target == disjunct)
+        rank[mine[np.argsort(margin[mine])]] = np.arange(len(mine))
+    starts = np.lexsort((margin, rank))[:_RESTARTS]
+    x, margin = pgd(layout.network, spec.take(target[starts]), x[starts], (lower, upper), _STEPS, deadline)
+    return x[np.argsort(margin)], np.sort(margin)
 
 
-def descend(
-    network: Network, goal: PaddedSpec, x: Array, box: tuple[Array, Array], steps: int, deadline: float
+def pgd(
+    network: Network, spec: PaddedSpec, x: Array, box: tuple[Array, Array], steps: int, deadline: float
 ) -> tuple[Array, Array]:
-    """Move point k towards case k. Returns the best point of each path, and its excess."""
+    """The best point on each path that moves point k towards disjunct k, and its margin."""
     best, best_x = np.full(len(x), np.inf), x.copy()
-    each, heading, weights = np.arange(len(x)), np.zeros_like(x), np.zeros(goal.limits.shape)
-    stride = np.resize([0.25, 0.04, 0.1], len(x))[:, None] * (
-        box[1] - box[0]
-    )  # no one length suits all networks
+    points = np.arange(len(x))
+    momentum, weights = np.zeros_like(x), np.zeros(spec.limits.shape)
+    step_size = np.resize(_STEP_SIZES, len(x))[:, None] * (box[1] - box[0])
     for step in range(steps + 1):
-        h, slopes = x, []
-        for layer in network.layers:
-            z = h @ layer.weight.T + layer.bias
-            h = layer.activate(z)
-            slope = np.maximum(z > 0, layer.leak)
-            slopes.append(np.where(layer.smooth, 1 - h * h, slope) if layer.smooth.any() else slope)
-        excess = np.where(goal.real, goal.excess(x, h), -1e300)
-        row = excess.argmax(axis=1)
-        better = excess[each, row] < best
-        best[better], best_x[better] = excess[each, row][better], x[better]
-        if step == steps or time.monotonic() > deadline:
+        y, derivatives = _forward(network, x)
+        margins = np.where(spec.real, spec.margins(x, y), -1e300)
+        row = margins.argmax(axis=1)
+        margin = margins[points, row]
+        better = margin < best
+        best[better], best_x[better] = margin[better], x[better]
+        if step == steps or is_past(deadline):
             break
-        # Rows gain weight while they are furthest from holding, so the weights settle on the ridge between
-        # them.
-        weights *= 1 - (pace := max(1 / (step + 1), 0.4 * 0.25 ** (step / steps)))
-        weights[each, row] += pace
-        pull = (weights + (np.arange(goal.rows) == row[:, None]) * 0.25)[:, :, None]
-        gradient = (pull * goal.outputs).sum(axis=1)
-        for layer, slope in zip(network.layers[::-1], slopes[::-1], strict=True):
-            gradient = (gradient * slope) @ layer.weight
-        if goal.inputs is not None:
-            gradient += (pull * goal.inputs).sum(axis=1)
-        heading = 0.6 * heading + gradient / (np.abs(gradient).sum(axis=1, keepdims=True) + 1e-300)
-        x = np.clip(x - 0.03 ** (step / steps) * stride * np.sign(heading), *box)
+        # Rows gain weight while they are furthest from holding, so the path follows the ridge between them.
+        pace = max(1 / (step + 1), 0.4 * 0.25 ** (step / steps))
+        weights *= 1 - pace
+        weights[points, row] += pace
+        pull = (weights + np.where(np.arange(spec.rows) == row[:, None], 0.25, 0))[:, :, None]
+        gradient = (pull * spec.outputs).sum(axis=1)
+        for layer, derivative in zip(network.layers[::-1], derivatives[::-1], strict=True):
+            gradient = (gradient * derivative) @ layer.weight
+        if spec.inputs is not None:
+            gradient += (pull * spec.inputs).sum(axis=1)
+        momentum = 0.6 * momentum + gradient / (np.abs(gradient).sum(axis=1, keepdims=True) + 1e-300)
+        x = np.clip(x - 0.03 ** (step / steps) * step_size * np.sign(momentum), *box)
     return best_x, best
+
+
+def _forward(network: Network, x: Array) -> tuple[Array, list[Array]]:
+    """The outputs, and the derivative of each layer's activation."""
+    h, derivatives = x, []
+    for layer in network.layers:
+        z = h @ layer.weight.T + layer.bias
+        h = layer.activate(z)
+        slope = np.maximum(z > 0, layer.leak)
+        derivatives.append(np.where(layer.smooth, 1 - h * h, slope) if layer.smooth.any() else slope)
+    return h, derivatives

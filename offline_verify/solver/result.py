@@ -1,4 +1,4 @@
-"""How a problem was settled: what was tried, why it did not help, and what it cost."""
+"""The result of solving a problem: its outcome, each method that was tried, and what they cost."""
 
 from __future__ import annotations
 
@@ -18,24 +18,28 @@ class Inconclusive(Exception):
 
 @dataclass(frozen=True)
 class Attempt:
+    """One method's try at a problem. Its fields are the keys of each of `attempts` in `--json`."""
+
     method: str
-    settled: bool
+    settled: bool  # whether it gave an outcome, or was `Inconclusive`
     seconds: float
     why_not: str = ""
 
 
 @dataclass
 class SolveResult:
+    """A problem's outcome so far, with the attempts that led to it."""
+
     outcome: Outcome = field(default_factory=lambda: Unknown("nothing was tried", "none"))
     attempts: list[Attempt] = field(default_factory=list)
     headroom_s: float = 0.0
     audit_s: float = 0.0
-    audited: bool = False  # the outcome's proof has passed the auditor, or its witness has been run again
+    audited: bool = False  # the outcome's proof has passed the auditor, or its counterexample was run again
     unaudited: Proved | None = None  # a proof whose audit ran out of time, so that the outcome is unknown
 
     @property
     def evidence(self) -> Proved | Violated | None:
-        """What is worth saving."""
+        """The proof or the counterexample that is worth saving, if there is one."""
         return self.unaudited if isinstance(self.outcome, Unknown) else self.outcome
 
     @property
@@ -44,6 +48,7 @@ class SolveResult:
 
     @contextmanager
     def attempt(self, method: str) -> Iterator[None]:
+        """Time the block as an attempt by that method. `Inconclusive` ends the block, and is recorded."""
         started = time.perf_counter()
         try:
             with np.errstate(all="ignore"):

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -18,14 +19,14 @@ from hypothesis import strategies as st
 
 from lapproof.offline_verify.audit.rules import Rejected, audit
 from lapproof.offline_verify.prove import METHODS, Plan, PreviousProof, prove
-from lapproof.offline_verify.reuse import replay as walk
+from lapproof.offline_verify.reuse import replay as replay_module
 from lapproof.offline_verify.reuse.difference import bound_difference
 from lapproof.offline_verify.reuse.headroom import headroom_left
 from lapproof.offline_verify.reuse.lipschitz import gradient_bounds
 from lapproof.offline_verify.reuse.propositions.state_abstraction import Link, next_box, prove_links
 from lapproof.offline_verify.reuse.replay import replay
 from lapproof.offline_verify.solver.bab import Budget, solve
-from lapproof.offline_verify.solver.output_bounds import ibp_bounds
+from lapproof.offline_verify.solver.ibp import ibp_bounds
 from lapproof.offline_verify.spec.certificate import Argument, Certificate
 from lapproof.offline_verify.spec.network import Network, dense
 from lapproof.offline_verify.spec.proof_file import ProofRecord, read_records, write_records
@@ -37,11 +38,11 @@ def first_proof(problem, method=None, headroom=False):
     return prove(problem, None, Plan(method, headroom, audit=True), Budget()).outcome.certificate
 
 
-def again(new, old, certificate, method=None, **effort):
+def again(new, old, certificate, method=None, **options):
     """Settle `new` from a proof of `old` that has been through its file. The auditor must veto no method."""
     record = read_records(write_records({"p": ProofRecord("", certificate)}), "file")["p"]
     settled = prove(
-        new, PreviousProof(record, new.network is old.network), Plan(method, audit=True), Budget(**effort)
+        new, PreviousProof(record, new.network is old.network), Plan(method, audit=True), Budget(**options)
     )
     assert not [attempt for attempt in settled.attempts if "auditor" in attempt.why_not]
     if settled.outcome.verdict == "violated":
@@ -86,7 +87,10 @@ def test_methods_for_enlargement_refuse_a_changed_network(roomy, method):
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"replay"}))
 def test_each_method_rightly_fails_where_the_enlargement_is_unsafe(roomy, method):
     settled = again(grown(roomy, 3000), roomy, first_proof(roomy, method, headroom=True), method)
-    assert [(each.method, each.settled) for each in settled.attempts] == [(method, False), ("search", True)]
+    assert [(tried.method, tried.settled) for tried in settled.attempts] == [
+        (method, False),
+        ("search", True),
+    ]
     assert settled.outcome.verdict == "violated"
 
 
@@ -112,7 +116,7 @@ def test_a_first_proof_that_no_search_made_is_audited_unasked(roomy, method, mon
 
     monkeypatch.setattr("lapproof.offline_verify.prove.audit", veto)
     attempts = prove(roomy, None, Plan(method), Budget()).attempts
-    assert [(each.method, each.settled) for each in attempts] == [(method, False), ("search", True)]
+    assert [(tried.method, tried.settled) for tried in attempts] == [(method, False), ("search", True)]
 
 
 def test_a_stored_link_without_cases_leads_to_a_full_search(roomy):
@@ -135,7 +139,7 @@ def chain_of(problem, pads):
     (region,), links = problem.regions, []
     box = region.lower, region.upper
     for start, pad in enumerate(pads):
-        link, *box = next_box(problem, start, start + 1, box, pad)
+        link, box = next_box(problem, start, start + 1, box, pad, math.inf)
         links.append(link)
     claims = prove_links(problem, [*links, Link(len(pads), len(pads) + 1, *box, region.cases)], Budget())
     return Certificate((Argument("chain", tuple(claims)),), False)
@@ -266,12 +270,12 @@ def test_replay_searches_only_the_leaves_that_fail(splits, sizes, monkeypatch):
     assert replay(old, argument.claims[0], Budget()).reopened == 0
     new = grown(old, 0.01, perturbed(np.random.default_rng(0), old.network, 1e-3))
     alone = replay(new, argument.claims[0], Budget())
-    monkeypatch.setattr(walk, "_WORTH_SHARING_NS", 0)
+    monkeypatch.setattr(replay_module, "_WORTH_WORKERS_NS", 0)
     with Workers(2) as workers:
         shared = replay(new, argument.claims[0], Budget(workers=workers))
     assert 0 < alone.reopened == shared.reopened < argument.leaves / 2
-    for each in (alone, shared):
-        audit(new, Certificate((Argument("direct", (each.result,)),), False))
+    for replayed in (alone, shared):
+        audit(new, Certificate((Argument("direct", (replayed.result,)),), False))
 
 
 def test_replay_gives_up_on_a_proof_of_another_shape(roomy):
@@ -306,7 +310,7 @@ def test_the_bound_on_a_difference_holds(seed, change):
         audit(difference_problem(old, new, *box, found.form, np.abs(seen).max()), found.certificate)
 
 
-def test_a_stored_witness_is_tried_first():
+def test_a_stored_counterexample_is_tried_first():
     unsafe = problem_of(figure_2(), [-1, -1], [1.1, 1.1], case([-1], -6.1))
     record = ProofRecord.of(solve(unsafe, Budget()), "")
     assert prove(unsafe, PreviousProof(record, True), Plan(), Budget()).outcome.method == "stored witness"

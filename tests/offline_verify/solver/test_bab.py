@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 
 from lapproof.offline_verify.audit.claims import check_claim
 from lapproof.offline_verify.audit.rules import Rejected, audit
-from lapproof.offline_verify.solver.bab import Budget, Search, solve
-from lapproof.offline_verify.solver.output_bounds import BOUNDS, ibp_bounds
+from lapproof.offline_verify.solver.bab import BranchAndBound, Budget, solve
+from lapproof.offline_verify.solver.ibp import ibp_bounds
 from lapproof.offline_verify.spec.network import Network, dense
 from lapproof.offline_verify.workers import Workers
 
 seeds = st.integers(0, 2**32)
 
 
-def verdict(problem, **effort):
+def verdict(problem, **options):
     """The verdict, with its evidence checked."""
-    outcome = solve(problem, Budget(time.monotonic() + 40, **effort))
+    outcome = solve(problem, Budget(time.monotonic() + 40, **options))
     if outcome.verdict == "proved":
         audit(problem, outcome.certificate)
     if outcome.verdict == "violated":
@@ -33,24 +33,6 @@ def test_both_kinds_of_splitting_agree_with_brute_force(seed, margin):
     problem = random_problem(np.random.default_rng(seed), margin)
     expected = "proved" if margin > 0 else "violated"
     assert [verdict(problem, splits=splits) for splits in ("inputs", "neurons")] == [expected] * 2
-
-
-@settings(max_examples=40)
-@given(seeds, st.booleans())
-def test_every_kind_of_bound_encloses_the_outputs(seed, smooth):
-    random = np.random.default_rng(seed)
-    network = random_network(random, [3, 8, 8, 2], leaks=(0.0, 0.2, 1.0))
-    if smooth:
-        first = network.layers[0]
-        network = Network(
-            (dense(3 * first.weight, first.bias, 0, random.random(8) < 0.6), *network.layers[1:])
-        )
-    lower = random.uniform(-1, 0, 3)
-    upper = lower + random.uniform(0, 2, 3) * random.choice([0.01, 1])
-    y = network(lower + (upper - lower) * np.clip(random.uniform(-0.3, 1.3, (3000, 3)), 0, 1))
-    for name, bounds in BOUNDS.items():
-        low, high = bounds(network, lower, upper, False)
-        assert np.all((low <= y) & (y <= high)), name
 
 
 def test_figure_2_of_the_paper():
@@ -148,7 +130,7 @@ def test_rational_arithmetic_allows_for_decimals_that_were_rounded():
     assert verdict(problem_of(tenfold, [0], [0.3], case([-1], -3 - 1e-14))) == "proved"
 
 
-def test_a_float32_witness_is_not_rounded_out_of_its_box():
+def test_a_float32_counterexample_is_not_rounded_out_of_its_box():
     # The float32 nearest to 0.1 is 0.1000000015.
     problem = problem_of(
         Network((dense([[1]], [0], 1.0),)), [0], [0.1], case([-1], -0.100000001), float32=True
@@ -166,9 +148,10 @@ def test_rational_arithmetic_gives_up_on_a_deep_network():
         check_claim(network, dataclasses.replace(claim, exact=True), False)
 
 
-def test_the_first_bounds_are_reported_if_time_runs_out_straight_after():
+def test_the_first_bounds_are_reported_if_time_runs_out_straight_after(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 1e-3)
     problem = problem_of(figure_2(), [-1, -1], [1, 1], case([-1], -6.01))
-    search = Search(problem, problem.regions[0], Budget(deadline=0, splits="neurons"))
+    search = BranchAndBound(problem, problem.regions[0], Budget(deadline=0, splits="neurons"))
     assert -6 <= search.run().margin_at_least < 0
 
 

@@ -1,0 +1,64 @@
+"""Interval bound propagation (IBP; Gowal et al., 2018), and symbolic intervals (ReluVal; Wang et al., 2018).
+
+Both bound a network's outputs over a box in one pass forwards, rounding included.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from lapproof.offline_verify.solver.deadline import check_deadline
+from lapproof.offline_verify.solver.layout import Layout
+from lapproof.offline_verify.spec.network import Array, Network
+
+Interval = tuple[Array, Array]  # lower and upper bounds
+
+
+def ibp_bounds(
+    network: Network, lower: Array, upper: Array, float32: bool = False, deadline: float = math.inf
+) -> Interval:
+    """Bounds on each output by interval arithmetic."""
+    layout = Layout.of(network.layers, float32)
+    for index, layer in enumerate(network.layers):
+        check_deadline(deadline)
+        error = layout.rounding_error(index, np.maximum(-lower, upper))
+        centre = layer.weight @ (lower + upper) / 2 + layer.bias
+        radius = np.abs(layer.weight) @ (upper - lower) / 2 + error
+        lower, upper = layer.activate(centre - radius), layer.activate(centre + radius)
+    return lower, upper
+
+
+def symbolic_bounds(
+    network: Network, lower: Array, upper: Array, float32: bool = False, deadline: float = math.inf
+) -> Interval:
+    """Bounds on each output by symbolic intervals: each neuron lies between two linear functions of x.
+
+    A function that may change sign at a ReLU is replaced by a constant.
+    """
+    layout = Layout.of(network.layers, float32)
+    centre, radius = np.r_[(lower + upper) / 2, 1], np.r_[(upper - lower) / 2, 0]
+    below = above = np.eye(len(lower), len(centre))  # a row for each neuron: coefficients, then a constant
+    unit = np.r_[np.zeros(len(lower)), 1]
+
+    def over_box(rows: Array) -> Interval:
+        middle, spread = rows @ centre, np.abs(rows) @ radius
+        return middle - spread, middle + spread
+
+    for index, layer in enumerate(network.layers):
+        check_deadline(deadline)
+        reach = np.maximum(np.abs(below), np.abs(above)) @ (np.abs(centre) + radius)
+        error = layout.rounding_error(index, reach)
+        positive, negative = np.maximum(layer.weight, 0), np.minimum(layer.weight, 0)
+        below, above = (
+            positive @ below + negative @ above + np.outer(layer.bias - error, unit),
+            positive @ above + negative @ below + np.outer(layer.bias + error, unit),
+        )
+        of_below, of_above = over_box(below), over_box(above)
+        lower, upper = layer.activate(of_below[0] - error), layer.activate(of_above[1] + error)
+        for rows, (least, most), constant in ((below, of_below, lower), (above, of_above, upper)):
+            unstable = layer.smooth | ((least < error) & (most > -error) & (layer.leak < 1))
+            rows *= np.where(most < 0, layer.leak, 1)[:, None]
+            rows[unstable] = np.outer(constant[unstable], unit)
+    return lower, upper
