@@ -2,7 +2,7 @@
 
 Work that has a result after every step, such as gradient steps or branch and bound, stops once `is_past`.
 Work that is worth nothing until it ends, such as a pass of CROWN, calls `check_deadline` as it goes, and so
-gets a little longer. Between two looks at the clock, at most about a thousand rows go through the network.
+gets a little longer. Between two looks at the clock, one batch of rows goes through the network a few times.
 """
 
 from __future__ import annotations

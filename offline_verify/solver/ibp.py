@@ -51,10 +51,10 @@ def symbolic_bounds(
         reach = np.maximum(np.abs(below), np.abs(above)) @ (np.abs(centre) + radius)
         error = layout.rounding_error(index, reach)
         positive, negative = np.maximum(layer.weight, 0), np.minimum(layer.weight, 0)
-        below, above = (
-            positive @ below + negative @ above + np.outer(layer.bias - error, unit),
-            positive @ above + negative @ below + np.outer(layer.bias + error, unit),
-        )
+        next_below = positive @ below + negative @ above + np.outer(layer.bias - error, unit)
+        check_deadline(deadline)
+        above = positive @ above + negative @ below + np.outer(layer.bias + error, unit)
+        below = next_below
         of_below, of_above = over_box(below), over_box(above)
         lower, upper = layer.activate(of_below[0] - error), layer.activate(of_above[1] + error)
         for rows, (least, most), constant in ((below, of_below, lower), (above, of_above, upper)):
