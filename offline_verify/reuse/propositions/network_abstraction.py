@@ -15,7 +15,7 @@ from lapproof.offline_verify.reuse.propositions.state_abstraction import SEARCH_
 from lapproof.offline_verify.reuse.replay import try_replay
 from lapproof.offline_verify.reuse.task import ReuseTask, summed_problem
 from lapproof.offline_verify.solver.bab import BranchAndBound, Budget
-from lapproof.offline_verify.solver.deadline import TIME_LIMIT, OutOfTime, check_deadline, is_past
+from lapproof.offline_verify.solver.deadline import TIME_LIMIT, OutOfTime, is_past
 from lapproof.offline_verify.solver.ibp import Interval
 from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.relaxation import concretise
@@ -173,7 +173,6 @@ def _needed_biases(
     problem: Problem, before: Abstraction, merged: MergedLayer, error: Array, deadline: float
 ) -> tuple[Array, Array]:
     """The least `direction * bias` with which each merged neuron is beyond its members, and its range."""
-    check_deadline(deadline)
     layer = problem.network.layers[len(before)]
     low, high = _inputs_of(problem, before, merged, deadline)
     if before:

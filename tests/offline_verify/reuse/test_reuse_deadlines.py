@@ -9,12 +9,13 @@ from brute_force import case, hard_problem, perturbed, problem_of, random_networ
 from work_clock import WorkClock
 
 from lapproof.offline_verify.audit.rules import audit
-from lapproof.offline_verify.prove import METHODS, Plan, prove
+from lapproof.offline_verify.reuse.containment import by_containment
 from lapproof.offline_verify.reuse.difference import bound_difference
-from lapproof.offline_verify.reuse.headroom import add_headroom
-from lapproof.offline_verify.reuse.lipschitz import gradient_bounds
-from lapproof.offline_verify.reuse.propositions.network_abstraction import merge_neurons
-from lapproof.offline_verify.reuse.propositions.state_abstraction import abstract_states
+from lapproof.offline_verify.reuse.headroom import add_headroom, with_margin
+from lapproof.offline_verify.reuse.lipschitz import by_lipschitz, gradient_bounds
+from lapproof.offline_verify.reuse.propositions import layer_boxes
+from lapproof.offline_verify.reuse.propositions.network_abstraction import by_merged_network, merge_neurons
+from lapproof.offline_verify.reuse.propositions.state_abstraction import Link, abstract_states, prove_links
 from lapproof.offline_verify.reuse.replay import try_replay
 from lapproof.offline_verify.reuse.task import ReuseTask
 from lapproof.offline_verify.solver.bab import Budget, solve
@@ -41,14 +42,29 @@ def why_not(way, *arguments):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_no_way_of_reuse_takes_on_another_region_once_time_is_up(monkeypatch, method):
+def with_a_margin(problem, budget):
+    return Argument("direct", (with_margin(problem, only_claim(solve(problem, budget)), budget, 0),))
+
+
+@pytest.mark.parametrize(
+    ("way", "make"),
+    [
+        (by_containment, with_a_margin),
+        (by_lipschitz, with_a_margin),
+        (layer_boxes.by_second_layer, abstract_states),
+        (layer_boxes.by_later_layer, abstract_states),
+        (layer_boxes.by_single_layers, abstract_states),
+        (layer_boxes.by_several_layers, abstract_states),
+        (layer_boxes.by_repair, abstract_states),
+        (by_merged_network, merge_neurons),
+    ],
+)
+def test_no_way_of_reuse_takes_on_another_region_once_time_is_up(monkeypatch, way, make):
     clock, problem = timed(monkeypatch, [3, 10, 10, 8, 1], limit=200)
-    (stored,) = prove(problem, None, Plan(method, headroom=True), Budget()).outcome.certificate.arguments
-    task = ReuseTask(problem, stored, True, Budget())
-    assert isinstance(METHODS[method](task), Argument)
+    stored = make(problem, Budget().within(5))
+    assert isinstance(way(ReuseTask(problem, stored, True, Budget())), Argument)
     late = ReuseTask(problem, stored, True, Budget(clock.now - 2 * GRACE_S))
-    assert why_not(METHODS[method], late) == TIME_LIMIT
+    assert why_not(way, late) == TIME_LIMIT
 
 
 @pytest.mark.parametrize("make", [abstract_states, merge_neurons])
@@ -56,6 +72,13 @@ def test_making_an_abstraction_of_a_deep_network_keeps_its_deadline(monkeypatch,
     clock, problem = timed(monkeypatch, [10, *[40] * 16, 1], limit=3)
     reason = clock.run(lambda deadline: why_not(make, problem, Budget(deadline)), 0.2)
     assert "time" in reason
+
+
+def test_no_link_is_tried_once_time_is_up(monkeypatch):
+    clock, problem = timed(monkeypatch, [3, 10, 1], limit=200)
+    link = Link(0, 1, -np.ones(3), np.ones(3), (case(np.ones(10), -200),))
+    assert why_not(prove_links, problem, [link], Budget(-2 * GRACE_S)) == TIME_LIMIT
+    assert clock.now == 0
 
 
 def test_lipschitz_bounds_for_many_disjuncts_keep_their_deadline(monkeypatch):

@@ -67,6 +67,12 @@ def test_the_root_of_a_very_wide_layer_is_bounded_a_block_at_a_time(monkeypatch)
     assert np.all(stored.upper <= crown.upper)
 
 
+def test_many_inputs_are_scored_a_layer_at_a_time(monkeypatch):
+    clock, problem = slow_problem(monkeypatch, [2000, *[60] * 12, 1])
+    budget = Budget(splits="inputs").within(1)
+    assert clock.run(lambda _: solve(problem, budget), 1, most_rows=400).timed_out
+
+
 def test_implications_stop_in_time_and_can_be_taken_up_again(monkeypatch):
     clock, problem = slow_problem(monkeypatch, [20, 60, 60, 1])
     (region,), layout = problem.regions, Layout.of(problem.network.layers, False)
@@ -130,9 +136,23 @@ def test_a_batch_that_is_abandoned_does_not_count_as_closed(monkeypatch):
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(batch._Batch, "optimise", far_too_slow)
+    monkeypatch.setattr(batch, "optimise_duals", lambda *_: pytest.fail("the batch went on"))
     outcome = solve(problem, Budget(1.0))
     assert (outcome.verdict, outcome.timed_out) == ("unknown", True)
     assert outcome.margin_at_least < 0 < outcome.margin_at_most
+
+
+def test_rational_arithmetic_is_not_begun_once_time_is_up(monkeypatch):
+    network, now = Network((dense([[1], [-1]], [0, 0]), dense([[1, -1]], [0], 1.0))), [0.0]
+    problem = problem_of(network, [-1], [1], case([-1], -1 - 1e-14))
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    assert solve(problem, Budget(1.0)).method == "exact arithmetic"
+
+    def late_once_undecided(search):
+        if any(tree.undecided for tree in search.trees):
+            now[0] = 1 + 2 * GRACE_S
+
+    assert solve(problem, Budget(1.0, watch=late_once_undecided)).timed_out
 
 
 def test_workers_that_do_not_answer_are_not_waited_for():
