@@ -1,5 +1,6 @@
 """Relaxations and bounds, against the functions themselves at many points."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ from brute_force import random_network
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lapproof.offline_verify.audit.bounds import Bounder, State
+from lapproof.offline_verify.audit.bounds import Bounder
 from lapproof.offline_verify.solver.crown import back_substitute
 from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.output_bounds import BOUNDS
@@ -26,7 +27,8 @@ def lines_of_the_search(lower, upper):
 
 def lines_of_the_auditor(lower, upper):
     bounder = Bounder(Network((dense([[1]], [0], smooth=True), dense([[1]], [0], 1.0))), float32=False)
-    return bounder.lines(0, State(lower, upper, lower, upper, np.zeros_like(lower)))[:4]
+    unbounded = bounder.start(np.zeros(1), np.zeros(1))
+    return bounder.lines(0, dataclasses.replace(unbounded, lower=lower, upper=upper))[:4]
 
 
 def intervals():
