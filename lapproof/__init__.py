@@ -13,9 +13,10 @@ _HOMES = {
     "lapproof.monitor.log.reader": ("Log", "Loss"),
     "lapproof.monitor.log.records": ("Event", "FrameRecord", "ImageRecord"),
     "lapproof.monitor.log.summary": ("summarise",),
-    "lapproof.offline_verify.audit.files": ("audit_model", "audit_network"),
+    "lapproof.offline_verify.audit.model": ("audit_model",),
+    "lapproof.offline_verify.audit.network": ("audit_network",),
     "lapproof.offline_verify.standalone.check": ("check_network",),
-    "lapproof.offline_verify.results": ("Result",),
+    "lapproof.offline_verify.audit.results": ("Result",),
     "lapproof.offline_verify.continuous.verify": ("verify_model",),
     "lapproof.vehicle.donkeycar": ("DonkeyMonitor", "DonkeyPilot"),
     "lapproof.vehicle.guard": ("Guard",),
@@ -34,10 +35,10 @@ if TYPE_CHECKING:
     from lapproof.monitor.log.records import FrameRecord as FrameRecord
     from lapproof.monitor.log.records import ImageRecord as ImageRecord
     from lapproof.monitor.log.summary import summarise as summarise
-    from lapproof.offline_verify.audit.files import audit_model as audit_model
-    from lapproof.offline_verify.audit.files import audit_network as audit_network
+    from lapproof.offline_verify.audit.model import audit_model as audit_model
+    from lapproof.offline_verify.audit.network import audit_network as audit_network
+    from lapproof.offline_verify.audit.results import Result as Result
     from lapproof.offline_verify.continuous.verify import verify_model as verify_model
-    from lapproof.offline_verify.results import Result as Result
     from lapproof.offline_verify.standalone.check import check_network as check_network
     from lapproof.vehicle.donkeycar import DonkeyMonitor as DonkeyMonitor
     from lapproof.vehicle.donkeycar import DonkeyPilot as DonkeyPilot

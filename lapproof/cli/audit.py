@@ -7,11 +7,12 @@ import shlex
 from pathlib import Path
 
 from lapproof.cli.command import EXIT_CODES, Commands, Output, add_command
-from lapproof.cli.network_files import add_arithmetic, evidence_lines
-from lapproof.cli.options import shortened, use_one_blas_thread
+from lapproof.cli.options import use_one_blas_thread
+from lapproof.cli.proof_options import add_arithmetic
 from lapproof.cli.terminal import progress_bars
-from lapproof.cli.text.verdicts import duration
+from lapproof.cli.text.verdicts import duration, evidence_lines, warning_lines
 from lapproof.errors import InputError
+from lapproof.offline_verify.wording import shortened
 
 
 def register(commands: Commands) -> None:
@@ -39,53 +40,53 @@ def _audit(arguments: argparse.Namespace) -> Output:
         )
     if arguments.property is None:
         return _audit_robustness(arguments)
-    from lapproof.offline_verify.audit.files import audit_network
+    return _audit_network(arguments)
+
+
+def _audit_network(arguments: argparse.Namespace) -> Output:
+    from lapproof.offline_verify.audit.network import audit_network
 
     with progress_bars() as progress:
-        progress("Auditing", 0, None)
         result = audit_network(
             arguments.proof,
             arguments.network,
             arguments.property,
             float32=arguments.float32,
             normalise=not arguments.no_normalise,
+            progress=progress,
         )
-    lines = [
-        f"{result.verdict}, audited in {duration(result.facts['audit_s'])}",
-        *evidence_lines(result.facts),
-    ]
-    return Output(result.facts, "\n".join(lines), EXIT_CODES[result.verdict])
+    lines = [f"{result.verdict}, audited in {duration(result.audit_s)}", *evidence_lines(result)]
+    return Output(result, "\n".join(lines), EXIT_CODES[result.verdict])
 
 
 def _audit_robustness(arguments: argparse.Namespace) -> Output:
-    from lapproof.offline_verify.audit.files import audit_robustness
+    from lapproof.offline_verify.audit.robustness import audit_robustness
 
     if arguments.float32 or arguments.no_normalise:
         raise InputError(
             "a proof from 'robust' says what it is about. Leave out --float32 and --no-normalise."
         )
     with progress_bars() as progress:
-        progress("Auditing", 0, None)
-        result = audit_robustness(arguments.proof, arguments.network)
-    data, asked = result.facts, result.facts["asked"]
+        result = audit_robustness(arguments.proof, arguments.network, progress=progress)
+    scaling = "" if result.asked.normalise else ", without the file's scaling"
     lines = [
-        f"{result.verdict}, audited in {duration(data['audit_s'])}: {data['statement']}",
-        f"Inputs from {shortened(asked['lower'])} to {shortened(asked['upper'])}"
-        + ", without the file's scaling" * (not asked["normalise"]),
-        *evidence_lines(data),
-        *["VACUOUS: no input within the bounds reaches that confidence."] * bool(data["vacuous"]),
+        f"{result.verdict}, audited in {duration(result.audit_s)}: {result.statement}",
+        f"Inputs from {shortened(result.asked.lower)} to {shortened(result.asked.upper)}{scaling}",
+        *evidence_lines(result),
     ]
-    return Output(data, "\n".join(lines), EXIT_CODES[result.verdict])
+    if result.vacuous:
+        lines.append("VACUOUS: no input within the bounds reaches that confidence.")
+    return Output(result, "\n".join(lines), EXIT_CODES[result.verdict])
 
 
 def _audit_model(folder: Path) -> Output:
-    from lapproof.offline_verify.audit.files import audit_model
+    from lapproof.offline_verify.audit.model import audit_model
 
     with progress_bars() as progress:
         result = audit_model(folder, progress=progress)
     reason = f": {result.reason}" if result.reason else ""
-    lines = [f"{result.verdict}, audited in {duration(result.facts['audit_s'])}{reason}"]
-    lines += [f"  {each}" for each in result.properties]
+    lines = [f"{result.verdict}, audited in {duration(result.audit_s)}{reason}"]
+    lines += [*(f"  {verdict}" for verdict in result.properties), *warning_lines(result.warnings)]
     if result.verdict == "unknown":
         lines.append(f"To prove it again: lapproof verify {shlex.quote(str(folder))} --out NEW_MODEL")
-    return Output(result.facts, "\n".join(lines), EXIT_CODES[result.verdict])
+    return Output(result, "\n".join(lines), EXIT_CODES[result.verdict])

@@ -93,11 +93,12 @@ def _register_evaluate(commands: Commands) -> None:
 def _calibrate(arguments: argparse.Namespace) -> Output:
     from lapproof.cli.terminal import progress_bars
     from lapproof.cli.text.verdicts import describe
-    from lapproof.offline_verify.continuous.prove_model import Options, prove_model
+    from lapproof.offline_verify.continuous.prove_model import prove_and_save
     from lapproof.offline_verify.models.calibrate import recalibrated
+    from lapproof.offline_verify.prove import Options
     from lapproof.offline_verify.spec.properties import parse_properties
     from lapproof.staging import require_new
-    from lapproof.vehicle.model.folder import PROPERTIES, load_model, save_model
+    from lapproof.vehicle.model.folder import PROPERTIES, load_model
 
     require_new(arguments.out)
     old = load_model(arguments.model)
@@ -111,16 +112,15 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
     with progress_bars() as progress:
         settings = {key: value for key, value in asked.items() if value is not None}
         new = recalibrated(old, arguments.data, progress, arguments.keep_outliers, **settings)
-        verification = prove_model(new, old, Options(timeout_s=arguments.timeout), progress)
-    save_model(verification.model, arguments.out)
+        proof = prove_and_save(new, arguments.out, old, Options(timeout_s=arguments.timeout), progress)
     facts = {key: value for key, value in new.history[-1].items() if key not in ("step", "held_out_frames")}
     lines = [f"Note: {note}" for note in facts["notes"]]
     lines += [*left_out_lines(facts["left_out"]), *monitor_lines(facts["monitor"])]
     if any(step.get("frames_taken_in") for step in old.history):
         lines.append("What 'verify --logs' took in is forgotten, unless these recordings hold it.")
     return Output(
-        {**facts, **verification.as_json(), "model": str(arguments.out)},
-        "\n".join([*lines, "", describe(verification), f"Wrote {arguments.out}"]),
+        {**facts, **proof.facts, "model": str(arguments.out)},
+        "\n".join([*lines, "", describe(proof), f"Wrote {arguments.out}"]),
     )
 
 

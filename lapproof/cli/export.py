@@ -6,11 +6,11 @@ import argparse
 import shlex
 import sys
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import whole
+from lapproof.cli.terminal import progress_bars
 from lapproof.errors import InputError
 
 MAX_SELECTED = 2000
@@ -63,15 +63,13 @@ def _export(arguments: argparse.Namespace) -> Output:
 
 def _export_model(folder: Path, out: Path) -> Output:
     from lapproof.offline_verify.continuous.export import export_model
-    from lapproof.vehicle.model.folder import load_model
 
-    if out.suffix.lower() in (".mcap", ".csv", ".npz"):
-        raise InputError(f"{folder}: is a model, which is exported to a folder. For {out}, give a log.")
-    found = export_model(load_model(folder), out)
+    with progress_bars() as progress:
+        found = export_model(folder, out, progress=progress)
     nothing = "true by construction, so there is nothing to check"
     lines = [
-        f"Wrote {out}: head.onnx, instances.csv and a file for each property. 'unsat' means that it holds "
-        "over the real numbers."
+        f"Wrote {out}: {found.network}, instances.csv and a file for each property. 'unsat' means that it "
+        "holds over the real numbers."
     ]
     if found.boxes > 1:
         lines.append(f"Each file of a [[property]] covers all {found.boxes} boxes of the domain.")
@@ -82,11 +80,10 @@ def _export_model(folder: Path, out: Path) -> Output:
             lines.append(f"    {pair.approximation}")
     if found.no_proof:
         lines.append(f"Even if all are unsat, the model is NOT PROVED: {found.no_proof}.")
-    return Output({"folder": str(out), "network": "head.onnx", **asdict(found)}, "\n".join(lines))
+    return Output(found, "\n".join(lines))
 
 
 def _export_logs(sources: list[Path], out: Path, select: int | None) -> Output:
-    from lapproof.cli.terminal import progress_bars
     from lapproof.monitor.log.summary import summarise
     from lapproof.offline_verify.review.drive_table import distinct
     from lapproof.offline_verify.review.export.foxglove import export_mcap
@@ -116,9 +113,9 @@ def _label(arguments: argparse.Namespace) -> Output:
     from lapproof.offline_verify.review.export.labels import Labels
     from lapproof.vehicle.view.server import open_listener
 
-    labels, door = Labels(arguments.folder), open_listener(arguments.on, PORT)
-    with label_server(labels, door) as server, suppress(KeyboardInterrupt):
-        print(f"Label at {door.url} and press Done there, or Ctrl-C here.", file=sys.stderr, flush=True)
+    labels, listener = Labels(arguments.folder), open_listener(arguments.on, PORT)
+    with label_server(labels, listener) as server, suppress(KeyboardInterrupt):
+        print(f"Label at {listener.url} and press Done there, or Ctrl-C here.", file=sys.stderr, flush=True)
         server.serve_forever(0.1)
     given, frames, kind = len(labels.read()), len(labels.sizes), labels.selection.label_kind
     step = f" Next: lapproof tune MODEL {shlex.quote(str(arguments.folder))} --out NEW_MODEL" if given else ""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import add_model
 from lapproof.cli.text.verdicts import duration
+
+if TYPE_CHECKING:
+    from lapproof.offline_verify.continuous.history import HistoryStep, ProofCost
 
 
 def register(commands: Commands) -> None:
@@ -18,41 +20,36 @@ def register(commands: Commands) -> None:
 
 
 def _history(arguments: argparse.Namespace) -> Output:
-    from lapproof.vehicle.model.folder import load_model
+    from lapproof.offline_verify.continuous.history import model_history
 
-    model = load_model(arguments.model)
+    history = model_history(arguments.model)
     lines = []
-    for number, step in enumerate(model.history, 1):
-        lines.append(f"{number:>2}  {step.get('digest', '')[:8]:<8}  {step['step']:<6}  {_change(step)}")
-        if proof := step.get("proof"):
-            methods = ", ".join(sorted(set(proof["methods"].values()) - {"construction"}))
-            cost = f"{proof['verdict']} in {duration(proof['solve_s'])} ({methods})"
-            cost += f", audited in {duration(proof['audit_s'])}"
-            moved = (
-                f"; the waypoint moved by at most {proof['difference_px']:.1f} px"
-                if proof["difference_px"]
-                else ""
-            )
-            lines.append(f"{'':<22}{cost}{moved}")
-    if problem := model.proof_problem():
-        lines.append(f"As it stands this model is not proved: {problem}.")
-    return Output(
-        {"digest": model.digest, "parent": model.parent, "history": model.history}, "\n".join(lines)
-    )
+    for number, step in enumerate(history.steps, 1):
+        lines.append(f"{number:>2}  {step.digest[:8]:<8}  {step.step:<6}  {_change(step)}")
+        if step.proof:
+            lines.append(f"{'':<22}{_cost(step.proof)}")
+    if history.proof_problem:
+        lines.append(f"As it stands this model is not proved: {history.proof_problem}.")
+    return Output(history, "\n".join(lines))
 
 
-def _change(step: Mapping[str, Any]) -> str:
-    changes = []
-    if "held_out_mae_px" in step:
-        error = f"held-out error {step['held_out_mae_px']:.1f} px"
-        changes.append(f"{step['frames']} frames of {', '.join(step['data'])}; {error}")
-    if step["step"] == "calibrate":
-        changes.append(f"a new monitor from {step['frames']} frames of {', '.join(step['data'])}")
-    if step.get("logs"):
-        widened = f"{step['widened_neurons']} neurons widened (the domain by {step['domain_growth']:.2%})"
-        changes.append(
-            f"{widened} from {', '.join(step['logs'])}; incidents accepted: {len(step['accepted'])}"
-        )
-    if step.get("properties_changed"):
+def _change(step: HistoryStep) -> str:
+    changes, data = [], f"{step.frames} frames of {', '.join(step.data)}"
+    if step.held_out_mae_px is not None:
+        changes.append(f"{data}; held-out error {step.held_out_mae_px:.1f} px")
+    if step.step == "calibrate":
+        changes.append(f"a new monitor from {data}")
+    if step.logs:
+        widened = f"{step.widened_neurons} neurons widened (the domain by {step.domain_growth:.2%})"
+        changes.append(f"{widened} from {', '.join(step.logs)}; incidents accepted: {len(step.accepted)}")
+    if step.properties_changed:
         changes.append("new properties")
     return "; ".join(changes) or "proved again"
+
+
+def _cost(proof: ProofCost) -> str:
+    methods = ", ".join(sorted(set(proof.methods.values()) - {"construction"}))
+    text = f"{proof.verdict} in {duration(proof.solve_s)} ({methods}), audited in {duration(proof.audit_s)}"
+    if proof.difference_px:
+        text += f"; the waypoint moved by at most {proof.difference_px:.1f} px"
+    return text

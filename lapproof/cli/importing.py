@@ -93,12 +93,12 @@ def register(commands: Commands) -> None:
 def _import(arguments: argparse.Namespace) -> Output:
     from lapproof.cli.terminal import progress_bars
     from lapproof.cli.text.verdicts import describe
-    from lapproof.offline_verify.continuous.prove_model import Options, prove_model
+    from lapproof.offline_verify.continuous.prove_model import prove_and_save
     from lapproof.offline_verify.models.config import load_config
     from lapproof.offline_verify.models.importing.checkpoint import is_checkpoint
     from lapproof.offline_verify.models.importing.import_model import import_model
+    from lapproof.offline_verify.prove import Options
     from lapproof.staging import require_new
-    from lapproof.vehicle.model.folder import save_model
 
     require_new(arguments.out)
     if arguments.fit_head:
@@ -115,11 +115,10 @@ def _import(arguments: argparse.Namespace) -> Output:
             progress,
             arguments.keep_outliers,
         )
-        verification = prove_model(model, options=Options(timeout_s=arguments.timeout), progress=progress)
-    save_model(verification.model, arguments.out)
+        proof = prove_and_save(model, arguments.out, None, Options(timeout_s=arguments.timeout), progress)
     data = {
         **facts,
-        **verification.as_json(),
+        **proof.facts,
         "preset": preset,
         "label_kind": model.label_kind,
         "model": str(arguments.out),
@@ -130,7 +129,7 @@ def _import(arguments: argparse.Namespace) -> Output:
         "",
         *training_lines(facts),
         "",
-        describe(verification),
+        describe(proof),
         *_next_steps(data),
         *(
             f"WARNING{', about your own head' * arguments.fit_head}: {warning}"

@@ -122,14 +122,12 @@ def require_training_extra(
 def _prove_and_save(trained: Trained, previous: Model | None, out: Path, lines: list[str]) -> Output:
     from lapproof.cli.terminal import progress_bars
     from lapproof.cli.text.verdicts import describe
-    from lapproof.offline_verify.continuous.prove_model import prove_model
-    from lapproof.vehicle.model.folder import save_model
+    from lapproof.offline_verify.continuous.prove_model import prove_and_save
 
     with progress_bars() as progress:
-        verification = prove_model(trained.model, previous, progress=progress)
-    save_model(verification.model, out)
+        proof = prove_and_save(trained.model, out, previous, progress=progress)
     facts = trained.facts
-    data = {**facts, **verification.as_json(), "model": str(out), "label_kind": trained.model.label_kind}
+    data = {**facts, **proof.facts, "model": str(out), "label_kind": trained.model.label_kind}
     read = (
         f"Read {facts['frames']} frames with {trained.model.label_kind} labels; "
         f"{facts['held_out_frames']} are held out, from the end of each recording."
@@ -144,7 +142,7 @@ def _prove_and_save(trained: Trained, previous: Model | None, out: Path, lines: 
         "",
         *lines,
         "",
-        describe(verification),
+        describe(proof),
         f"Wrote {out}",
     ]
     return Output(data, "\n".join(text))

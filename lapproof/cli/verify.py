@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lapproof.cli.command import EXIT_CODES, Commands, Output, add_command
 from lapproof.cli.options import (
@@ -17,8 +16,14 @@ from lapproof.cli.options import (
     open_workers,
     use_one_blas_thread,
 )
-from lapproof.cli.text.verdicts import describe
+from lapproof.cli.proof_options import add_method
+from lapproof.cli.terminal import progress_bars
+from lapproof.cli.text.verdicts import describe, warning_lines
 from lapproof.offline_verify.methods import REUSE_METHODS
+
+if TYPE_CHECKING:
+    from lapproof.monitor.enlargement.quarantine import TriagedIncident
+    from lapproof.offline_verify.continuous.verify import HeldBackIncident, VerifyResult
 
 _MAX_LISTED = 12
 
@@ -65,12 +70,7 @@ def register(commands: Commands) -> None:
         help="reuse this model's proof, and bound the change from its head",
     )
     add("--from-scratch", action="store_true", help="reuse no proof")
-    add(
-        "--method",
-        choices=REUSE_METHODS,
-        metavar="NAME",
-        help=f"try only this way of reuse: {', '.join(REUSE_METHODS)}",
-    )
+    add_method(verify, REUSE_METHODS, "try only this way of reuse")
     add("--no-headroom", action="store_true", help="prove no more than was asked")
     add_timeout(verify, 120)
     add(
@@ -84,7 +84,6 @@ def register(commands: Commands) -> None:
 
 def _verify(arguments: argparse.Namespace) -> Output:
     use_one_blas_thread()
-    from lapproof.cli.terminal import progress_bars
     from lapproof.offline_verify.continuous.verify import verify_model
     from lapproof.offline_verify.review.report.commands import report_command
 
@@ -105,86 +104,80 @@ def _verify(arguments: argparse.Namespace) -> Output:
             workers=workers,
             progress=progress,
         )
-    data = result.facts
-    lines = [*_enlargement_lines(data), describe(result.verification)]
-    lines += [*(f"WARNING: {warning}" for warning in data["warnings"]), *_next_steps(data, arguments)]
+    lines = [*_enlargement_lines(result), describe(result.proof), *warning_lines(result.warnings)]
+    lines += [*_diagnosis_lines(result), *_written_lines(result, arguments.out)]
     if result.held_back:
         lines.append(f"To see the held-back incidents: {report_command(arguments.logs, arguments.model)}")
-    return Output(data, "\n".join(lines), EXIT_CODES[result.verdict])
+    return Output(result, "\n".join(lines), EXIT_CODES[result.verdict])
 
 
-def _enlargement_lines(data: Mapping[str, Any]) -> list[str]:
-    if not data["logs"]:
+def _enlargement_lines(result: VerifyResult) -> list[str]:
+    change, taken, held = result.change, result.taken_in, result.held_back
+    if not change.logs:
         return []
     lines = [
-        f"Took in {data['frames_taken_in']} frames, which widen {data['widened_neurons']} Flatten neurons "
-        f"(the domain by {data['domain_growth']:.2%}) and {data['widened_early_neurons']} early ones."
+        f"Took in {change.frames_taken_in} frames, which widen {change.widened_neurons} Flatten neurons "
+        f"(the domain by {change.domain_growth:.2%}) and {change.widened_early_neurons} early ones."
     ]
-    lines += [
-        f"Part of {log} could not be read: {causes[0]}." for log, causes in data["damaged_logs"].items()
-    ]
-    if taken := data["taken_in"]:
-        unflagged = data["frames_taken_in"] - sum(each["frames"] for each in taken)
+    lines += [f"Part of {log} could not be read: {causes[0]}." for log, causes in result.damaged_logs.items()]
+    if taken:
+        unflagged = change.frames_taken_in - sum(incident.frames for incident in taken)
         lines.append(
             f"Taken in, besides {unflagged} frames that lay in the buffer:" if unflagged else "Taken in:"
         )
         # What a person accepted comes first, and is never cut short.
-        accepted = len(data["accepted"])
-        lines += [f"  {_place(each)}: accepted ({each['reason']})" for each in taken[:accepted]]
-        lines += _listed([f"{_place(each)}: ordinary driving" for each in taken[accepted:]])
-    if held := data["held_back"]:
-        count = len({each["id"] for each in held})
+        lines += [f"  {_place(incident)}: accepted ({incident.reason})" for incident in change.accepted]
+        lines += _listed(
+            [f"{_place(incident)}: ordinary driving" for incident in taken[len(change.accepted) :]]
+        )
+    if held:
+        count = len({incident.id for incident in held})
         lines.append(f"Held back {count} incident{'s' if count > 1 else ''}:")
-        lines += _listed([f"{_place(each)}: {each['reason']}" for each in held])
+        lines += _listed([f"{_place(incident)}: {incident.reason}" for incident in held])
         lines += [
             "If one is ordinary driving, add --accept ID. The 3 s around a mark, a fault or an operator's",
             "stop stay out even then. To take in those, or part of an incident: --accept FOLDER:FIRST-LAST",
         ]
-    if fewer := [each for each in held if each["still_flagged"] < each["flagged"]]:
+    if fewer := [incident for incident in held if incident.still_flagged < incident.flagged]:
         lines.append("Frames like these were taken in, so the new model flags less of what was held back:")
-        lines += [f"  {_place(each)}: {_still_flagged(each)}" for each in fewer]
+        lines += [f"  {_place(incident)}: {_still_flagged(incident)}" for incident in fewer]
     return [*lines, ""]
 
 
-def _place(incident: Mapping[str, Any]) -> str:
-    return f"{incident['id']}  {incident['log']} frames {incident['first']}-{incident['last']}"
+def _place(incident: TriagedIncident) -> str:
+    return f"{incident.id}  {incident.log} frames {incident.first}-{incident.last}"
 
 
-def _still_flagged(incident: Mapping[str, Any]) -> str:
-    if not incident["still_flagged"]:
+def _still_flagged(incident: HeldBackIncident) -> str:
+    if not incident.still_flagged:
         return "NO LONGER FLAGGED"
-    return f"{incident['still_flagged']} of its {incident['flagged']} frames are still flagged"
+    return f"{incident.still_flagged} of its {incident.flagged} frames are still flagged"
 
 
-def _next_steps(data: Mapping[str, Any], arguments: argparse.Namespace) -> list[str]:
+def _diagnosis_lines(result: VerifyResult) -> list[str]:
     lines = []
-    if data["opened_by"]:
-        lines.append("These frames opened the unsafe corner, most to blame first:")
-        lines += _listed(
-            [
-                f"{o['log']} frame {o['frame']} ({o['property']}): "
-                f"neurons {', '.join(map(str, o['neurons']))}"
-                for o in data["opened_by"]
-            ]
-        )
-    if data["provable_share"]:
-        lines.append(
-            f"{data['provable_share']:.1%} of the enlargement can be proved. "
-            f"To take that much, add --share {data['provable_share']:g}"
-        )
-    if data["model"]:
-        return [
-            *lines,
-            f"Wrote {data['model']}"
-            + ", marked as not proved, like its parent." * (data["verdict"] != "proved"),
+    if result.opened_by:
+        frames = [
+            f"{blamed.log} frame {blamed.frame} ({blamed.property}): "
+            f"neurons {', '.join(map(str, blamed.neurons))}"
+            for blamed in result.opened_by
         ]
-    if arguments.out:
-        return [*lines, f"{shlex.quote(str(arguments.out))} was not written, since it is not proved."]
-    return (
-        [*lines, "Nothing was written. To keep the result, add --out NEW_MODEL."]
-        if data["verdict"] == "proved"
-        else lines
-    )
+        lines += ["These frames opened the unsafe corner, most to blame first:", *_listed(frames)]
+    if result.provable_share:
+        lines.append(
+            f"{result.provable_share:.1%} of the enlargement can be proved. "
+            f"To take that much, add --share {result.provable_share:g}"
+        )
+    return lines
+
+
+def _written_lines(result: VerifyResult, wanted: Path | None) -> list[str]:
+    if result.out:
+        mark = "" if result.proved else ", marked as not proved, like its parent."
+        return [f"Wrote {result.out}{mark}"]
+    if wanted:
+        return [f"{shlex.quote(str(wanted))} was not written, since it is not proved."]
+    return ["Nothing was written. To keep the result, add --out NEW_MODEL."] if result.proved else []
 
 
 def _listed(lines: list[str]) -> list[str]:

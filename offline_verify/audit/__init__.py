@@ -1,1 +1,1 @@
-"""The independent checker of certificates. It shares no code with the search."""
+"""The checker of evidence, and the rule for a verdict. Trusted, with `spec`: see docs/proved.md."""

@@ -1,5 +1,9 @@
 """The auditor's arithmetic: lower bounds of linear functions of a network's neurons over a box.
 
+This is CROWN's back-substitution (Zhang et al., 2018), with the slopes of alpha-CROWN and the multipliers of
+beta-CROWN read from a certificate. It is written apart from the search's bounds on purpose, so that a mistake
+there is not made here too. Only the relaxation of tanh is the same formula in both.
+
 Every bound is rounded outwards. It is computed in float64 and then moved by a bound on its own rounding
 error: a sum of n products, in any order, is off by at most about `n * 2**-53` times the sum of their sizes.
 Every product formed here is a coefficient of some neuron times a number no larger than that neuron's
@@ -29,7 +33,7 @@ MAX_PRODUCTS = 1e6  # of short fractions: some seconds
 
 
 class Rejected(Exception):
-    """The certificate does not prove the problem. This says nothing about whether the problem holds."""
+    """A certificate's failure to prove the problem. It says nothing about whether the problem holds."""
 
 
 def require(condition: object, complaint: str) -> None:
@@ -38,7 +42,7 @@ def require(condition: object, complaint: str) -> None:
 
 
 @dataclass
-class State:
+class NeuronBounds:
     """Sound bounds for a batch of boxes, a row each. Neuron arrays include the output layer."""
 
     box_lower: Numbers
@@ -47,11 +51,13 @@ class State:
     upper: Numbers
     slack: Numbers
 
-    def take(self, rows: Indices) -> State:
-        return State(*(array[rows] for array in vars(self).values()))
+    def take(self, rows: Indices) -> NeuronBounds:
+        return NeuronBounds(*(array[rows] for array in vars(self).values()))
 
 
 class Bounder:
+    """Sound bounds for one network, in float64 or, if `exact`, in fractions."""
+
     def __init__(self, network: Network, float32: bool, exact: bool = False, rows: int = 1) -> None:
         self.layers, self.float32, self.exact = network.layers, float32, exact
         self.weights = [self.number(layer.weight) for layer in self.layers]
@@ -76,32 +82,33 @@ class Bounder:
         rounded = np.frompyfunc(lambda value: Fraction(repr(value)) != value, 1, 1)(values)
         return np.asarray(self.number(np.abs(values)) * rounded / 2**53)
 
-    def start(self, lower: Numbers, upper: Numbers) -> State:
-        """The state of one box, before anything is known of its neurons."""
+    def start(self, lower: Numbers, upper: Numbers) -> NeuronBounds:
+        """The bounds of one box, before anything is known of its neurons."""
         far, zero = self.number(np.full((1, self.total), 1e100)), self.number(np.zeros((1, self.total)))
         lower, upper = (
             self.number(end) + out * self.doubt(end) if self.exact else end
             for end, out in ((lower, -1), (upper, 1))
         )
-        return State(lower[None], upper[None], -far, far, zero)
+        return NeuronBounds(lower[None], upper[None], -far, far, zero)
 
     def activate(self, index: int, z: Numbers) -> Numbers:
         smooth, bent = self.layers[index].smooth, np.maximum(z, self.leaks[index] * z)
         return np.where(smooth, np.tanh(z), bent) if smooth.any() else bent
 
-    def inputs_of(self, index: int, state: State) -> tuple[Numbers, Numbers]:
+    def inputs_of(self, index: int, state: NeuronBounds) -> tuple[Numbers, Numbers]:
         if not index:
             return state.box_lower, state.box_upper
         span = self.spans[index - 1]
         return self.activate(index - 1, state.lower[:, span]), self.activate(index - 1, state.upper[:, span])
 
-    def bent(self, index: int, state: State) -> NDArray[np.bool_]:
+    def unstable(self, index: int, state: NeuronBounds) -> NDArray[np.bool_]:
+        """The neurons of a layer that need a relaxation: unstable ReLUs, and every tanh."""
         layer, span = self.layers[index], self.spans[index]
         return np.asarray(
             ((state.lower[:, span] < 0) & (state.upper[:, span] > 0) & (layer.leak < 1)) | layer.smooth
         )
 
-    def refresh(self, index: int, state: State, lines: list[Numbers]) -> None:
+    def refresh(self, index: int, state: NeuronBounds, lines: list[Numbers]) -> None:
         """Tighten one layer's bounds in place, given sound bounds and `lines` for the layers before it."""
         layer, span, weight = self.layers[index], self.spans[index], self.weights[index]
         low, high = self.inputs_of(index, state)
@@ -117,7 +124,7 @@ class Bounder:
         require(np.abs(middle) + np.abs(radius) < 1e61, "values could overflow")
         state.lower[:, span] = np.maximum(state.lower[:, span], middle - radius)
         state.upper[:, span] = np.minimum(state.upper[:, span], middle + radius)
-        boxes, neurons = np.nonzero(self.bent(index, state) & (index > 0))
+        boxes, neurons = np.nonzero(self.unstable(index, state) & (index > 0))
         for start in range(0, len(boxes), 256):
             box, neuron = boxes[start : start + 256], neurons[start : start + 256]
             self.tighten(index, state, lines, np.r_[box, box], np.r_[2 * neuron, 2 * neuron + 1])
@@ -125,7 +132,7 @@ class Bounder:
     def tighten(
         self,
         index: int,
-        state: State,
+        state: NeuronBounds,
         lines: list[Numbers],
         box: Indices,
         side: Indices,
@@ -141,8 +148,8 @@ class Bounder:
         np.maximum.at(state.lower, (box[low], place[low]), bound[low])
         np.minimum.at(state.upper, (box[high], place[high]), -bound[high])
 
-    def lines(self, index: int, state: State) -> Numbers:
-        """The lower line's slope and offset, the upper line's, and whether the lower slope is free."""
+    def lines(self, index: int, state: NeuronBounds) -> Numbers:
+        """A layer's linear relaxation: lower slope and offset, upper ones, and whether the first is free."""
         layer, span, leak = self.layers[index], self.spans[index], self.leaks[index]
         lower, upper, slack = state.lower[:, span], state.upper[:, span], state.slack[:, span]
         crossing = (lower < 0) & (upper > 0)
@@ -167,7 +174,7 @@ class Bounder:
     def least(
         self,
         index: int,
-        state: State,
+        state: NeuronBounds,
         lines: list[Numbers],
         box: Indices,
         on_h: Numbers,
@@ -194,13 +201,13 @@ class Bounder:
         return self.sound(total + over_box(on_h + on_x, state.box_lower[box], state.box_upper[box]))
 
     def charge(self, rows: Numbers, columns: int) -> None:
-        """Fractions grow with every layer, so a small network could take hours. Stop well before that."""
+        """Count exact work against its limit. Fractions grow with every layer, and could take hours."""
         if self.exact:
-            self.work += columns * sum((1 + each.denominator.bit_length() / 500) ** 2 for each in rows.flat)
+            self.work += columns * sum((1 + term.denominator.bit_length() / 500) ** 2 for term in rows.flat)
             require(self.work < MAX_PRODUCTS, "it is too large to be checked exactly")
 
     def sound(self, bound: Numbers) -> Numbers:
-        """An overflow anywhere leaves the sum infinite or NaN, and then nothing is known."""
+        """The bound less any underflow, or -inf if an overflow anywhere has left it infinite or NaN."""
         return bound if self.exact else np.where(np.isfinite(bound), bound - UNDERFLOW, -np.inf)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lapproof.offline_verify.audit.bounds import Bounder, Numbers, State, over_box, require
+from lapproof.offline_verify.audit.bounds import Bounder, NeuronBounds, Numbers, over_box, require
 from lapproof.offline_verify.audit.bounds import Rejected as Rejected
 from lapproof.offline_verify.spec.certificate import LEAF, Claim, Lemmas
 from lapproof.offline_verify.spec.network import Indices, Network
@@ -17,7 +17,7 @@ MAX_EXACT_WORK = 60_000  # weights times nodes: about a second of rational arith
 
 
 def check_claim(network: Network, claim: Claim, float32: bool) -> None:
-    """`network` is the claim's slice. Raises `Rejected` unless the claim holds."""
+    """Raise `Rejected` unless the claim holds. `network` is the claim's slice."""
     rows = check_form(network, claim)
     if claim.exact:
         work = len(claim.tree.variable) * sum(layer.weight.size for layer in network.layers)
@@ -28,7 +28,7 @@ def check_claim(network: Network, claim: Claim, float32: bool) -> None:
         _walk(bounder, claim, rows)
 
 
-def bound_box(bounder: Bounder, state: State, slopes: Lemmas | None = None) -> list[Numbers]:
+def bound_box(bounder: Bounder, state: NeuronBounds, slopes: Lemmas | None = None) -> list[Numbers]:
     """Tighten every layer of `state` in place, and return the hidden layers' lines."""
     lines: list[Numbers] = []
     for index, span in enumerate(bounder.spans):
@@ -42,7 +42,7 @@ def bound_box(bounder: Bounder, state: State, slopes: Lemmas | None = None) -> l
 
 
 def check_form(network: Network, claim: Claim) -> int:
-    """That the claim is well formed for this network. Returns how many rows its longest case has."""
+    """The number of rows in the claim's longest case. Raises `Rejected` unless it fits this network."""
     hidden = sum(layer.size for layer in network.layers[:-1])
     rows = max([1, *(len(case.limits) for case in claim.cases)])
     tree, nodes = claim.tree, len(claim.tree.variable)
@@ -102,20 +102,15 @@ def _walk(bounder: Bounder, claim: Claim, rows: int) -> None:
 
 
 def _split(
-    bounder: Bounder, claim: Claim, nodes: Indices, state: State, implied: dict[int, Numbers]
-) -> State:
-    """The first half of the rows become the children below the point, the second half those above."""
-    variable, point, half = (
-        claim.tree.variable[nodes],
-        bounder.number(claim.tree.point[nodes]),
-        len(nodes) // 2,
-    )
+    bounder: Bounder, claim: Claim, nodes: Indices, state: NeuronBounds, implied: dict[int, Numbers]
+) -> NeuronBounds:
+    """The children's bounds: those below the point in the first half of the rows, then those above."""
+    variable, point = claim.tree.variable[nodes], bounder.number(claim.tree.point[nodes])
+    half = len(nodes) // 2
     lower, upper = (state.box_lower, state.box_upper) if claim.splits_inputs else (state.lower, state.upper)
     below, above = (np.arange(half), variable[:half]), (np.arange(half, 2 * half), variable[half:])
-    upper[below], lower[above] = (
-        np.minimum(upper[below], point[:half]),
-        np.maximum(lower[above], point[half:]),
-    )
+    upper[below] = np.minimum(upper[below], point[:half])
+    lower[above] = np.maximum(lower[above], point[half:])
     if not claim.splits_inputs:
         sides = np.where(point == 0, 2 * variable + (np.arange(len(nodes)) < half), -1)
         for side in implied.keys() & set(sides.tolist()):
@@ -125,7 +120,9 @@ def _split(
     return state
 
 
-def _implications(bounder: Bounder, lemmas: Lemmas, root: State, lines: list[Numbers]) -> dict[int, Numbers]:
+def _implications(
+    bounder: Bounder, lemmas: Lemmas, root: NeuronBounds, lines: list[Numbers]
+) -> dict[int, Numbers]:
     """Lower bounds of z and -z for every neuron, wherever `given`, which is some z or -z, is at least 0.
 
     There `wanted >= wanted - t * given` for any t >= 0, and the right side is bounded over the whole box.
@@ -146,12 +143,15 @@ def _implications(bounder: Bounder, lemmas: Lemmas, root: State, lines: list[Num
 
 
 def _check_leaves(
-    bounder: Bounder, claim: Claim, case: Indices, state: State, duals: Numbers, rows: int
+    bounder: Bounder, claim: Claim, case: Indices, state: NeuronBounds, duals: Numbers, rows: int
 ) -> None:
-    """A point that met the case would make the weighted sum of its rows' excess at most 0."""
+    """Raise `Rejected` unless each leaf's duals rule its case out, by weak duality.
+
+    A point that met the case would make the weighted sum of its rows' excess at most 0.
+    """
     weights, slopes, multipliers = np.split(duals, [rows, rows + bounder.hidden], axis=1)
     weights, multipliers = bounder.number(np.fmax(weights, 0)), bounder.number(np.nan_to_num(multipliers))
-    last, hidden, each = len(bounder.spans) - 1, slice(bounder.hidden), np.arange(len(case))
+    last, hidden, leaves = len(bounder.spans) - 1, slice(bounder.hidden), np.arange(len(case))
     on_y = bounder.number(np.zeros((len(case), bounder.layers[-1].size)))
     on_x, constant = 0 * state.box_lower, bounder.number(np.zeros(len(case)))
     strict = np.zeros(len(case), np.bool_)
@@ -175,7 +175,7 @@ def _check_leaves(
     )
     lines = [bounder.lines(index, state) for index in range(last)]
     # Multipliers add `m * z` to the sum, and take off the most that this can be.
-    by_lines = bounder.least(last, state, lines, each, on_h, multipliers, on_x, slopes)
+    by_lines = bounder.least(last, state, lines, leaves, on_h, multipliers, on_x, slopes)
     by_lines = by_lines + over_box(-multipliers, state.lower[:, hidden], state.upper[:, hidden])
     bound = np.maximum(bounder.sound(constant + by_interval), bounder.sound(constant + by_lines))
     require(

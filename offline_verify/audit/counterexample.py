@@ -1,4 +1,4 @@
-"""Confirming that a point really is unsafe."""
+"""Confirming a counterexample: that a point really is unsafe."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def confirm(problem: Problem, region: Region, candidate: Array, method: str) -> 
 
 
 def confirm_anywhere(problem: Problem, candidate: Array, method: str) -> Violated | None:
+    """`confirm`, in any region that holds the candidate."""
     regions = problem.regions if len(candidate) == problem.network.inputs else ()
     inside = (
         region for region in regions if np.all((region.lower <= candidate) & (candidate <= region.upper))
@@ -49,7 +50,7 @@ def confirm_anywhere(problem: Problem, candidate: Array, method: str) -> Violate
 
 
 def _nearest_float32(x: Array, region: Region) -> Array:
-    """Rounded, but into the box. A side too thin to hold a float32 keeps the value it has."""
+    """The point rounded to float32, into the box. A side too thin to hold a float32 keeps its value."""
     single = x.astype(np.float32)
     single = np.where(single < region.lower, np.nextafter(single, np.float32(np.inf)), single)
     single = np.where(single > region.upper, np.nextafter(single, np.float32(-np.inf)), single)
@@ -57,6 +58,7 @@ def _nearest_float32(x: Array, region: Region) -> Array:
 
 
 def _really_met(network: Network, cases: tuple[Disjunct, ...], x: Array) -> tuple[Disjunct, ...]:
+    """The cases that x certainly meets in real arithmetic. Close calls are decided in fractions."""
     y, error = x, np.zeros_like(x)
     for layer in network.layers:
         magnitude = layer.weight_magnitude @ (np.abs(y) + error) + layer.bias_magnitude
@@ -87,7 +89,7 @@ def is_rational(network: Network, most_weights: int) -> bool:
 
 
 def _meets(case: Disjunct, x: Array, y: Array) -> bool:
-    """Exactly, with y given as fractions."""
+    """Whether x and its outputs y, which are given as fractions, meet the case exactly."""
     for row, limit in enumerate(case.limits):
         excess = sum(
             Fraction(case.outputs[row, k]) * y[k] for k in np.flatnonzero(case.outputs[row])

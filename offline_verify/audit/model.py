@@ -1,89 +1,117 @@
-"""Checking the proof that a model carries, against the model's own head, domain and properties."""
+"""Auditing the proof that a model carries, against the model's own head, domain and properties."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lapproof.offline_verify.continuous.verdict import (
-    NOTHING_PROVED,
-    is_substantial,
-    model_verdict,
+from lapproof.files import PathName, as_path
+from lapproof.offline_verify.audit.evidence import audit_record
+from lapproof.offline_verify.audit.verdict import ModelResult, PropertyVerdict, model_verdict
+from lapproof.offline_verify.spec.obligations import (
+    ParsedHead,
+    domain_of,
+    obligations,
     stored_records,
+    try_head,
 )
-from lapproof.offline_verify.robustness.car import robust_coverage, robust_obligations
-from lapproof.offline_verify.robustness.proving import audit_answer
-from lapproof.offline_verify.spec.obligations import ParsedHead, coverages, domain_of, obligations, try_head
-from lapproof.offline_verify.spec.outcome import Outcome, Unknown
+from lapproof.offline_verify.spec.outcome import BY_CONSTRUCTION, Outcome, Unknown
 from lapproof.offline_verify.spec.proof_file import ProofRecord
+from lapproof.offline_verify.spec.properties import misleading_contracts
 from lapproof.offline_verify.spec.transforms import difference_problem
-from lapproof.offline_verify.standalone.checking import audit_record
 from lapproof.progress import Progress, silent
+from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.model.proof_envelope import DIFFERENCE
 
 
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    verdict: str
-    by_construction: bool = False
-    vacuous: bool = False
-    reason: str | None = None
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ModelAudit(ModelResult):
+    """What a model's stored proof shows."""
+
+    audit_s: float
+    warnings: list[str]  # on turn contracts that allow steering the other way
+
+    def _details(self) -> Iterator[str]:
+        yield from super()._details()
+        yield from self.warnings
 
 
-@dataclass(frozen=True)
-class ModelAudit:
-    verdict: str
-    reason: str | None
-    properties: list[Finding]
+def audit_model(model: PathName, *, progress: Progress = silent) -> ModelAudit:
+    """Check the proof in a model's folder with no search, as `lapproof audit MODEL` does.
+
+    Args:
+        model: The model's folder.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The verdict that the stored evidence bears out, and one for each of the `properties`.
+
+    Example:
+        >>> audit_model("m2").proved
+        True
+    """
+    return audit_proofs(load_model(as_path(model)), progress)
 
 
 def audit_proofs(model: Model, progress: Progress = silent) -> ModelAudit:
+    """`audit_model` for a model that is loaded."""
+    started = time.perf_counter()
     head, records = try_head(model.head), stored_records(model)
+    properties = [] if isinstance(head, str) else _audit_properties(model, head, records, progress)
+    verdict, reason = model_verdict(properties)
     if isinstance(head, str):
-        return ModelAudit("unknown", head, [])
-    owed = obligations(model, head)
-    findings: list[Finding] = []
-    substantial: list[bool] = []
-    robust_owed = robust_obligations(model, head, records)
-    for each, coverage in zip(owed, coverages(model, head, [each.property for each in owed]), strict=True):
-        progress("Auditing", len(findings), len(owed) + len(robust_owed))
-        name = each.property.name
-        outcome = audit_record(each.problem, records.get(name)) if each.problem else None
-        findings.append(_finding(name, outcome, coverage.vacuous))
-        substantial.append(is_substantial(each, outcome is None, coverage.vacuous))
-    for robust in robust_owed:
-        progress("Auditing", len(findings), len(owed) + len(robust_owed))
-        name, vacuous = robust.property.name, robust_coverage(model, robust).vacuous
-        outcome = None if robust.by_construction() else audit_answer(robust.question, records.get(name))
-        findings.append(_finding(name, outcome, vacuous))
-        substantial.append(is_substantial(robust, outcome is None, vacuous))
-    if DIFFERENCE in records:
-        findings.append(
-            _finding("change from the previous head", _audit_difference(model, head, records[DIFFERENCE]))
+        reason = head
+    elif verdict == "proved" and (problem := model.proof_problem()):
+        verdict, reason = "unknown", f"the car will not accept it: {problem}"
+    return ModelAudit(
+        verdict=verdict,
+        reason=reason,
+        properties=properties,
+        audit_s=time.perf_counter() - started,
+        warnings=misleading_contracts(model.properties),
+    )
+
+
+def _audit_properties(
+    model: Model, head: ParsedHead, records: dict[str, ProofRecord], progress: Progress
+) -> list[PropertyVerdict]:
+    owed = obligations(model, head, records)
+    properties = []
+    for done, obligation in enumerate(owed):
+        progress("Auditing", done, len(owed))
+        record = records.get(obligation.name)
+        outcome = (
+            BY_CONSTRUCTION if obligation.by_construction else audit_record(obligation.statement, record)
         )
-    verdict = model_verdict([each.verdict for each in findings], substantial)
-    if verdict == "proved" and (problem := model.proof_problem()):
-        return ModelAudit("unknown", f"the car will not accept it: {problem}", findings)
-    hollow = verdict == "unknown" and all(each.verdict == "proved" for each in findings)
-    return ModelAudit(verdict, NOTHING_PROVED if hollow else None, findings)
+        properties.append(PropertyVerdict.of(obligation, outcome.verdict, _reason(outcome)))
+    if DIFFERENCE in records:
+        outcome = _audit_difference(model, head, records[DIFFERENCE])
+        change = PropertyVerdict(
+            name="change from the previous head",
+            verdict=outcome.verdict,
+            reason=_reason(outcome),
+            by_construction=False,
+            vacuous=False,
+            can_prove_model=False,
+        )
+        properties.append(change)
+    return properties
 
 
-def _finding(name: str, outcome: Outcome | None, vacuous: bool = False) -> Finding:
-    reason = outcome.reason if isinstance(outcome, Unknown) else None
-    return Finding(name, outcome.verdict if outcome else "proved", outcome is None, vacuous, reason)
+def _reason(outcome: Outcome) -> str | None:
+    return outcome.reason if isinstance(outcome, Unknown) else None
 
 
 def _audit_difference(model: Model, head: ParsedHead, record: ProofRecord) -> Outcome:
+    """What the record shows about the bound, in its notes, on the change from the previous head."""
     try:
-        before, form, limit = (
-            ParsedHead(record.notes["previous_head"]),
-            record.notes["form"],
-            float(record.notes["at_most"]),
-        )
+        before = ParsedHead(record.notes["previous_head"])
+        form, limit = record.notes["form"], float(record.notes["at_most"])
         problem = difference_problem(before.network, head.network, *domain_of(model), form, limit)
     except (KeyError, TypeError, ValueError):
         return Unknown("it does not fit this head", "audit")
-    if (before.range, before.clipped) != (head.range, head.clipped):
+    if not head.has_clamp_of(before):
         return Unknown("the two heads have different clamps", "audit")
     return audit_record(problem, record)

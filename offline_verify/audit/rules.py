@@ -1,10 +1,14 @@
-"""Checking a certificate: each rule says when its claims, once checked, make a region safe."""
+"""Checking a certificate: each rule says when its claims, once checked, make a region safe.
+
+`chain`, `lipschitz` and `merged` check the arguments of Cheng and Yan, "Continuous Safety Verification of
+Neural Networks", section IV.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from lapproof.offline_verify.audit.bounds import Bounder, Numbers, State, over_box, require
+from lapproof.offline_verify.audit.bounds import Bounder, NeuronBounds, Numbers, over_box, require
 from lapproof.offline_verify.audit.bounds import Rejected as Rejected
 from lapproof.offline_verify.audit.claims import bound_box, check_claim
 from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
@@ -14,7 +18,7 @@ from lapproof.offline_verify.spec.transforms import merged_network, on_outputs, 
 
 
 def audit(problem: Problem, certificate: Certificate) -> None:
-    """Raises `Rejected` unless the certificate proves this problem, which is never read from it."""
+    """Raise `Rejected` unless the certificate proves this problem, which is never read from it."""
     require(len(certificate.arguments) == len(problem.regions), "it is for another number of input boxes")
     for region, argument in zip(problem.regions, certificate.arguments, strict=True):
         require(argument.rule in _RULES, f"it uses a rule that this version does not know: {argument.rule!r}")
@@ -28,7 +32,7 @@ def audit(problem: Problem, certificate: Certificate) -> None:
 
 
 def _chain(network: Network, region: Region, argument: Argument, float32: bool) -> None:
-    """Each slice takes its box into the next one's, and the last rules out the cases."""
+    """Check that each slice takes its box into the next one's, and that the last rules out the cases."""
     start, lower, upper = 0, region.lower, region.upper
     for claim in argument.claims:
         require(start == claim.start < claim.stop <= len(network.layers), "its slices do not join up")
@@ -67,7 +71,7 @@ def _margins(claim: Claim, cases: tuple[Disjunct, ...]) -> Array:
     )
 
 
-def _whole(network: Network, lower: Array, upper: Array, float32: bool) -> tuple[Bounder, State]:
+def _whole(network: Network, lower: Array, upper: Array, float32: bool) -> tuple[Bounder, NeuronBounds]:
     bounder = Bounder(network, float32)
     state = bounder.start(lower, upper)
     bound_box(bounder, state)
@@ -75,7 +79,7 @@ def _whole(network: Network, lower: Array, upper: Array, float32: bool) -> tuple
 
 
 def _lipschitz(network: Network, region: Region, argument: Argument, float32: bool) -> None:
-    """The claim holds on another box, with margins that no row can use up on the way to the region."""
+    """Check the claim on its own box, and that no row can use up its margin on the way to the region."""
     (claim,) = argument.claims
     require((claim.start, claim.stop) == (0, len(network.layers)), "its claim is not about the whole network")
     check_claim(network, claim, float32)
@@ -95,7 +99,7 @@ def _lipschitz(network: Network, region: Region, argument: Argument, float32: bo
     require(margins >= needed, "its margin is less than the network can move outside its box")
 
 
-def _steepest(bounder: Bounder, state: State, row: Array, directions: Array) -> tuple[Array, float]:
+def _steepest(bounder: Bounder, state: NeuronBounds, row: Array, directions: Array) -> tuple[Array, float]:
     """The most that `row @ y` rises, anywhere in the state's box, per step of the first z in each direction.
 
     And the most that the network's own rounding, which is one more input of each z, can move it.
@@ -129,7 +133,7 @@ def _steepest(bounder: Bounder, state: State, row: Array, directions: Array) -> 
 
 
 def _merged(network: Network, region: Region, argument: Argument, float32: bool) -> None:
-    """Layer by layer, merged neurons stay above and below the real ones, and so do the claim's outputs."""
+    """Check the claim, and that layer by layer the merged neurons stay above and below the real ones."""
     require(
         argument.summed and len(argument.merged) == len(network.layers), "its merged network does not fit"
     )

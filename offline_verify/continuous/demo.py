@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from lapproof.monitor.enlargement.enlarge import Enlargement
-from lapproof.monitor.log.summary import Summary
-from lapproof.offline_verify.continuous.diagnose import enlarge_model, next_model
-from lapproof.offline_verify.continuous.prove_model import Verification, prove_model
+from lapproof.files import PathName, as_path
+from lapproof.offline_verify.audit.results import Result
+from lapproof.offline_verify.continuous.cycle import enlarge_and_prove
+from lapproof.offline_verify.continuous.prove_model import prove_and_save
+from lapproof.offline_verify.continuous.results import ModelProof
 from lapproof.progress import Progress, silent
+from lapproof.serialise import NOT_IN_JSON
 from lapproof.staging import staged_folder
 from lapproof.vehicle.model.folder import load_model, save_model
 from lapproof.vehicle.model.model import Model
@@ -18,6 +23,7 @@ from lapproof.vehicle.replay import drive_simulation
 from lapproof.vehicle.simulator import Conditions, Simulation
 
 SHIPPED_MODEL = Path(__file__).with_name("demo_model")
+FOLDER = "lapproof-demo"
 TRACK = 0
 LAPS = 2
 DUSK = Conditions(brightness=0.35, warmth=0.7)
@@ -25,49 +31,94 @@ DUSK_FROM_S = 5.0
 
 
 @dataclass(frozen=True)
-class Drive:
-    summary: Summary
+class DemoIncident:
+    """An incident's id, and its first and last frames."""
+
+    id: str
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class DemoDrive:
+    """What the monitor made of one simulated drive."""
+
     laps: float
+    frames: int
+    flagged_frames: int
+    outside_domain: int
+    incidents: list[DemoIncident]
 
 
-@dataclass(frozen=True, eq=False)
-class Demo:
-    first_proof: Verification
-    daylight: Drive
-    dusk: Drive
-    enlargement: Enlargement
-    second_proof: Verification
-    dusk_again: Drive
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DemoResult(Result):
+    """Each step of the demo, in order. The verdict is that of the second proof."""
+
+    reason: str | None = field(metadata=NOT_IN_JSON)  # `second_proof` gives it
+    out: Path
+    report: Path
+    first_proof: ModelProof
+    daylight: DemoDrive
+    dusk: DemoDrive
+    widened_neurons: int
+    widened_early_neurons: int
+    second_proof: ModelProof
+    dusk_again: DemoDrive
+
+    def _details(self) -> Iterator[str]:
+        yield f"wrote {self.out}"
 
 
-def run_demo(out: Path, progress: Progress = silent) -> Demo:
-    """Write the models m1 and m2 and the logs daylight, dusk and dusk-again into the new folder `out`."""
-    with staged_folder(out) as draft:
-        first_proof = prove_model(load_model(SHIPPED_MODEL))
-        old = first_proof.model
-        save_model(old, draft / "m1")
-        daylight = _drive(old, Conditions(), draft / "daylight", progress)
-        dusk = _drive(old, DUSK, draft / "dusk", progress)
-        incidents = [each.id for each in dusk.summary.incidents]
-        enlargement = enlarge_model(old, [draft / "dusk"], accept=incidents)
-        wider = next_model(
-            old,
-            enlargement.bounds,
-            old.properties,
-            logs=["dusk"],
-            widened_neurons=enlargement.widened_neurons,
-            accepted=incidents,
-        )
-        second_proof = prove_model(wider, previous=old)
-        save_model(second_proof.model, draft / "m2")
-        dusk_again = _drive(second_proof.model, DUSK, draft / "dusk-again", progress)
-    return Demo(first_proof, daylight, dusk, enlargement, second_proof, dusk_again)
+def run_demo(out: PathName | None = None, *, progress: Progress = silent) -> DemoResult:
+    """Run the whole cycle on the simulator, as `lapproof demo` does.
+
+    Args:
+        out: The folder to create; by default lapproof-demo, numbered if that is taken. It gets the models
+            m1 and m2, the logs daylight, dusk and dusk-again, and report.html.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The two proofs, the three drives and where the report is.
+
+    Example:
+        >>> demo = run_demo("demo")
+        >>> demo.proved, demo.dusk_again.flagged_frames
+        (True, 0)
+    """
+    from lapproof.offline_verify.review.report.page import write_report  # not for those who want the model
+
+    names = itertools.chain([FOLDER], (f"{FOLDER}-{number}" for number in itertools.count(2)))
+    folder = as_path(next(name for name in names if not os.path.lexists(name)) if out is None else out)
+    with staged_folder(folder) as draft:
+        first_proof = prove_and_save(load_model(SHIPPED_MODEL), draft / "m1")
+        daylight = _drive(first_proof.model, Conditions(), draft / "daylight", progress)
+        dusk = _drive(first_proof.model, DUSK, draft / "dusk", progress)
+        incidents = [incident.id for incident in dusk.incidents]
+        child = enlarge_and_prove(first_proof.model, [draft / "dusk"], accept=incidents, logs_under=draft)
+        save_model(child.proof.model, draft / "m2")
+        dusk_again = _drive(child.proof.model, DUSK, draft / "dusk-again", progress)
+    report = folder / "report.html"
+    write_report([folder / "daylight", folder / "dusk"], report, folder / "m1", progress=progress)
+    return DemoResult(
+        verdict=child.proof.verdict,
+        reason=child.proof.reason,
+        out=folder,
+        report=report,
+        first_proof=first_proof,
+        daylight=daylight,
+        dusk=dusk,
+        widened_neurons=child.change.widened_neurons,
+        widened_early_neurons=child.change.widened_early_neurons,
+        second_proof=child.proof,
+        dusk_again=dusk_again,
+    )
 
 
-def _drive(model: Model, light: Conditions, log: Path, progress: Progress) -> Drive:
+def _drive(model: Model, light: Conditions, log: Path, progress: Progress) -> DemoDrive:
     def named(stage: str, done: int, total: int | None) -> None:
         progress(f"{stage}: {log.name}", done, total)
 
     simulation = Simulation(TRACK, schedule={DUSK_FROM_S: light})
     summary = drive_simulation(Pilot(model), simulation, log, laps=LAPS, progress=named)
-    return Drive(summary, simulation.laps)
+    incidents = [DemoIncident(incident.id, incident.first, incident.last) for incident in summary.incidents]
+    return DemoDrive(simulation.laps, summary.frames, len(summary.flagged), summary.outside_domain, incidents)

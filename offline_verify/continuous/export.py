@@ -5,17 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from lapproof.offline_verify.continuous.verdict import NOTHING_PROVED, is_substantial, stored_records
-from lapproof.offline_verify.robustness.car import RobustObligation, robust_coverage, robust_obligations
-from lapproof.offline_verify.robustness.export import CONFIDENCE_GAP, export_question
-from lapproof.offline_verify.spec.formats.onnx_writer import head_for_export
-from lapproof.offline_verify.spec.formats.vnnlib_writer import write_vnnlib
-from lapproof.offline_verify.spec.obligations import HEAD, Obligation, ParsedHead, coverages, obligations
+from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
+from lapproof.offline_verify.audit.verdict import PropertyVerdict, model_verdict
+from lapproof.offline_verify.continuous.pair_export import CONFIDENCE_GAP, export_question
+from lapproof.offline_verify.spec.obligations import HEAD, ParsedHead, obligations, stored_records
+from lapproof.offline_verify.spec.problem import Problem
 from lapproof.offline_verify.spec.proof_file import ProofRecord
-from lapproof.offline_verify.spec.robustness import Relaxation
+from lapproof.offline_verify.spec.properties import Robustness
+from lapproof.offline_verify.spec.robustness import Question, Relaxation
 from lapproof.offline_verify.standalone.instances import NO_PROOF
+from lapproof.offline_verify.standalone.onnx_writer import head_for_export
+from lapproof.offline_verify.standalone.vnnlib_writer import write_vnnlib
+from lapproof.progress import Progress, silent
+from lapproof.serialise import Serialisable
 from lapproof.staging import staged_folder
-from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.model.folder import load_model
 
 TIME_LIMIT_S = 300
 _SOFTMAX = (
@@ -25,8 +30,8 @@ _SOFTMAX = (
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The files of a `[[robust]]` table."""
+class PairFiles:
+    """The names of the files of a `[[robust]]` table."""
 
     network: str
     property: str
@@ -34,79 +39,92 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Export:
-    """The files by each property's name, or None for one that is true by construction."""
+class ModelExport(Serialisable):
+    """The suite that was written: each property's files by its name, or None if true by construction."""
 
+    folder: Path
+    network: str
     properties: dict[str, str | None]
-    robust: dict[str, Pair | None]
-    boxes: int
+    robust: dict[str, PairFiles | None]
+    boxes: int  # of the domain
     no_proof: str | None  # why the model is not proved even if every instance is
 
 
-def export_model(model: Model, folder: Path) -> Export:
-    """Write an instance for each property, over the whole domain."""
-    head, records = ParsedHead(model.head), stored_records(model)
-    owed, robust = obligations(model, head), robust_obligations(model, head, records)
-    no_proof = None if _proves_something(model, head, owed, robust) else NOTHING_PROVED
+def export_model(model: PathName, out: PathName, *, progress: Progress = silent) -> ModelExport:
+    """Write a model as a VNN-COMP suite, as `lapproof export MODEL` does.
+
+    Args:
+        model: The model's folder.
+        out: The folder to create. It gets an instance for each property, over the whole domain.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The names of the files. A property holds over the real numbers if its instance is `unsat`.
+
+    Example:
+        >>> export_model("m2", "m2-vnnlib").properties["left curve"]
+        'property-2-left-curve.vnnlib'
+    """
+    folder = as_path(out)
+    if folder.suffix.lower() in (".mcap", ".csv", ".npz"):
+        raise InputError(f"{model}: is a model, which is exported to a folder. For {folder}, give a log.")
+    loaded = load_model(as_path(model))
+    head, records = ParsedHead(loaded.head), stored_records(loaded)
+    owed = obligations(loaded, head, records)
+    _, no_proof = model_verdict([PropertyVerdict.of(obligation, "proved") for obligation in owed])
+    files: dict[str, str | None] = {}
+    pairs: dict[str, PairFiles | None] = {}
     with staged_folder(folder) as draft:
-        (draft / HEAD).write_bytes(head_for_export(model.head, head.tensors))
-        files = {
-            each.property.name: _write_property(draft, number, each, head)
-            for number, each in enumerate(owed, 1)
-        }
-        pairs = {
-            each.property.name: _write_pair(draft, number, each, records.get(each.property.name))
-            for number, each in enumerate(robust, 1)
-        }
+        (draft / HEAD).write_bytes(head_for_export(loaded.head, head.tensors))
+        for done, obligation in enumerate(owed):
+            progress("Exporting", done, len(owed))
+            name, table, statement = obligation.name, obligation.table, obligation.statement
+            if obligation.by_construction:
+                (files if isinstance(statement, Problem) else pairs)[name] = None
+            elif isinstance(statement, Problem):
+                files[name] = _write_property(draft, len(files) + 1, name, statement, head)
+            else:
+                assert isinstance(table, Robustness)
+                pairs[name] = _write_pair(draft, len(pairs) + 1, table, statement, records.get(name))
         rows = [f"{HEAD},{file}" for file in files.values() if file]
         rows += [f"{pair.network},{pair.property}" for pair in pairs.values() if pair]
         (draft / "instances.csv").write_text("".join(f"{row},{TIME_LIMIT_S}\n" for row in rows))
         if no_proof:
             (draft / NO_PROOF).write_text(no_proof + "\n")
-    return Export(files, pairs, len(model.bounds.domain), no_proof)
+    return ModelExport(folder, HEAD, files, pairs, len(loaded.bounds.domain), no_proof)
 
 
-def _proves_something(
-    model: Model, head: ParsedHead, owed: list[Obligation], robust: list[RobustObligation]
-) -> bool:
-    covered = zip(owed, coverages(model, head, [each.property for each in owed]), strict=True)
-    return any(is_substantial(each, not each.problem, coverage.vacuous) for each, coverage in covered) or any(
-        is_substantial(each, each.by_construction(), robust_coverage(model, each).vacuous) for each in robust
-    )
-
-
-def _write_property(folder: Path, number: int, owed: Obligation, head: ParsedHead) -> str | None:
-    if owed.problem is None:
-        return None
-    name, (first, *others) = owed.property.name, owed.problem.regions
+def _write_property(folder: Path, number: int, name: str, problem: Problem, head: ParsedHead) -> str:
     outputs = "Y_0 is v before its clamp" if head.clipped else "Y_0 is v"
     if len(head.tensors) > 1:
         outputs += ", Y_1 the probe"
     comment = f"{name!a} holds if this is unsat. X is the Flatten layer; {outputs}."
     file = f"{_stem('property', number, name)}.vnnlib"
+    first, *others = problem.regions
     (folder / file).write_text(write_vnnlib(first, head.network.outputs, comment, others))
     return file
 
 
-def _write_pair(folder: Path, number: int, owed: RobustObligation, record: ProofRecord | None) -> Pair | None:
-    if owed.by_construction():
-        return None
-    proved_with = record and Relaxation.from_notes(record.notes, owed.question)
-    found = export_question(owed.question, proved_with.cuts if proved_with else ())
-    name, each = owed.property.name, owed.question.network.outputs
-    stem = _stem("robust", number, name)
-    pair = Pair(f"{stem}.onnx", f"{stem}.vnnlib", _SOFTMAX if owed.turns else None)
+def _write_pair(
+    folder: Path, number: int, table: Robustness, question: Question, record: ProofRecord | None
+) -> PairFiles:
+    proved_with = Relaxation.from_notes(record.notes, question) if record else None
+    instance = export_question(question, proved_with.cuts if proved_with else ())
+    stem, outputs = _stem("robust", number, table.name), question.network.outputs
+    pair = PairFiles(f"{stem}.onnx", f"{stem}.vnnlib", None if table.confidence is None else _SOFTMAX)
     comment = (
-        f"{name!a} holds if this is unsat: {owed.property.statement()}.\n"
+        f"{table.name!a} holds if this is unsat: {table.statement()}.\n"
         "X is a, s and t, each the size of the Flatten layer. The two points are a + s and a + t.\n"
-        f"Y_0 is the first output at the one and Y_{each} at the other. From Y_{2 * each} on, each is a "
-        f"side of an inequality.\n{pair.approximation or ''}"
+        f"Y_0 is the first output at the one and Y_{outputs} at the other. From Y_{2 * outputs} on, each is "
+        f"a side of an inequality.\n{pair.approximation or ''}"
     )
-    (folder / pair.network).write_bytes(found.onnx)
-    (folder / pair.property).write_text(write_vnnlib(found.region, found.outputs, comment))
+    (folder / pair.network).write_bytes(instance.onnx)
+    (folder / pair.property).write_text(write_vnnlib(instance.region, instance.outputs, comment))
     return pair
 
 
 def _stem(table: str, number: int, name: str) -> str:
-    words = "".join(c if c.isascii() and c.isalnum() else " " for c in name.lower()).split()
+    words = "".join(
+        letter if letter.isascii() and letter.isalnum() else " " for letter in name.lower()
+    ).split()
     return "-".join([table, str(number), *words])

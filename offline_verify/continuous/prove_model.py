@@ -4,203 +4,240 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lapproof.offline_verify.audit.rules import Rejected, audit
-from lapproof.offline_verify.continuous.verdict import PropertyResult, model_verdict, stored_records
-from lapproof.offline_verify.continuous.verdict import Verification as Verification
-from lapproof.offline_verify.prove import Plan, PreviousProof, prove
-from lapproof.offline_verify.reuse.difference import Difference, bound_difference
-from lapproof.offline_verify.reuse.headroom import headroom_left
-from lapproof.offline_verify.robustness.car import (
-    RobustObligation,
-    robust_coverage,
-    robust_facts,
-    robust_headroom,
-    robust_obligations,
+import lapproof.offline_verify.reuse.registry  # noqa: F401  (loaded now, so that no proof's cost includes that)
+from lapproof.offline_verify.audit.evidence import audit_outcome
+from lapproof.offline_verify.audit.results import fields_of
+from lapproof.offline_verify.audit.verdict import model_verdict
+from lapproof.offline_verify.continuous.history import ProofCost
+from lapproof.offline_verify.continuous.results import (
+    FrameChange,
+    HeadDifference,
+    ModelProof,
+    PropertyProof,
+    RobustnessTerms,
 )
-from lapproof.offline_verify.robustness.proving import Answer, settle_question
+from lapproof.offline_verify.prove import Options, PreviousProof, prove
+from lapproof.offline_verify.reuse.difference import bound_difference
+from lapproof.offline_verify.reuse.headroom import headroom_left
 from lapproof.offline_verify.solver.bab import MAX_PROOF_BYTES, Budget
 from lapproof.offline_verify.solver.output_bounds import crown_bounds
 from lapproof.offline_verify.solver.result import SolveResult
 from lapproof.offline_verify.spec.obligations import (
-    Coverage,
     Obligation,
     ParsedHead,
-    coverages,
     domain_of,
     obligations,
+    safety_problems,
+    stored_records,
     try_head,
 )
-from lapproof.offline_verify.spec.outcome import Proved
+from lapproof.offline_verify.spec.outcome import BY_CONSTRUCTION, Proved
+from lapproof.offline_verify.spec.problem import Problem
 from lapproof.offline_verify.spec.proof_file import ProofRecord, network_digest, write_records
+from lapproof.offline_verify.spec.properties import Robustness
 from lapproof.offline_verify.spec.transforms import difference_problem
+from lapproof.offline_verify.standalone.refinement import prove_question
 from lapproof.offline_verify.workers import Workers
 from lapproof.progress import Progress, silent
-from lapproof.vehicle.model.model import Model, StoredProof
-from lapproof.vehicle.model.proof_envelope import DIFFERENCE
+from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX, Model, StoredProof
+from lapproof.vehicle.model.proof_envelope import DIFFERENCE, TURN_HEAD
+
+_DIFFERENCE_S = 10.0
 
 
-@dataclass(frozen=True)
-class Options:
-    method: str | None = None
-    from_scratch: bool = False
-    headroom: bool = True
-    timeout_s: float = 120.0  # for each property's reuse, and again for its full search
-    workers: int | Workers | None = None
+def prove_and_save(
+    model: Model,
+    out: Path,
+    previous: Model | None = None,
+    options: Options | None = None,
+    progress: Progress = silent,
+) -> ModelProof:
+    """`prove_model`, and write the model to the new folder `out`, marked with whatever verdict it got."""
+    proof = prove_model(model, previous, options, progress)
+    save_model(proof.model, out)
+    return proof
 
 
 def prove_model(
     model: Model, previous: Model | None = None, options: Options | None = None, progress: Progress = silent
-) -> Verification:
-    """Every proof in the result has passed the auditor."""
-    options = options or Options()
-    if isinstance(head := try_head(model.head), str):
-        unproved = _with_proof(model, "unknown", {})
-        verification = Verification(unproved, "unknown", [], 0.0, None, None, 0.0, head)
-        return dataclasses.replace(verification, model=_with_cost(verification))
+) -> ModelProof:
+    """The model's verdict, and the model with its proof. All evidence is audited, whatever `options` say.
+
+    The proof of `previous` is reused, and the change from its head is bounded.
+    """
+    options = dataclasses.replace(options or Options(), audit=True)
+    head = try_head(model.head)
+    if isinstance(head, str):
+        return _conclude(model, [], {}, unreadable=head)
     before = head if previous is None or previous.head == model.head else try_head(previous.head)
     if isinstance(before, str):
         before, previous = head, None
-    with Workers.given(options.workers) as workers:
-        results, solve_s = _prove(model, head, (previous, before), options, workers, progress)
-        started = time.perf_counter()
-        difference = None if before is head else _difference(model, before, head, workers)
-        difference_s = time.perf_counter() - started
-    verdict = model_verdict([r.verdict for r in results], [r.substantial for r in results])
-    proved = _with_proof(model, verdict, _records(results, network_digest(head.network), difference, before))
-    verification = Verification(
-        proved, verdict, results, solve_s, _unclamped(model, head), difference, difference_s
-    )
-    return dataclasses.replace(verification, model=_with_cost(verification))
-
-
-def _prove(
-    model: Model,
-    head: ParsedHead,
-    old: tuple[Model | None, ParsedHead],
-    options: Options,
-    workers: Workers,
-    progress: Progress,
-) -> tuple[list[PropertyResult], float]:
-    """Each property's result, and the seconds that they took without their audits."""
-    previous, before = old
     inherited = stored_records(previous) if previous else {}
-    stored = {} if options.from_scratch else inherited
-    owed, robust = obligations(model, head), robust_obligations(model, head, inherited)
-    old_owed = obligations(previous, before) if previous and stored and options.method else []
-    old_problems = {each.property.name: each.problem for each in old_owed}
-    plan = Plan(options.method, options.headroom, audit=True, search_s=options.timeout_s)
-    started, digest, spent = time.perf_counter(), network_digest(head.network), list[SolveResult | None]()
-
-    def next_effort() -> Budget:
-        progress("Proving", len(spent), len(owed) + len(robust))
-        proofs = [each.outcome for each in spent if each and isinstance(each.outcome, Proved)]
-        room = MAX_PROOF_BYTES - sum(proof.certificate.stored_bytes for proof in proofs)
-        return Budget(workers=workers, proof_bytes=room).within(options.timeout_s)
-
-    for each in owed:
-        name = each.property.name
-        record = stored.get(name)
-        earlier = PreviousProof(record, record.network == digest, old_problems.get(name)) if record else None
-        spent.append(prove(each.problem, earlier, plan, next_effort()) if each.problem else None)
-    answers = []
-    for asked in robust:
-        record, plain = stored.get(asked.property.name), asked.by_construction()
-        answers.append(
-            answer := None if plain else settle_question(asked.question, next_effort(), record, plan)
-        )
-        spent.append(answer.settled if answer else None)
-    solve_s = time.perf_counter() - started - sum(each.audit_s for each in spent if each)
-    progress("Proving", len(spent), len(spent))
-    covered = coverages(model, head, [each.property for each in owed])
-    results = [_result(*each, stored) for each in zip(owed, covered, spent[: len(owed)], strict=True)]
-    results += [_robust_result(model, *each, stored) for each in zip(robust, answers, strict=True)]
-    return results, solve_s
+    owed = obligations(model, head, inherited)
+    digest = network_digest(head.network)
+    earlier = {}
+    if previous and not options.from_scratch:
+        # Only a chosen method needs the old problems, to make from them what the stored proof lacks.
+        problems = safety_problems(previous, before) if options.method and inherited else {}
+        for name, record in inherited.items():
+            earlier[name] = PreviousProof(record, record.network == digest, problems.get(name))
+    properties: list[PropertyProof] = []
+    records: dict[str, ProofRecord] = {}
+    solve_s, room, difference = 0.0, MAX_PROOF_BYTES, None
+    with Workers.given(options.workers) as workers:
+        for obligation in owed:
+            progress("Proving", len(properties), len(owed))
+            budget = Budget(workers=workers, proof_bytes=room).within(options.timeout_s)
+            started = time.perf_counter()
+            solved, problem, notes = _solve(obligation, earlier.get(obligation.name), options, budget)
+            solve_s += time.perf_counter() - started - solved.audit_s
+            search_s = _full_search_s(solved, earlier.get(obligation.name))
+            properties.append(_property_proof(model, obligation, solved, problem, search_s))
+            if problem:
+                records[obligation.name] = ProofRecord.of(solved.outcome, digest, search_s=search_s, **notes)
+            if isinstance(solved.outcome, Proved):
+                room -= solved.outcome.certificate.stored_bytes
+        progress("Proving", len(owed), len(owed))
+        if before is not head and (bounded := _bound_difference(model, before, head, digest, workers)):
+            difference, records[DIFFERENCE] = bounded
+    return _conclude(model, properties, records, solve_s, _unclamped_bounds(model, head), difference)
 
 
-def _with_proof(model: Model, verdict: str, records: dict[str, ProofRecord]) -> Model:
-    content = write_records(records, verdict=verdict, subject=model.subject_digest)
-    return dataclasses.replace(model, proof=StoredProof(verdict, model.subject_digest, content))
+def _solve(
+    obligation: Obligation, previous: PreviousProof | None, options: Options, budget: Budget
+) -> tuple[SolveResult, Problem | None, dict[str, Any]]:
+    """The audited outcome, the problem that a certificate in it proves, and the notes for its record."""
+    if obligation.by_construction:
+        return SolveResult(BY_CONSTRUCTION), None, {}
+    statement = obligation.statement
+    notes: dict[str, Any] = {}
+    if isinstance(statement, Problem):
+        solved, problem = prove(statement, previous, options, budget, options.timeout_s), statement
+    else:
+        refined = prove_question(statement, budget, previous.record if previous else None, options)
+        solved, problem, notes = refined.result, refined.problem, refined.notes()
+    if obligation.turn_head:
+        notes[TURN_HEAD] = obligation.turn_head.as_bytes()
+    # Whatever the search said, the outcome is what `lapproof audit` will make of this evidence.
+    started = time.perf_counter()
+    solved.outcome = audit_outcome(statement, solved.outcome, **notes)
+    solved.audit_s += time.perf_counter() - started
+    return solved, problem, notes
 
 
-def _records(
-    results: list[PropertyResult], digest: str, difference: Difference | None, before: ParsedHead
-) -> dict[str, ProofRecord]:
-    records = {
-        r.obligation.property.name: ProofRecord.of(r.settled.outcome, digest, search_s=r.search_s, **r.notes)
-        for r in results
-        if r.settled
-    }
-    if difference:
-        notes = {"previous_head": before.content, "form": difference.form, "at_most": difference.at_most}
-        records[DIFFERENCE] = ProofRecord(digest, difference.certificate, notes=notes)
-    return records
+def _full_search_s(solved: SolveResult, previous: PreviousProof | None) -> float | None:
+    """What the property's last full search took, now or in an ancestor."""
+    for attempt in solved.attempts:
+        if attempt.method == "search":
+            return attempt.seconds
+    return previous.record.notes.get("search_s") if previous and solved.attempts else None
 
 
-def _result(
-    owed: Obligation, coverage: Coverage, settled: SolveResult | None, stored: dict[str, ProofRecord]
-) -> PropertyResult:
-    if settled is None or owed.problem is None:
-        return PropertyResult(owed, coverage, None, None, None)
-    outcome = settled.outcome
-    left = headroom_left(owed.problem, outcome.certificate) if isinstance(outcome, Proved) else None
-    return PropertyResult(owed, coverage, settled, left, _search_s(settled, stored.get(owed.property.name)))
-
-
-def _search_s(settled: SolveResult, record: ProofRecord | None) -> float | None:
-    searches = [attempt.seconds for attempt in settled.attempts if attempt.method == "search"]
-    return searches[0] if searches else record.notes.get("search_s") if record else None
-
-
-def _robust_result(
-    model: Model, owed: RobustObligation, answer: Answer | None, stored: dict[str, ProofRecord]
-) -> PropertyResult:
-    coverage, facts = robust_coverage(model, owed), robust_facts(model, owed.property)
-    if answer is None:
-        return PropertyResult(owed, coverage, None, None, None, facts)
-    search_s = _search_s(answer.settled, stored.get(owed.property.name))
-    notes = answer.notes() | owed.notes()
-    return PropertyResult(
-        owed, coverage, answer.settled, robust_headroom(owed, answer), search_s, facts, notes
+def _property_proof(
+    model: Model, obligation: Obligation, solved: SolveResult, problem: Problem | None, search_s: float | None
+) -> PropertyProof:
+    table, outcome = obligation.table, solved.outcome
+    headroom = (
+        headroom_left(problem, outcome.certificate) if problem and isinstance(outcome, Proved) else None
+    )
+    terms = None
+    if isinstance(table, Robustness):
+        change = FrameChange.of(model)
+        terms = RobustnessTerms(table.statement(), table.eps, table.confidence, table.pixels, change)
+        if headroom is not None:
+            # Growing the domain by g on each side grows the radius by 2 g, all on one side.
+            headroom *= min(0.5, 1 - table.eps)
+    return PropertyProof(
+        **fields_of(outcome),
+        name=obligation.name,
+        by_construction=obligation.by_construction,
+        vacuous=obligation.coverage.vacuous,
+        can_prove_model=obligation.drives,
+        coverage=obligation.coverage.share,
+        covered_frames=obligation.coverage.frames,
+        labels_agree=obligation.coverage.labels_agree,
+        solve_s=solved.solve_s,
+        audit_s=solved.audit_s,
+        full_search_s=search_s,
+        attempts=solved.attempts,
+        headroom=headroom,
+        robustness=terms,
     )
 
 
-def _unclamped(model: Model, head: ParsedHead) -> tuple[float, float] | None:
+def _bound_difference(
+    model: Model, before: ParsedHead, head: ParsedHead, digest: str, workers: Workers
+) -> tuple[HeadDifference, ProofRecord] | None:
+    """An audited bound on the change from the previous head, and its record; None if there is none."""
+    if not head.has_clamp_of(before):
+        return None
+    started, box = time.perf_counter(), domain_of(model)
+    found = bound_difference(
+        before.network, head.network, *box, Budget(workers=workers).within(_DIFFERENCE_S)
+    )
+    if found is None:
+        return None
+    problem = difference_problem(before.network, head.network, *box, found.form, found.at_most)
+    outcome = audit_outcome(problem, Proved(found.certificate, "difference"))
+    if not isinstance(outcome, Proved):
+        return None
+    difference = HeadDifference(
+        found.at_most * WAYPOINT_WIDTH_PX, found.reached * WAYPOINT_WIDTH_PX, time.perf_counter() - started
+    )
+    record = ProofRecord.of(
+        outcome, digest, previous_head=before.content, form=found.form, at_most=found.at_most
+    )
+    return difference, record
+
+
+def _unclamped_bounds(model: Model, head: ParsedHead) -> tuple[float, float] | None:
     if not head.clipped:
         return None
     low, high = crown_bounds(head.network, *domain_of(model), float32=True)
     return (float(low[0]), float(high[0])) if np.isfinite(high[0] - low[0]) else None
 
 
-def _difference(model: Model, before: ParsedHead, head: ParsedHead, workers: Workers) -> Difference | None:
-    """Equal clamps bring two outputs no further apart, so the bound before them holds after them."""
-    if before.range != head.range or before.clipped != head.clipped:
-        return None
-    found = bound_difference(
-        before.network, head.network, *domain_of(model), Budget(workers=workers).within(10)
+def _conclude(
+    model: Model,
+    properties: list[PropertyProof],
+    records: dict[str, ProofRecord],
+    solve_s: float = 0.0,
+    unclamped_bounds: tuple[float, float] | None = None,
+    difference: HeadDifference | None = None,
+    unreadable: str | None = None,
+) -> ModelProof:
+    """The verdict on these properties. The model gets it with the records, and their cost in its history."""
+    verdict, reason = model_verdict(properties)
+    audit_s = sum(result.audit_s for result in properties)
+    left = [result.headroom for result in properties if result.headroom is not None]
+    headroom = min(left) if left and verdict == "proved" else None
+    cost = ProofCost(
+        verdict=verdict,
+        solve_s=solve_s,
+        audit_s=audit_s,
+        headroom=headroom,
+        methods={result.name: result.method for result in properties},
+        difference_px=difference.at_most_px if difference else None,
     )
-    try:
-        if found:
-            audit(
-                difference_problem(
-                    before.network, head.network, *domain_of(model), found.form, found.at_most
-                ),
-                found.certificate,
-            )
-    except Rejected:
-        return None
-    return found
-
-
-def _with_cost(verification: Verification) -> Model:
-    data, model = verification.as_json(), verification.model
-    cost = {
-        **{key: data[key] for key in ("verdict", "solve_s", "audit_s", "headroom")},
-        "methods": {each["name"]: each["method"] for each in data["properties"]},
-        "difference_px": data["difference"] and data["difference"]["at_most_px"],
-    }
-    *earlier, last = model.history or ({"step": "verify"},)
-    return dataclasses.replace(model, history=(*earlier, {**last, "digest": model.digest, "proof": cost}))
+    *ancestors, last = model.history or ({"step": "verify"},)
+    history = (*ancestors, {**last, "digest": model.digest, "proof": dataclasses.asdict(cost)})
+    content = write_records(records, verdict=verdict, subject=model.subject_digest)
+    stored = StoredProof(verdict, model.subject_digest, content)
+    return ModelProof(
+        verdict=verdict,
+        reason=unreadable or reason,
+        properties=properties,
+        solve_s=solve_s,
+        audit_s=audit_s,
+        held_out_frames=len(model.held_out.labels),
+        unclamped_bounds=unclamped_bounds,
+        headroom=headroom,
+        difference=difference,
+        model=dataclasses.replace(model, proof=stored, history=history),
+    )

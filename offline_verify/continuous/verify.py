@@ -1,56 +1,73 @@
-"""From a model's folder and its logs to a verdict and the next model, for the command and for programs."""
+"""`verify`: from a model's folder and its logs to a verdict and the next model."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
-from lapproof.monitor.enlargement.enlarge import Enlargement, still_flagged
+from lapproof.monitor.enlargement.enlarge import still_flagged
 from lapproof.monitor.enlargement.quarantine import TriagedIncident
-from lapproof.offline_verify.continuous import prove_model as verification
-from lapproof.offline_verify.continuous.diagnose import (
-    blamed_frames,
-    enlarge_model,
-    next_model,
-    part_of,
-    provable_share,
-)
-from lapproof.offline_verify.continuous.prove_model import Options, Verification
-from lapproof.offline_verify.methods import REUSE_METHODS, require_sensible
-from lapproof.offline_verify.results import ModelResult
-from lapproof.offline_verify.spec.outcome import Violated
+from lapproof.offline_verify.audit.verdict import ModelResult
+from lapproof.offline_verify.continuous.cycle import DomainChange, enlarge_and_prove
+from lapproof.offline_verify.continuous.diagnose import BlamedFrame, blamed_frames, provable_share
+from lapproof.offline_verify.continuous.results import ModelProof, PropertyProof
+from lapproof.offline_verify.methods import REUSE_METHODS, require_method, require_time
+from lapproof.offline_verify.prove import Options
 from lapproof.offline_verify.spec.properties import misleading_contracts, parse_properties
 from lapproof.offline_verify.workers import Workers
 from lapproof.offline_verify.workers.logs import LogReading
 from lapproof.progress import Progress, silent
+from lapproof.serialise import INLINE, NOT_IN_JSON
 from lapproof.settings import read_text
 from lapproof.staging import require_new
 from lapproof.vehicle.model.folder import PROPERTIES, load_model, save_model
 from lapproof.vehicle.model.model import Model
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True)
+class HeldBackIncident(TriagedIncident):
+    """An incident that was not taken in. Pass its `id` to `accept` if it is ordinary driving."""
+
+    still_flagged: int  # those of its flagged frames that the new model flags too
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class VerifyResult(ModelResult):
-    held_back: list[TriagedIncident]  # incidents that were not taken in; pass an `id` to `accept`
-    out: Path | None  # the new model, if it was written
-    verification: Verification
+    """The verdict on the enlarged model, what was taken in, and what to do if it is not proved."""
+
+    properties: Sequence[PropertyProof] = field(metadata=NOT_IN_JSON)  # those of `proof`
+    proof: ModelProof = field(metadata=INLINE)
+    change: DomainChange = field(metadata=INLINE)
+    taken_in: list[TriagedIncident]  # the accepted ones first
+    held_back: list[HeldBackIncident]
+    no_longer_flagged: list[HeldBackIncident]  # those of them that the new model does not flag at all
+    widening_frames: dict[str, list[int]]  # by log
+    damaged_logs: dict[str, list[str]]  # why parts of each could not be read
+    opened_by: list[BlamedFrame]
+    provable_share: float | None
+    warnings: list[str]  # on turn contracts that allow steering the other way
+    model: Path | None
+
+    @property
+    def out(self) -> Path | None:
+        """The new model's folder, or None if none was written."""
+        return self.model
 
     def _details(self) -> Iterator[str]:
         yield from super()._details()
-        if self.facts["logs"]:
+        if self.change.logs:
             yield (
-                f"frames taken in: {self.facts['frames_taken_in']}, neurons widened: "
-                f"{self.facts['widened_neurons']}, incidents held back: {len(self.held_back)}"
+                f"frames taken in: {self.change.frames_taken_in}, neurons widened: "
+                f"{self.change.widened_neurons}, incidents held back: {len(self.held_back)}"
             )
-        for each in self.facts["no_longer_flagged"]:
-            yield f"held back, but no longer flagged: {each['id']}, frames {each['first']}-{each['last']}"
-        yield from self.facts["warnings"]
-        yield from (f"part of {log} could not be read" for log in self.facts["damaged_logs"])
+        for incident in self.no_longer_flagged:
+            yield f"held back, but no longer flagged: {incident.id}, frames {incident.first}-{incident.last}"
+        yield from self.warnings
+        yield from (f"part of {log} could not be read" for log in self.damaged_logs)
         yield f"wrote {self.out}" if self.out else "nothing was written"
 
 
@@ -72,51 +89,100 @@ def verify_model(
     cluster: str | None = None,
     progress: Progress = silent,
 ) -> VerifyResult:
-    """Enlarge a model's domain from logs and prove its properties again, as `lapproof verify` does."""
+    """Enlarge a model's domain from logs and prove its properties again, as `lapproof verify` does.
+
+    Args:
+        model: The model's folder, which is never changed.
+        logs: The drives to take into the domain. Incidents that look like trouble are held back.
+        out: The folder to create, if the result is proved, or if there are logs and the model was not.
+        accept: Ids of held-back incidents to take in too, or frames as "FOLDER:FIRST-LAST".
+        accept_all: Take in every incident, but not the 3 s around a mark, a fault or an operator's stop.
+        share: Enlarge the domain only this share of the way.
+        properties: A file of properties to prove in place of the model's.
+        previous: The model whose proof is reused, and from whose head the change is bounded.
+        from_scratch: Reuse no proof.
+        method: Try only this way of reuse. See `lapproof verify --help`.
+        headroom: Prove more than was asked, so that the next enlargement needs no search.
+        timeout_s: For each property's reuse, and again for its full search.
+        workers: How many local processes to use; None is one a core.
+        cluster: The address of a Dask scheduler, whose workers are used instead.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The audited verdict, with one for each of the `properties`, the incidents `held_back`, and `out`.
+
+    Example:
+        >>> result = verify_model("m1", ["crash", "day2"], out="m2")
+        >>> result.proved, len(result.held_back)
+        (True, 1)
+    """
     folders = [as_path(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
     accepted = [accept] if isinstance(accept, str) else list(accept)
-    require_sensible(method, REUSE_METHODS, timeout_s)
+    target = None if out is None else as_path(out)
+    require_method(method, REUSE_METHODS)
+    require_time(timeout_s)
     if not 0 <= share <= 1:
         raise InputError(f"share is {share}. Give a number from 0 to 1.")
     if not folders and (accepted or accept_all or share != 1):
-        raise InputError("--accept, --accept-all and --share are about logs. Name them with --logs.")
-    if target := None if out is None else as_path(out):
+        raise InputError("Accepting incidents and taking a share are about logs. Name them (--logs, `logs`).")
+    if target:
         require_new(target)
     parent, earlier, text = _load(as_path(model), previous, properties)
+    never_proved = parent.proof is not None and parent.proof.verdict != "proved"
     with Workers.given(workers, cluster, fresh=True) as pool:
-        options, reading = (
-            Options(method, from_scratch, headroom, timeout_s, pool),
-            LogReading(pool, progress),
+        options = Options(method, headroom, from_scratch=from_scratch, timeout_s=timeout_s, workers=pool)
+        reading = LogReading(pool, progress)
+        child = enlarge_and_prove(
+            parent,
+            folders,
+            accept=accepted,
+            accept_all=accept_all,
+            share=share,
+            properties=text,
+            previous=earlier,
+            options=options,
+            each_log=reading,
+            progress=progress,
         )
-        taken = enlarge_model(parent, folders, accepted, accept_all, reading)
-        step = _history_step(folders, taken, share)
-        child = next_model(parent, part_of(parent.bounds, taken.bounds, share), text, **step)
-        found = verification.prove_model(child, earlier, options, progress)
+        taken, proof = child.enlargement, child.proof
         # A model that never was proved loses nothing by a wider monitor, and its child is marked like it.
-        never_proved = folders and parent.proof and parent.proof.verdict != "proved"
-        if written := target if found.verdict == "proved" or never_proved else None:
-            save_model(found.model, written)
-        facts = found.as_json() | step | _diagnosis(parent, found, taken, options, share, progress)
-        counts = [each.flagged for each in taken.held_back]
+        written = target if proof.proved or (folders and never_proved) else None
+        if written:
+            save_model(proof.model, written)
+        went_wrong = taken.widened_neurons and any(result.verdict != "proved" for result in proof.properties)
+        opened_by = list(blamed_frames(parent, child)) if went_wrong else []
+        part = None
+        if went_wrong and not never_proved:
+            part = provable_share(parent, proof.model, options, progress)
+        counts = [incident.flagged for incident in taken.held_back]
         if taken.frames_taken_in:
-            counts = still_flagged(taken.held_back, child.bounds, reading)
-    held = [
-        asdict(each) | {"still_flagged": count} for each, count in zip(taken.held_back, counts, strict=True)
+            counts = still_flagged(taken.held_back, proof.model.bounds, reading)
+    held_back = [
+        HeldBackIncident(**asdict(incident), still_flagged=count)
+        for incident, count in zip(taken.held_back, counts, strict=True)
     ]
-    facts |= {
-        "held_back": held,
-        "no_longer_flagged": [each for each in held if each["flagged"] and not each["still_flagged"]],
-        "taken_in": [asdict(each) for each in (*taken.accepted, *taken.ordinary)],
-        "warnings": misleading_contracts(text),
-        "model": written and str(written),
-        "widening_frames": taken.widening_frames,
-        "domain_growth": child.history[-1]["domain_growth"],
-        "damaged_logs": {log: [loss.cause for loss in lost] for log, lost in taken.losses.items()},
-    }
-    return VerifyResult(facts, taken.held_back, written, found)
+    return VerifyResult(
+        verdict=proof.verdict,
+        reason=proof.reason,
+        properties=proof.properties,
+        proof=proof,
+        change=child.change,
+        taken_in=[*taken.accepted, *taken.ordinary],
+        held_back=held_back,
+        no_longer_flagged=[
+            incident for incident in held_back if incident.flagged and not incident.still_flagged
+        ],
+        widening_frames=taken.widening_frames,
+        damaged_logs={log: [loss.cause for loss in lost] for log, lost in taken.losses.items()},
+        opened_by=opened_by,
+        provable_share=None if part is None else int(1000 * part * share) / 1000,
+        warnings=misleading_contracts(text),
+        model=written,
+    )
 
 
 def _load(folder: Path, previous: PathName | None, properties: PathName | None) -> tuple[Model, Model, str]:
+    """The model, the one whose proof is to be reused, and the text of the properties."""
     model = load_model(folder)
     earlier = model if previous is None else load_model(as_path(previous))
     if earlier.backbone_digest != model.backbone_digest:
@@ -128,33 +194,3 @@ def _load(folder: Path, previous: PathName | None, properties: PathName | None) 
     text = read_text(source)
     parse_properties(text, str(source))
     return model, earlier, text
-
-
-def _history_step(logs: list[Path], taken: Enlargement, share: float) -> dict[str, Any]:
-    return {
-        "logs": [log.absolute().name for log in logs],
-        "widened_neurons": taken.widened_neurons if share else 0,
-        "widened_early_neurons": taken.widened_early_neurons,
-        "frames_taken_in": taken.frames_taken_in,
-        "share": float(share),
-        "accepted": [asdict(incident) for incident in taken.accepted],
-    }
-
-
-def _diagnosis(
-    model: Model, found: Verification, taken: Enlargement, options: Options, share: float, progress: Progress
-) -> dict[str, Any]:
-    """If an enlargement is not proved: the frames that opened an unsafe corner, and how much is safe."""
-    if not taken.widened_neurons or all(each.verdict == "proved" for each in found.properties):
-        return {"opened_by": [], "provable_share": None}
-    opened = [
-        {"property": each.obligation.property.name, **asdict(opening)}
-        for each in found.properties
-        if each.obligation.problem and each.settled and isinstance(each.settled.outcome, Violated)
-        for opening in blamed_frames(
-            each.obligation.problem, each.settled.outcome, model.bounds.flatten, taken
-        )
-    ]
-    hopeless = model.proof is not None and model.proof.verdict != "proved"
-    part = None if hopeless else provable_share(model, found.model, options, progress)
-    return {"opened_by": opened, "provable_share": part and int(1000 * part * share) / 1000}

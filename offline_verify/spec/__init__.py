@@ -1,1 +1,1 @@
-"""Problems, properties and their evidence. Trusted: see docs/proved.md."""
+"""What is to be proved, and the form that evidence takes. Trusted, with `audit`: see docs/proved.md."""

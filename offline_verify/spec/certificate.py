@@ -3,6 +3,8 @@
 A certificate holds an argument for each region of a problem. An argument is a rule and the claims it joins.
 No number in a claim is trusted: bad slopes or multipliers can only make a bound too weak to prove anything.
 
+The fields' names are the keys in a proof file, so they cannot change.
+
 Hidden neurons are numbered through all the layers of a claim's slice. A *side* is `2 * neuron` for the
 neuron's lower bound and `2 * neuron + 1` for its upper one.
 """
@@ -40,7 +42,8 @@ class Table:
     @staticmethod
     def join(width: int, parts: Sequence[Table]) -> Table:
         parts = [Table.of(np.empty((0, width))), *parts]
-        return Table(width, np.vstack([p.present for p in parts]), np.concatenate([p.values for p in parts]))
+        present = np.vstack([part.present for part in parts])
+        return Table(width, present, np.concatenate([part.values for part in parts]))
 
     def __len__(self) -> int:
         return len(self.present)
@@ -86,7 +89,7 @@ class Lemmas:
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """Splits and leaves. Node k is the root for case k; children come after their parent."""
+    """A branch-and-bound tree. Node k is the root for case k; children come after their parent."""
 
     variable: Indices  # the input or neuron that a node splits, or LEAF
     point: Array  # the first child lies at or below this, the second at or above
@@ -96,7 +99,7 @@ class Tree:
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """No point of the box meets any of the cases.
+    """The claim that no point of the box meets any of the cases, with the tree that shows it.
 
     The cases are about layers `start` up to but not including `stop`, the last without its activation.
     """
@@ -114,7 +117,7 @@ class Claim:
 
     @property
     def stored_bytes(self) -> int:
-        """Of the parts that grow with the search."""
+        """The size in a file of the parts that grow with the search."""
         tables = (self.tree.duals, self.root_slopes.table, self.implications.table)
         return NODE_BYTES * len(self.tree.variable) + sum(table.stored_bytes for table in tables)
 
@@ -131,14 +134,12 @@ class MergedLayer:
 
 @dataclass(frozen=True, eq=False)
 class Argument:
-    """Why one region is safe. `lapproof.offline_verify.audit.rules` gives each rule's conditions."""
+    """Why one region is safe. `audit.rules` gives each rule's conditions."""
 
     rule: str  # direct, chain, lipschitz or merged
     claims: tuple[Claim, ...]
     merged: tuple[MergedLayer, ...] = ()
-    summed: bool = (
-        False  # the claims are about `lapproof.offline_verify.spec.transforms.summed` of the problem
-    )
+    summed: bool = False  # the claims are about `transforms.summed` of the problem
 
     @property
     def leaves(self) -> int:
@@ -147,9 +148,15 @@ class Argument:
 
 @dataclass(frozen=True, eq=False)
 class Certificate:
+    """The evidence that a problem is safe."""
+
     arguments: tuple[Argument, ...]  # one for each region, in order
     float32: bool
 
     @property
     def stored_bytes(self) -> int:
         return sum(claim.stored_bytes for argument in self.arguments for claim in argument.claims)
+
+    @property
+    def leaves(self) -> int:
+        return sum(argument.leaves for argument in self.arguments)

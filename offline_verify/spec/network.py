@@ -47,6 +47,8 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """A feed-forward network from a flat input to a flat output."""
+
     layers: tuple[Layer, ...]  # the last one is affine: its leak is 1 and nothing is smooth
 
     @property

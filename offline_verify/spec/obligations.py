@@ -1,8 +1,9 @@
-"""From a model's head, domain and properties to the problems that are solved and audited."""
+"""A model's proof obligations: what each of its properties asks of its head, over its domain."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,11 +16,22 @@ from lapproof.offline_verify.spec.formats.onnx_reader import final_clamp, read_o
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.spec.network import Array, Mask, Network
 from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
-from lapproof.offline_verify.spec.properties import Limits, Property, parse_properties
+from lapproof.offline_verify.spec.proof_file import DamagedProof, ProofRecord, read_records
+from lapproof.offline_verify.spec.properties import (
+    Limits,
+    Property,
+    PropertyFile,
+    Robustness,
+    parse_properties,
+)
+from lapproof.offline_verify.spec.robustness import Question, SameClass, SmallChange, log_odds_against
+from lapproof.offline_verify.spec.turn_head import TurnHead, fit_turn_head, turn_of
+from lapproof.settings import parse_settings
 from lapproof.vehicle.inference.sessions import Session, open_head
-from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX, Model
+from lapproof.vehicle.model.proof_envelope import TURN_HEAD
 
-HEAD = "head.onnx"
+HEAD, PROPERTIES = "head.onnx", "properties.toml"
 VACUOUS_BELOW = 0.02  # of the held-out frames
 
 _Row = tuple[int, float, float, bool]  # output, sign, value, strict: `sign * y[output] <= sign * value`
@@ -33,7 +45,8 @@ class ParsedHead:
             has_probe = "probe" in decode_graph(content, None).outputs
         self.content, self.clamp = content, final_clamp(content, "v", HEAD)
         self.clipped = self.clamp is not None and self.clamp.is_clip
-        self.tensors = [self.clamp.tensor if self.clamp and self.clipped else "v", *["probe"] * has_probe]
+        v = self.clamp.tensor if self.clamp and self.clipped else "v"
+        self.tensors = [v, "probe"] if has_probe else [v]
         self.network: Network = read_onnx(content, HEAD, self.tensors)
         self.range = (self.clamp.low, self.clamp.high) if self.clamp else (-math.inf, math.inf)
 
@@ -42,6 +55,10 @@ class ParsedHead:
         names = ["v", *self.tensors[1:]]
         results = self._session.run(names, {"features": x.astype(np.float32)[None]})
         return np.concatenate([np.ravel(result) for result in results]).astype(np.float64)
+
+    def has_clamp_of(self, other: ParsedHead) -> bool:
+        """Whether the clamps are equal. Then a bound on the heads' difference before them holds after."""
+        return (self.range, self.clipped) == (other.range, other.clipped)
 
     @cached_property
     def _session(self) -> Session:
@@ -57,10 +74,69 @@ def try_head(content: bytes) -> ParsedHead | str:
         return f"the verifier cannot read this head ({cause})"
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the held-out driving a property speaks about."""
+
+    frames: int  # held-out frames that are in the domain and meet the property's condition
+    share: float
+    labels_agree: float | None  # the share of those whose label agrees with the property
+
+    @staticmethod
+    def of(covered: Mask, labels_agree: float | None) -> Coverage:
+        frames = int(covered.sum())
+        return Coverage(frames, frames / max(len(covered), 1), labels_agree)
+
+    @property
+    def vacuous(self) -> bool:
+        return self.share < VACUOUS_BELOW
+
+
 @dataclass(frozen=True, eq=False)
 class Obligation:
-    property: Property
-    problem: Problem | None  # None where the property holds whatever the weights are
+    """One property of a model, of either kind, and what has to be shown for it."""
+
+    table: Property | Robustness  # as the user wrote it
+    statement: Problem | Question
+    by_construction: bool  # it holds whatever the weights are, so there is nothing to show
+    coverage: Coverage
+    turn_head: TurnHead | None = None  # what it is about, if not the head that drives
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def drives(self) -> bool:
+        """Whether it is about the head that drives the car."""
+        return self.turn_head is None
+
+
+def obligations(model: Model, head: ParsedHead, records: Mapping[str, ProofRecord]) -> list[Obligation]:
+    """An obligation for each `[[property]]`, and then for each `[[robust]]` table.
+
+    The turn head is fitted once, and then passed on from proof to proof in `records`.
+    """
+    tables = parse_settings(model.properties, PropertyFile, PROPERTIES)
+    found = _safety_obligations(model, head, tables.property)
+    turn_head = stored_turn_head(model, records)
+    for table in tables.robust:
+        try:
+            if table.confidence is not None and turn_head is None:
+                turn_head = fit_turn_head(model.trained_on)
+            found.append(robustness_obligation(model, head, table, turn_head))
+        except InputError as error:
+            raise InputError(f"{PROPERTIES}: '{table.name}': {error}") from None
+    return found
+
+
+def safety_problems(model: Model, head: ParsedHead) -> dict[str, Problem]:
+    """The problem of each `[[property]]` that is not true by construction, by name."""
+    return {
+        obligation.name: obligation.statement
+        for obligation in _safety_obligations(model, head, parse_properties(model.properties, PROPERTIES))
+        if isinstance(obligation.statement, Problem) and not obligation.by_construction
+    }
 
 
 def domain_of(model: Model) -> tuple[Array, Array]:
@@ -68,30 +144,82 @@ def domain_of(model: Model) -> tuple[Array, Array]:
     return model.bounds.flatten.lower.astype(np.float64), model.bounds.flatten.upper.astype(np.float64)
 
 
-def obligations(model: Model, head: ParsedHead, source: str = "properties.toml") -> list[Obligation]:
-    lower, _ = domain_of(model)
-    boxes = [(box.lower.astype(np.float64), box.upper.astype(np.float64)) for box in model.bounds.domain]
-    if head.network.inputs != len(lower):
+def stored_records(model: Model) -> dict[str, ProofRecord]:
+    """The evidence that a model carries, by property; none if its proof file is missing or damaged."""
+    try:
+        return read_records(model.proof.certificates, "proof.bin") if model.proof else {}
+    except DamagedProof:
+        return {}
+
+
+def stored_turn_head(model: Model, records: Mapping[str, ProofRecord]) -> TurnHead | None:
+    """The first turn head in the records that fits the model."""
+    inputs = model.bounds.flatten.size
+    heads = (TurnHead.from_bytes(record.notes.get(TURN_HEAD), inputs) for record in records.values())
+    return next(filter(None, heads), None)
+
+
+def robustness_question(
+    model: Model, head: ParsedHead, table: Robustness, turn_head: TurnHead | None
+) -> Question:
+    """What a `[[robust]]` table asks over the Flatten box. A confidence is about `turn_head`."""
+    lower, upper = domain_of(model)
+    radius = table.eps * (upper - lower)
+    if table.pixels is not None:
+        wanted = SmallChange(table.pixels / WAYPOINT_WIDTH_PX, head.range)
+        return Question(head.network, lower, upper, radius, wanted, True, head.run)
+    assert table.confidence is not None
+    assert turn_head is not None
+    return Question(turn_head.network, lower, upper, radius, SameClass(table.confidence), True, turn_head)
+
+
+def robustness_obligation(
+    model: Model, head: ParsedHead, table: Robustness, turn_head: TurnHead | None
+) -> Obligation:
+    """The obligation of a `[[robust]]` table. It covers the frames that reach its confidence, if any."""
+    question = robustness_question(model, head, table, turn_head)
+    features, labels = model.held_out.features, model.held_out.labels
+    covered = model.bounds.flatten.holds(features)
+    if isinstance(question.wanted, SmallChange):
+        return Obligation(table, question, question.wanted.by_construction, Coverage.of(covered, None))
+    assert turn_head is not None
+    logits = turn_head(features.astype(np.float64))
+    covered &= log_odds_against(logits) < question.wanted.log_odds
+    right = (logits.argmax(axis=1) == turn_of(labels, turn_head.edges))[covered]
+    coverage = Coverage.of(covered, float(right.mean()) if len(right) else None)
+    return Obligation(table, question, False, coverage, turn_head)
+
+
+def _safety_obligations(model: Model, head: ParsedHead, tables: list[Property]) -> list[Obligation]:
+    if head.network.inputs != model.bounds.flatten.size:
         raise InputError(
-            f"{HEAD}: it has {head.network.inputs} inputs, and the domain {len(lower)}. Train it again."
+            f"{HEAD}: it has {head.network.inputs} inputs, and the domain {model.bounds.flatten.size}. "
+            "Train it again."
         )
+    boxes = [(box.lower.astype(np.float64), box.upper.astype(np.float64)) for box in model.bounds.domain]
+    features, labels = model.held_out.features, model.held_out.labels
+    inside = np.any([box.holds(features) for box in model.bounds.domain], axis=0)
+    outputs = head.network(features.astype(np.float64))
+    outputs[:, 0] = np.clip(outputs[:, 0], *head.range)
     found = []
-    for each in parse_properties(model.properties, source):
-        if len(head.tensors) == 1 and "probe" in (each.require.output, each.when and each.when.output):
-            raise InputError(
-                f"{source}: '{each.name}' names the probe, and this head has none. Remove the property."
-            )
-        breaches = [(output, -sign, value, not strict) for output, sign, value, strict in _rows(each.require)]
-        cases = tuple(filter(None, (_case([*_rows(each.when), breach], head) for breach in breaches)))
-        found.append(
-            Obligation(
-                each,
-                Problem(head.network, tuple(Region(*box, cases) for box in boxes), True, head.run)
-                if cases
-                else None,
-            )
-        )
+    for table in tables:
+        cases = _unsafe_cases(table, head)
+        problem = Problem(head.network, tuple(Region(*box, cases) for box in boxes), True, head.run)
+        covered = inside & _meets(table.when, outputs)
+        comparable = covered.any() and table.when and table.require.output == "v"
+        agree = float(_meets(table.require, labels[covered, None]).mean()) if comparable else None
+        found.append(Obligation(table, problem, not cases, Coverage.of(covered, agree)))
     return found
+
+
+def _unsafe_cases(table: Property, head: ParsedHead) -> tuple[Disjunct, ...]:
+    """A case for each limit of `require` that could be broken while `when` holds."""
+    if len(head.tensors) == 1 and "probe" in (table.require.output, table.when and table.when.output):
+        raise InputError(
+            f"{PROPERTIES}: '{table.name}' names the probe, and this head has none. Remove the property."
+        )
+    breaches = [(output, -sign, value, not strict) for output, sign, value, strict in _rows(table.require)]
+    return tuple(filter(None, (_case([*_rows(table.when), breach], head) for breach in breaches)))
 
 
 def _rows(limits: Limits | None) -> list[_Row]:
@@ -119,32 +247,6 @@ def _always(row: _Row, reach: tuple[float, float]) -> bool:
     _, sign, value, strict = row
     most = max(sign * end for end in reach)
     return most < sign * value or (most == sign * value and not strict)
-
-
-@dataclass(frozen=True)
-class Coverage:
-    frames: int  # held-out frames that are in the domain and meet the property's condition
-    share: float
-    labels_agree: float | None  # the share of those whose label meets what the property requires of v
-
-    @property
-    def vacuous(self) -> bool:
-        return self.share < VACUOUS_BELOW
-
-
-def coverages(model: Model, head: ParsedHead, properties: list[Property]) -> list[Coverage]:
-    features, labels = model.held_out.features, model.held_out.labels
-    outputs = head.network(features.astype(np.float64))
-    outputs[:, 0] = np.clip(outputs[:, 0], *head.range)
-    inside = np.any([box.holds(features) for box in model.bounds.domain], axis=0)
-    found = []
-    for each in properties:
-        covered = inside & _meets(each.when, outputs)
-        count = int(covered.sum())
-        comparable = count and each.when and each.require.output == "v"
-        agree = float(_meets(each.require, labels[covered, None]).mean()) if comparable else None
-        found.append(Coverage(count, count / max(len(labels), 1), agree))
-    return found
 
 
 def _meets(limits: Limits | None, outputs: NDArray[np.floating]) -> Mask:

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, Literal
 
 from lapproof.offline_verify.spec.certificate import Certificate
 from lapproof.offline_verify.spec.network import Array
 
+Verdict = Literal["proved", "violated", "unknown"]
+
 
 @dataclass(frozen=True, eq=False)
 class Proved:
-    verdict: ClassVar[str] = "proved"
+    """Safe, by this certificate."""
+
+    verdict: ClassVar[Verdict] = "proved"
     certificate: Certificate
     method: str
 
 
 @dataclass(frozen=True, eq=False)
 class Violated:
-    verdict: ClassVar[str] = "violated"
+    """Unsafe, at this counterexample."""
+
+    verdict: ClassVar[Verdict] = "violated"
     inputs: Array
     outputs: Array  # as the original file gives them, where there is one
     method: str
@@ -26,7 +32,9 @@ class Violated:
 
 @dataclass(frozen=True)
 class Unknown:
-    verdict: ClassVar[str] = "unknown"
+    """Neither a proof nor a counterexample was found."""
+
+    verdict: ClassVar[Verdict] = "unknown"
     reason: str
     method: str
     timed_out: bool = False
@@ -37,13 +45,5 @@ class Unknown:
 
 Outcome = Proved | Violated | Unknown
 
-
-def outcome_facts(outcome: Outcome) -> dict[str, Any]:
-    """The outcome as JSON values, with the same keys whatever the verdict."""
-    facts: dict[str, Any] = {"verdict": outcome.verdict, "method": outcome.method}
-    facts |= dict.fromkeys(("leaves", "witness", "witness_outputs", "reason", "margin"))
-    if isinstance(outcome, Proved):
-        return facts | {"leaves": sum(argument.leaves for argument in outcome.certificate.arguments)}
-    if isinstance(outcome, Violated):
-        return facts | {"witness": outcome.inputs.tolist(), "witness_outputs": outcome.outputs.tolist()}
-    return facts | {"reason": outcome.reason, "margin": [outcome.margin_at_least, outcome.margin_at_most]}
+# Of a property that holds whatever the weights are, and so needs no argument.
+BY_CONSTRUCTION = Proved(Certificate((), True), "construction")

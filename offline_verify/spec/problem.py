@@ -18,7 +18,7 @@ class Disjunct:
     outputs: Array  # (rows, network outputs); with no rows, every point is unsafe
     inputs: Array | None  # (rows, network inputs), or None where no row names an input
     limits: Array
-    strict: Mask  # rows that say `<`. A witness must meet them strictly; a proof excludes equality too
+    strict: Mask  # rows that say `<`. A counterexample meets them strictly; a proof excludes equality too
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,9 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """A safety problem: no point of any region meets one of that region's cases."""
+
     network: Network
     regions: tuple[Region, ...]
     float32: bool = False  # also cover the rounding of running the network in float32
-    rerun: Callable[[Array], Array] | None = None  # runs the original file on one flat input, for witnesses
+    rerun: Callable[[Array], Array] | None = None  # runs the original file, for counterexamples

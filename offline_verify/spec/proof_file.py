@@ -1,4 +1,4 @@
-"""Certificates as bytes. See docs/formats/proof.md."""
+"""Proof files: certificates and counterexamples as bytes. See docs/formats/proof.md."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgpack
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.files import read_file
 from lapproof.offline_verify.spec.certificate import (
     Argument,
     Certificate,
@@ -29,22 +31,23 @@ from lapproof.offline_verify.spec.problem import Disjunct
 from lapproof.vehicle.model.proof_envelope import MAGIC as MAGIC
 from lapproof.vehicle.model.proof_envelope import MALFORMED, MAX_BYTES, VERSION, unpack_proof, with_checksum
 
+CHECK, ROBUST = "check", "robust"  # the name of a file's one record: the command that wrote it
+
 
 @dataclass(frozen=True, eq=False)
 class ProofRecord:
-    """What was learnt about one problem."""
+    """The evidence for one property. The fields' names are the keys in the file."""
 
     network: str  # a digest, which tells reuse whether the weights have changed. The auditor ignores it
     certificate: Certificate | None = None
-    witness: Array | None = None
+    witness: Array | None = None  # a counterexample
     notes: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(outcome: Outcome, network: str, **notes: Any) -> ProofRecord:
         certificate = outcome.certificate if isinstance(outcome, Proved) else None
-        return ProofRecord(
-            network, certificate, outcome.inputs if isinstance(outcome, Violated) else None, notes
-        )
+        counterexample = outcome.inputs if isinstance(outcome, Violated) else None
+        return ProofRecord(network, certificate, counterexample, notes)
 
 
 def network_digest(network: Network) -> str:
@@ -56,20 +59,40 @@ def network_digest(network: Network) -> str:
 
 
 def write_records(records: Mapping[str, ProofRecord], **model: str) -> bytes:
-    """`model` is the `verdict` and the `subject` of a model's proof."""
+    """The content of a proof file. `model` is the `verdict` and the `subject` of a model's proof."""
     stored = {"version": VERSION, **model, "records": dict(records)}
     return with_checksum(msgpack.packb(stored, default=_plain))
 
 
 def read_records(content: bytes, source: str) -> dict[str, ProofRecord]:
+    """The records in the content of a proof file, by name. Errors name `source`."""
     try:
-        return {_text(name): _record(each) for name, each in unpack_proof(content, source)["records"].items()}
+        stored = unpack_proof(content, source)["records"]
+        return {_text(name): _record(record) for name, record in stored.items()}
     except MALFORMED as error:
         raise DamagedProof(f"{source}: the proof is damaged: {error}. Prove it again.") from error
 
 
+def read_evidence(path: Path, command: str = CHECK) -> ProofRecord:
+    """The one record in a file that this command's --save-proof wrote."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder. Give a file that 'lapproof {command} --save-proof' wrote.")
+    records = read_records(read_file(path, MAX_BYTES, "No proof is. Check the path."), str(path))
+    if list(records) == [command]:
+        return records[command]
+    if list(records) in ([CHECK], [ROBUST]):
+        (maker,) = records
+        files = "P NET PROP" if maker == CHECK else "P NET"
+        raise InputError(
+            f"{path}: this is a proof from '{maker}'. It is checked by 'lapproof audit {files}'."
+        )
+    raise InputError(
+        f"{path}: this is a model's proof. Use 'lapproof audit MODEL' or 'verify --previous MODEL'."
+    )
+
+
 class DamagedProof(InputError):
-    pass
+    """A proof file that cannot be decoded. It proves nothing, and says nothing against the property."""
 
 
 def _plain(value: Any) -> Any:
@@ -78,7 +101,7 @@ def _plain(value: Any) -> Any:
         return {"type": kind, "shape": value.shape, "data": value.astype(kind).tobytes()}
     if isinstance(value, np.generic):
         return value.item()
-    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return {part.name: getattr(value, part.name) for part in dataclasses.fields(value)}
 
 
 def _array(stored: dict[str, Any], kind: str, dimensions: int) -> Any:

@@ -39,7 +39,7 @@ class Limits(Settings):
 
 
 class Property(Settings):
-    """For every point of the domain: if `when` holds, so does `require`."""
+    """A `[[property]]` table. For every point of the domain: if `when` holds, so does `require`."""
 
     name: str = pydantic.Field(min_length=1, max_length=80)
     when: Limits | None = None
@@ -47,7 +47,7 @@ class Property(Settings):
 
 
 class Robustness(Settings):
-    """For every two points of the Flatten box that are within `eps` of each width. See docs/robust.md."""
+    """A `[[robust]]` table, about every two points of the Flatten box within `eps` of each width."""
 
     name: str = pydantic.Field(min_length=1, max_length=80)
     eps: float = pydantic.Field(gt=0, le=1)
@@ -68,13 +68,15 @@ class Robustness(Settings):
 
 
 class PropertyFile(Settings):
+    """The whole of properties.toml."""
+
     version: Literal[1] = 1
     property: list[Property] = pydantic.Field(default=[], max_length=MAX_PROPERTIES)
     robust: list[Robustness] = pydantic.Field(default=[], max_length=MAX_PROPERTIES)
 
     @pydantic.model_validator(mode="after")
     def _names_differ(self) -> PropertyFile:
-        names = [each.name for each in self.property] + [each.name for each in self.robust]
+        names = [table.name for table in self.property] + [table.name for table in self.robust]
         if not names:
             raise ValueError("it lists no property. Add a [[property]] table")
         if repeated := [name for name in names if names.count(name) > 1]:
@@ -85,10 +87,6 @@ class PropertyFile(Settings):
 def parse_properties(text: str, source: str) -> list[Property]:
     """The `[[property]]` tables. The whole file is checked."""
     return parse_settings(text, PropertyFile, source).property
-
-
-def parse_robustness(text: str, source: str) -> list[Robustness]:
-    return parse_settings(text, PropertyFile, source).robust
 
 
 def turn_contracts(left: float, centre: float, right: float) -> str:
@@ -110,10 +108,11 @@ require = {{ above = {float(centre)!r} }}
 def misleading_contracts(text: str) -> list[str]:
     """A warning for each turn contract that allows steering the other way, as those of 0.2.0 could."""
     warnings = []
-    for each in parse_properties(text, "properties.toml"):
-        for sign, limit, _ in each.require.sides():
+    for contract in parse_properties(text, "properties.toml"):
+        for sign, limit, _ in contract.require.sides():
             name, other = ("left curve", "right") if sign > 0 else ("right curve", "left")
-            if each.name == name and each.require.output == "v" and sign * (limit - STRAIGHT_AHEAD) > 0:
+            is_contract = contract.name == name and contract.require.output == "v"
+            if is_contract and sign * (limit - STRAIGHT_AHEAD) > 0:
                 warnings.append(
                     f"'{name}' lets v reach {limit:g}, which steers {other}. Train again, or set that limit "
                     f"to {STRAIGHT_AHEAD:g} in properties.toml and 'tune'."
@@ -122,7 +121,7 @@ def misleading_contracts(text: str) -> list[str]:
 
 
 def output_range() -> str:
-    """The paper's property."""
+    """The start of a properties.toml, with Cheng and Yan's property that v lies in [0, 1]."""
     return """\
 # What is proved of this model's head, for every point of the Flatten box. After editing, run
 #   lapproof verify THIS_MODEL --out NEW_MODEL

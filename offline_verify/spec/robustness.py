@@ -1,4 +1,7 @@
-"""Global robustness: what is asked of every pair of nearby inputs, and a problem whose safety implies it."""
+"""Global robustness: what is asked of every pair of nearby inputs, and a problem whose safety implies it.
+
+The confidence-based property is that of CAISAR's manual. See docs/robust.md.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,10 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -31,7 +35,7 @@ def log_odds_against(logits: Array) -> Array:
 
 @dataclass(frozen=True)
 class SameClass:
-    """If the softmax confidence at x exceeds `confidence`, x' gets the same class."""
+    """The requirement that, if the softmax confidence at x exceeds `confidence`, x' gets the same class."""
 
     confidence: float
 
@@ -52,7 +56,7 @@ class SameClass:
 
 @dataclass(frozen=True)
 class SmallChange:
-    """The first output, once clipped to `clip`, differs by at most `limit` between x and x'."""
+    """The requirement that the first output, once clipped, differs by at most `limit` between x and x'."""
 
     limit: float
     clip: tuple[float, float] = (-math.inf, math.inf)
@@ -77,6 +81,9 @@ class Question:
     wanted: SameClass | SmallChange
     float32: bool = False  # also cover the rounding of running the network in float32
     rerun: Callable[[Array], Array] | None = None  # runs the original file on one flat input
+    _problems: WeakValueDictionary[Relaxation, Problem] = field(
+        default_factory=WeakValueDictionary, init=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         inputs, outputs = self.network.inputs, self.network.outputs
@@ -90,32 +97,45 @@ class Question:
         if sum(layer.weight.size for layer in self.network.layers) > MAX_WEIGHTS:
             raise InputError(f"the network has over {MAX_WEIGHTS:,} weights. Verify a smaller part of it.")
 
-    def confirm(self, x: Array, other: Array, method: str) -> Violated | None:
-        """The nearest allowed pair, if it breaks the property when run. Its arrays hold x and then x'."""
+    def relaxed(self, relaxation: Relaxation) -> Problem:
+        """Its `pair_problem`. That is built once while it is in use, so search and audit share it."""
+        problem = self._problems.get(relaxation)
+        if problem is None:
+            problem = self._problems[relaxation] = pair_problem(self, relaxation)
+        return problem
+
+    def problem_for(self, notes: Mapping[str, Any]) -> Problem | None:
+        """What a certificate with these notes has to prove, or None if they fit no such problem."""
+        relaxation = Relaxation.from_notes(notes, self)
+        return None if relaxation is None else self.relaxed(relaxation)
+
+    def confirm(self, candidate: Array, method: str) -> Violated | None:
+        """The nearest allowed pair, if it breaks the property when run. Each array holds x and then x'."""
+        if len(candidate) != 2 * self.network.inputs:
+            return None
+        x, other = np.split(candidate, 2)
         for kind in (np.float32,) if self.float32 else (np.float32, np.float64):
             first = _within(x, self.lower, self.upper, kind)
-            low, high = (
-                np.maximum(self.lower, first - self.radius),
-                np.minimum(self.upper, first + self.radius),
-            )
+            low = np.maximum(self.lower, first - self.radius)
+            high = np.minimum(self.upper, first + self.radius)
             second = _within(other, low, high, kind)
             if not self._allows(first, second):  # the subtraction rounded outwards
                 second = np.nextafter(second.astype(kind), first.astype(kind)).astype(np.float64)
-            results = [(run(first), run(second)) for run in self.runs]
-            broken = all(np.isfinite(each).all() and self.wanted.is_broken(*each) for each in results)
+            outputs = [(run(first), run(second)) for run in self.runs]
+            broken = all(np.isfinite(pair).all() and self.wanted.is_broken(*pair) for pair in outputs)
             if broken and self._allows(first, second):
-                return Violated(np.r_[first, second], np.concatenate(results[-1]), method)
+                return Violated(np.r_[first, second], np.concatenate(outputs[-1]), method)
         return None
 
     @property
     def runs(self) -> list[Callable[[Array], Array]]:
-        """What a witness must hold on: the original file and, unless float32 is meant, real numbers too."""
+        """What a counterexample must hold on: the file and, unless float32 is meant, real numbers too."""
         if self.rerun is None:
             return [self.network]
         return [self.rerun] if self.float32 else [self.network, self.rerun]
 
     def _allows(self, x: Array, other: Array) -> bool:
-        inside = all(np.all((self.lower <= each) & (each <= self.upper)) for each in (x, other))
+        inside = all(np.all((self.lower <= point) & (point <= self.upper)) for point in (x, other))
         return inside and all(
             abs(Fraction(a) - Fraction(b)) <= most
             for a, b, most in zip(x.tolist(), other.tolist(), self.radius.tolist(), strict=True)
@@ -123,7 +143,7 @@ class Question:
 
 
 def _within(x: Array, lower: Array, upper: Array, kind: type[np.floating]) -> Array:
-    """Clipped, and rounded inwards to `kind`."""
+    """The point, clipped to the box and rounded inwards to `kind`."""
     rounded = np.clip(x, lower, upper).astype(kind)
     rounded = np.where(rounded < lower, np.nextafter(rounded, kind(np.inf)), rounded)
     return np.where(rounded > upper, np.nextafter(rounded, kind(-np.inf)), rounded).astype(np.float64)
@@ -139,6 +159,8 @@ _OUTWARDS = 1e-12  # more than the error of the logarithms, and of the decimal t
 
 @dataclass(frozen=True)
 class Cut:
+    """A tangent plane of log-sum-exp, which bounds a class's confident logits from outside."""
+
     winner: int
     weights: tuple[int, ...]  # for each of the other classes
 
@@ -152,7 +174,7 @@ class Cut:
         return Cut(winner, tuple(weights.tolist()))
 
     def row(self, wanted: SameClass) -> tuple[Array, float]:
-        """`row @ y <= limit` wherever the winner is confident enough."""
+        """A row and a limit such that `row @ y <= limit` wherever the winner is confident enough."""
         shares = np.array(self.weights) / _WHOLE
         entropy = -math.fsum(share * math.log(share) for share in shares if share)
         typed = 2.0**-52 / (1 - wanted.confidence)
@@ -161,7 +183,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Relaxation:
-    """What has to be stored with a certificate for its problem to be built again."""
+    """A way to make a question a safety problem. Any is sound, so it may come from a stored proof."""
 
     form: str = FORMS[0]
     cuts: tuple[Cut, ...] = ()
@@ -171,32 +193,30 @@ class Relaxation:
 
     @staticmethod
     def from_notes(notes: Mapping[str, Any], question: Question) -> Relaxation | None:
-        """None unless they describe a sound relaxation of this question."""
+        """The relaxation in a record's notes, or None unless they describe a sound one of this question."""
         cuts, classes = notes.get("cuts"), question.network.outputs
         if notes.get("form") not in FORMS or not isinstance(cuts, list) or len(cuts) > MAX_CUTS:
             return None
         for cut in cuts:
-            whole = isinstance(cut, list) and all(type(each) is int and each >= 0 for each in cut)
+            whole = isinstance(cut, list) and all(type(number) is int and number >= 0 for number in cut)
             if not (whole and len(cut) == classes and cut[0] < classes and sum(cut[1:]) == _WHOLE):
                 return None
         return Relaxation(notes["form"], tuple(Cut(cut[0], tuple(cut[1:])) for cut in cuts))
 
 
 def pair_problem(question: Question, relaxation: Relaxation) -> Problem:
-    """Its inputs are a, s and t; `pair_of` turns them into x and x'."""
+    """A problem whose safety implies the question. `pair_of` turns its inputs a, s and t into x and x'."""
     network, wanted = question.network, question.wanted
     radius = np.minimum(question.radius, np.nextafter(question.upper - question.lower, np.inf))
     radius = np.where(question.lower < question.upper, radius, 0)
     top = np.where(radius > 0, np.nextafter(question.upper - radius, np.inf), question.upper)
-    lower, upper = (
-        np.r_[question.lower, 0 * radius, 0 * radius],
-        np.r_[np.maximum(top, question.lower), radius, radius],
-    )
+    lower = np.r_[question.lower, 0 * radius, 0 * radius]
+    upper = np.r_[np.maximum(top, question.lower), radius, radius]
     first, second = _fed(network, (1, 1, 0)), _fed(network, (1, 0, 1))
-    each = np.eye(network.outputs)
+    unit = np.eye(network.outputs)
     if relaxation.form == "both":
         paired = side_by_side(first, second)
-        y, rise = np.hstack([each, 0 * each]), np.hstack([-each, each])
+        y, rise = np.hstack([unit, 0 * unit]), np.hstack([-unit, unit])
         fall = -rise
     else:
         paired = side_by_side(first, difference_problem(first, second, lower, upper, "change", 0.0).network)
@@ -214,12 +234,13 @@ def pair_problem(question: Question, relaxation: Relaxation) -> Problem:
 
 
 def pair_of(point: Array) -> tuple[Array, Array]:
+    """The x and x' that an input of a `pair_problem` stands for."""
     shared, first, second = np.split(point, 3)
     return shared + first, shared + second
 
 
 def confidence_problem(question: Question, wanted: SameClass, cuts: tuple[Cut, ...]) -> Problem:
-    """That no input reaches the confidence."""
+    """The problem that no input reaches the confidence, which makes the question vacuous."""
     classes = question.network.outputs
     cases = tuple(_case(*_confident_rows(wanted, cuts, winner, classes)) for winner in range(classes))
     return Problem(question.network, (Region(question.lower, question.upper, cases),), question.float32)
@@ -237,9 +258,9 @@ def _fed(network: Network, parts: tuple[int, int, int]) -> Network:
 def _confident_rows(
     wanted: SameClass, cuts: tuple[Cut, ...], winner: int, classes: int
 ) -> tuple[Array, Array]:
-    """The winner leads each other class, by as much as the confidence takes; then come the cuts."""
+    """Rows and limits that a confident winner meets: its lead on each other class, and then the cuts."""
     alone = [Cut(winner, tuple(weights)) for weights in (_WHOLE * np.eye(classes - 1, dtype=int)).tolist()]
-    even = [Cut.at(np.zeros(classes), winner)] * (classes > 2)
+    even = [Cut.at(np.zeros(classes), winner)] if classes > 2 else []
     rows = [cut.row(wanted) for cut in (*alone, *even, *(cut for cut in cuts if cut.winner == winner))]
     limits = np.array([limit for _, limit in rows])
     limits[: len(alone)] = np.minimum(limits[: len(alone)], 0)
@@ -247,7 +268,10 @@ def _confident_rows(
 
 
 def _moves_case(wanted: SmallChange, y: Array, rise: Array) -> Disjunct:
-    """The output rises by the limit, and stays in reach of the clip. A fall is a rise of the swapped pair."""
+    """The case that the output rises by the limit, and stays in reach of the clip.
+
+    A fall is a rise of the swapped pair.
+    """
     limit, (low, high) = wanted.limit * (1 - _OUTWARDS), wanted.clip
     rows = np.array([-rise, y, -y - rise])
     limits = np.array([-limit, np.nextafter(high - limit, np.inf), np.nextafter(-low - limit, np.inf)])

@@ -1,4 +1,4 @@
-"""Problems made from other problems. Like the file readers, these are trusted by search and auditor alike."""
+"""Problems made from other problems. The search and the auditor both build on these."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def merged_network(network: Network, layers: Sequence[MergedLayer]) -> Network:
 def difference_problem(
     old: Network, new: Network, lower: Array, upper: Array, form: str, limit: float
 ) -> Problem:
-    """That the two networks' first outputs are less than `limit` apart, in float32.
+    """The problem that two networks' first outputs are less than `limit` apart, in float32.
 
     The form "change" follows the difference through the layers; "both" runs the networks side by side.
     """
@@ -82,7 +82,7 @@ def difference_problem(
 
 
 def _difference_network(old: Network, new: Network) -> Network:
-    """Outputs that are never less than `new - old` and `old - new`, for two networks of one shape.
+    """A network whose outputs are never less than `new - old` and `old - new`, which have one shape.
 
     As in ReluDiff (Paulsen, Wang and Wang, 2020), the change d of a neuron's input is followed, in place of
     the second network: no activation here lets its output rise by more than `max(d, leak * d)`. Each layer
@@ -92,12 +92,8 @@ def _difference_network(old: Network, new: Network) -> Network:
     for index, (a, b) in enumerate(zip(old.layers, new.layers, strict=True)):
         if not (np.array_equal(a.leak, b.leak) and np.array_equal(a.smooth, b.smooth)):
             raise ValueError("the networks differ in shape")
-        change, up, down, none = (
-            b.weight - a.weight,
-            np.maximum(b.weight, 0),
-            np.maximum(-b.weight, 0),
-            0 * a.weight,
-        )
+        change, none = b.weight - a.weight, 0 * a.weight
+        up, down = np.maximum(b.weight, 0), np.maximum(-b.weight, 0)
         weight = np.block([[a.weight, none, none], [change, up, down], [-change, down, up]])
         both = [a.weight_magnitude + b.weight_magnitude, b.weight_magnitude, b.weight_magnitude]
         magnitude = np.block([[a.weight_magnitude, none, none], both, both])

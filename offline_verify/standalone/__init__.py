@@ -1,1 +1,1 @@
-"""The verifier on standard files. See docs/verifier.md."""
+"""The verifier on standard files, and the writers of such files. See docs/verifier.md."""

@@ -14,8 +14,8 @@ from rosbags.typesys import Stores, get_typestore
 
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
 from lapproof.offline_verify.review.export.labels import FILE, Chosen, Selection
-from lapproof.offline_verify.spec.formats.vnnlib_writer import write_vnnlib
 from lapproof.offline_verify.spec.problem import Region
+from lapproof.offline_verify.standalone.vnnlib_writer import write_vnnlib
 from lapproof.vehicle.model.folder import load_model, save_model
 from lapproof.vehicle.recordings import open_recording
 

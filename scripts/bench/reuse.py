@@ -30,10 +30,10 @@ import numpy as np
 from lapproof.monitor.box import Box
 from lapproof.monitor.log.reader import Log
 from lapproof.monitor.log.records import FrameRecord
-from lapproof.offline_verify.prove import Plan, PreviousProof, prove
+from lapproof.offline_verify.prove import Options, PreviousProof, prove
 from lapproof.offline_verify.solver.bab import Budget
 from lapproof.offline_verify.solver.output_bounds import crown_bounds
-from lapproof.offline_verify.spec.obligations import ParsedHead, obligations
+from lapproof.offline_verify.spec.obligations import ParsedHead, safety_problems
 from lapproof.offline_verify.spec.problem import Problem, Region
 from lapproof.offline_verify.spec.proof_file import ProofRecord, read_records, write_records
 from lapproof.offline_verify.spec.transforms import at_most
@@ -75,19 +75,19 @@ def tuned_heads(model, first, properties, recipe, domains, parts):
 
 
 def prove_timed(problem, before=None, method=None, headroom=False, audit=True, search_s=300):
-    """`before` is a problem and how it was settled. Its proof goes through the file format."""
+    """The problem's result. `before` is a problem and its result, whose proof goes through a file."""
     earlier = None
     if before:
         record = read_records(write_records({"": ProofRecord.of(before[1].outcome, "")}), "")[""]
         earlier = PreviousProof(record, before[0].network is problem.network, before[0])
     with Workers() as workers:
         return prove(
-            problem, earlier, Plan(method, headroom, audit, search_s), Budget(workers=workers).within(300)
+            problem, earlier, Options(method, headroom, audit), Budget(workers=workers).within(300), search_s
         )
 
 
 def proposition_results(problem, before, methods):
-    """Each one alone. The full search that would follow a failure is given no time."""
+    """Print each method's result alone. The full search that would follow a failure is given no time."""
     for method in methods:
         attempts = prove_timed(problem, before, method, search_s=0).attempts
         failure = next((a for a in attempts if not a.settled and a.method != "search"), None)
@@ -142,11 +142,11 @@ def cases(problem_at, with_propositions=STEPS):
         ratios["enlarged, headroom off"].append(
             show("enlarged, headroom off", prove_timed(new, (old, plain)), scratch)
         )
-        proposition_results(new, (old, plain), FOR_ENLARGING * (k <= with_propositions))
+        proposition_results(new, (old, plain), FOR_ENLARGING if k <= with_propositions else ())
         old, new = problem_at(k - 1, k, k), problem_at(k, k, k)
         plain = prove_timed(old, audit=False)
         ratios["tuned"].append(show("tuned", prove_timed(new, (old, plain)), prove_timed(new)))
-        proposition_results(new, (old, plain), FOR_TUNING * (k <= with_propositions))
+        proposition_results(new, (old, plain), FOR_TUNING if k <= with_propositions else ())
     for name, values in ratios.items():
         print(f"  median, {name}: {statistics.median(values):.3%}")
 
@@ -160,7 +160,7 @@ def chain(problems):
             reused_s + reused.solve_s + reused.audit_s,
             scratch_s + scratch.solve_s + scratch.audit_s,
         )
-        costs = (f"{each.solve_s:.3f} + {each.audit_s:.3f} s" for each in (reused, scratch))
+        costs = (f"{result.solve_s:.3f} + {result.audit_s:.3f} s" for result in (reused, scratch))
         print(f"    {reused.outcome.method}: {' against '.join(costs)}")
     print(f"  whole chain: {reused_s / scratch_s:.1%} = {reused_s:.2f} s / {scratch_s:.2f} s")
 
@@ -198,14 +198,13 @@ def trained(arguments):
         model, read_head(model.head), model.properties, TrainingConfig(**model.recipe), domains, parts
     )
 
-    def problem_at(head, domain, number):
+    def problem_at(head, domain, name):
         bounds = type(model.bounds)(domains[domain], None)
-        return obligations(dataclasses.replace(model, bounds=bounds), heads[head])[number].problem
+        return safety_problems(dataclasses.replace(model, bounds=bounds), heads[head])[name]
 
-    for number, owed in enumerate(obligations(model, heads[0])):
-        if owed.problem:
-            print(owed.property.name)
-            cases(lambda head, domain, _, number=number: problem_at(head, domain, number))
+    for name in safety_problems(model, heads[0]):
+        print(name)
+        cases(lambda head, domain, _, name=name: problem_at(head, domain, name))
 
 
 def lapproof(*words):

@@ -12,13 +12,20 @@ from pathlib import Path
 
 import numpy as np
 
+from lapproof.offline_verify.audit.evidence import audit_record
 from lapproof.offline_verify.audit.model import audit_proofs
-from lapproof.offline_verify.continuous.prove_model import Options, prove_model
-from lapproof.offline_verify.prove import METHODS, Plan, PreviousProof, prove
+from lapproof.offline_verify.continuous.prove_model import prove_model
+from lapproof.offline_verify.methods import REUSE_METHODS
+from lapproof.offline_verify.prove import Options, PreviousProof, prove
 from lapproof.offline_verify.solver.bab import Budget
 from lapproof.offline_verify.spec.formats.load import load_problem
-from lapproof.offline_verify.spec.proof_file import MAGIC, network_digest, read_records, write_records
-from lapproof.offline_verify.standalone.checking import audit_record, read_evidence
+from lapproof.offline_verify.spec.proof_file import (
+    MAGIC,
+    network_digest,
+    read_evidence,
+    read_records,
+    write_records,
+)
 from lapproof.vehicle.model.folder import load_model
 
 FOLDER = Path(__file__).parents[2] / "tests" / "stored" / "0.1.0" / "proofs"
@@ -41,9 +48,8 @@ def problems():
         )
         for name in STORED
     }
-    highest = problems["tight"].network(read_evidence(FOLDER / "witness.proof").witness)[
-        0
-    ]  # within 1e-4 of the maximum
+    counterexample = read_evidence(FOLDER / "witness.proof").witness
+    highest = problems["tight"].network(counterexample)[0]  # within 1e-4 of the maximum
     return problems | {
         "nearly": _with_case(problems["tight"], limits=np.array([1e-12 - highest])),
         "reached": _with_case(problems["touching"], strict=np.array([False])),
@@ -92,9 +98,10 @@ def audited(data, folder):
 
 def reused(data, folder):
     def judge(problem, record):
-        method = [None, *METHODS][zlib.crc32(data) % (len(METHODS) + 1)]
+        method = [None, *REUSE_METHODS][zlib.crc32(data) % (len(REUSE_METHODS) + 1)]
         earlier = PreviousProof(record, record.network == network_digest(problem.network))
-        return prove(problem, earlier, Plan(method, search_s=0), Budget().within(0.05)).outcome
+        options = Options(method, headroom=False, audit=False)
+        return prove(problem, earlier, options, Budget().within(0.05), search_s=0).outcome
 
     _try_each(data, judge)
 
@@ -118,4 +125,4 @@ def of_model(data, folder):
     if zlib.crc32(data) % 4 == 0:
         again = prove_model(model, model, Options(headroom=False, timeout_s=0.2, workers=1))
         assert again.properties[0].verdict != "proved"
-        json.dumps(again.as_json(), allow_nan=False)
+        json.dumps(again.facts, allow_nan=False)

@@ -32,8 +32,8 @@ from lapproof.offline_verify.review.export.tables import export_csv, export_npz
 from lapproof.offline_verify.spec.formats.load import load_network
 from lapproof.offline_verify.spec.formats.onnx_reader import read_onnx
 from lapproof.offline_verify.spec.formats.vnnlib import read_vnnlib
-from lapproof.offline_verify.spec.formats.vnnlib_writer import write_vnnlib
 from lapproof.offline_verify.spec.properties import parse_properties, turn_contracts
+from lapproof.offline_verify.standalone.vnnlib_writer import write_vnnlib
 from lapproof.serialise import as_json
 from lapproof.settings import parse_settings
 from lapproof.vehicle.actuators.link import DRIVERS
@@ -238,7 +238,9 @@ _FORMATS, _LOG = (
     partial(_in, "lapproof.offline_verify.spec.formats"),
     _in("lapproof.monitor.log", "reader records segments summary"),
 )
-_AUDIT = _in("lapproof.offline_verify", "spec.proof_file audit.bounds audit.claims audit.rules")
+_AUDIT = _in(
+    "lapproof.offline_verify", "spec.proof_file audit.bounds audit.claims audit.evidence audit.rules"
+)
 _REUSE = _in("lapproof.offline_verify.reuse", "replay propositions.layer_boxes lipschitz task")
 _ONNX = _FORMATS("onnx_file onnx_reader onnx_arithmetic onnx_shapes onnx_windows symbolic affine")
 _VESC = b"!\0\6\2|!" + VALUES_REPLY[2:-3] + b"|" + VALUES_REPLY[:9] + b"|" + VALUES_REPLY[9:] + b"||||"

@@ -15,8 +15,8 @@ from problem_files import write_network, write_property
 
 from lapproof import audit_network, check_network
 from lapproof.cli.main import main
-from lapproof.offline_verify import prove as settle
 from lapproof.offline_verify.audit import rules
+from lapproof.offline_verify.reuse import registry
 
 SAFE, UNSAFE = ("net.onnx", "7.vnnlib"), ("net.onnx", "5.vnnlib")  # the output reaches 6
 
@@ -43,8 +43,7 @@ def audits(monkeypatch):
         calls.append(arguments)
         audit(*arguments)
 
-    for module in (rules, settle):
-        monkeypatch.setattr(module, "audit", counted)
+    monkeypatch.setattr(rules, "audit", counted)
     return calls
 
 
@@ -101,7 +100,7 @@ def test_so_is_each_of_a_suite(audits):
 
 def test_a_replay_that_lies_is_unknown(monkeypatch):
     check_network(*SAFE, save_proof="p")
-    monkeypatch.setitem(settle.METHODS, "replay", lambda task: task.stored)
+    monkeypatch.setitem(registry.METHODS, "replay", lambda task: task.stored)
     found = [check_network(*UNSAFE, reuse="p", method="replay", audit=each).verdict for each in (False, True)]
     assert found == ["proved", "unknown"]
 

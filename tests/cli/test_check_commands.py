@@ -174,10 +174,10 @@ def test_no_worker_is_left_behind(endless, stop):
     ("suite", "every"), [("test", 1), ("acasxu", 29), ("safenlp", 40), ("reach_prob_density", 25)]
 )
 def test_published_verdicts_are_reached_and_audited(real_data, suite, every):
+    from lapproof.offline_verify.audit.evidence import audit_record
     from lapproof.offline_verify.solver.bab import Budget, solve
     from lapproof.offline_verify.spec.formats.load import load_problem
     from lapproof.offline_verify.spec.proof_file import ProofRecord
-    from lapproof.offline_verify.standalone.checking import audit_record
 
     folder = real_data / "verify" / suite
     with open(folder / "expected.csv") as file:

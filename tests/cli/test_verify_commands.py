@@ -148,7 +148,7 @@ def clamped(residual):
 
 def test_contracts_are_proved_or_violated_and_the_clamp_is_no_proof():
     def run(residual, properties):
-        return prove_model(dataclasses.replace(clamped(residual), properties=properties)).as_json()
+        return prove_model(dataclasses.replace(clamped(residual), properties=properties)).facts
 
     good = run(0.19, turn_contracts(0.3, 0.5, 0.7))
     assert (good["verdict"], good["unclamped_bounds"]) == ("proved", pytest.approx((0.29, 1.09), abs=1e-3))

@@ -9,11 +9,20 @@ from released import STORED_0_1
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Box
 from lapproof.offline_verify.audit.model import audit_proofs
-from lapproof.offline_verify.continuous.prove_model import Options, prove_model
+from lapproof.offline_verify.audit.network import audit_file
+from lapproof.offline_verify.continuous.prove_model import prove_model
+from lapproof.offline_verify.prove import Options, PreviousProof, prove
+from lapproof.offline_verify.reuse import registry
 from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.solver.result import Inconclusive
 from lapproof.offline_verify.spec.formats.load import load_problem
-from lapproof.offline_verify.spec.proof_file import MAGIC, read_records, write_records
-from lapproof.offline_verify.standalone.checking import audit_file, check, read_evidence
+from lapproof.offline_verify.spec.proof_file import (
+    MAGIC,
+    network_digest,
+    read_evidence,
+    read_records,
+    write_records,
+)
 from lapproof.vehicle.model.folder import load_model
 
 FOLDER = STORED_0_1 / "proofs"
@@ -34,6 +43,12 @@ def problem_of(network, claim, float32=False, growth=0.0):
         dataclasses.replace(r, lower=r.lower - growth, upper=r.upper + growth) for r in problem.regions
     )
     return dataclasses.replace(problem, regions=tuple(regions))
+
+
+def reused(problem, path, method=None):
+    record = read_evidence(path)
+    previous = PreviousProof(record, record.network == network_digest(problem.network))
+    return prove(problem, previous, Options(method, headroom=False, audit=False), Budget()).outcome
 
 
 def holds(whole, part):
@@ -66,14 +81,34 @@ def test_each_kind_passes_its_audit_and_not_that_of_an_unsafe_box(name):
 def test_each_kind_is_reused(name):
     network, claim, _, method = PROOFS[name]
     problem = problem_of(network, claim, growth=0 if name == "exact" else 1e-4)
-    outcome = check(problem, Budget(), method, read_evidence(FOLDER / f"{name}.proof")).outcome
+    outcome = reused(problem, FOLDER / f"{name}.proof", method)
     assert (outcome.verdict, outcome.method) == ("proved", method)
+
+
+@pytest.mark.parametrize(
+    ("name", "methods"),
+    [
+        ("neurons", ["containment", "prop3", "replay"]),
+        ("lipschitz", ["containment", "prop3", "replay"]),
+        ("chain", ["containment", "prop1", "prop2", "prop4", "prop5", "repair"]),
+        ("merged", ["prop6"]),
+    ],
+)
+def test_only_the_ways_of_reuse_that_fit_the_stored_rule_are_tried(monkeypatch, name, methods):
+    def fails(task):
+        raise Inconclusive("no")
+
+    monkeypatch.setattr(registry, "METHODS", dict.fromkeys(registry.METHODS, fails))
+    previous = PreviousProof(read_evidence(FOLDER / f"{name}.proof"), same_network=True)
+    result = prove(problem_of(*PROOFS[name][:2]), previous, Options(headroom=False), Budget())
+    assert [attempt.method for attempt in result.attempts] == [*methods, "search"]
+    assert result.outcome.verdict == "proved"
 
 
 def test_a_witness_is_audited_and_reused():
     problem, path = problem_of("net", "false"), FOLDER / "witness.proof"
     assert audit_file(problem, path).verdict == "violated"
-    assert check(problem, Budget(), None, read_evidence(path)).outcome.method == "stored witness"
+    assert reused(problem, path).method == "stored witness"
 
 
 def test_a_models_proof_is_audited_and_reused():
@@ -85,4 +120,4 @@ def test_a_models_proof_is_audited_and_reused():
     wider = Bounds(Box(box.lower - 1e-4, box.upper + 1e-4), model.bounds.early)
     again = prove_model(dataclasses.replace(model, bounds=wider), model, Options(workers=1))
     assert again.verdict == "proved"
-    assert "search" not in {tried.method for each in again.properties for tried in each.settled.attempts}
+    assert "search" not in {tried.method for each in again.properties for tried in each.attempts}

@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 
+from lapproof.offline_verify import prove
 from lapproof.offline_verify.solver.bab import solve
 from lapproof.offline_verify.spec.outcome import Proved, Violated
-from lapproof.offline_verify.standalone import checking
 
 
 def lie(problem, effort):
@@ -20,7 +20,7 @@ def lie(problem, effort):
 
 
 def install():
-    checking.solve = lie
+    prove.solve = lie
 
 
 if __name__ == "__main__":

@@ -1,102 +1,116 @@
-"""A verification, in words."""
+"""Verdicts and their evidence, in words."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lapproof.offline_verify.wording import IN_FEATURE_SPACE, shortened
 
 if TYPE_CHECKING:
-    from lapproof.offline_verify.continuous.prove_model import Verification
+    from lapproof.offline_verify.audit.results import Margin, NetworkResult
+    from lapproof.offline_verify.continuous.results import ModelProof, PropertyProof
+    from lapproof.offline_verify.solver.result import Attempt
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f} ms"
 
 
-def describe(verification: Verification) -> str:
-    data = verification.as_json()
-    width = max((len(each["name"]) for each in data["properties"]), default=0)
-    lines = [
-        f"Verdict: {data['verdict']} in {duration(data['solve_s'])}, audited in {duration(data['audit_s'])}"
-    ]
-    lines += [f"  Unknown because {data['reason']}."] if data["reason"] else []
-    for each in data["properties"]:
-        first, *rest = _property_lines(each, data)
-        lines += [f"  {each['name']:<{width}}  {first}", *(f"  {'':<{width}}  {line}" for line in rest)]
-    if data["headroom"] is not None:
+def describe(proof: ModelProof) -> str:
+    """A model's verdict, and a paragraph on each of its properties."""
+    width = max((len(result.name) for result in proof.properties), default=0)
+    lines = [f"Verdict: {proof.verdict} in {duration(proof.solve_s)}, audited in {duration(proof.audit_s)}"]
+    if proof.reason:
+        lines.append(f"  Unknown because {proof.reason}.")
+    for result in proof.properties:
+        first, *rest = _property_lines(result, proof)
+        lines += [f"  {result.name:<{width}}  {first}", *(f"  {'':<{width}}  {line}" for line in rest)]
+    if proof.headroom is not None:
         lines.append(
-            f"Headroom: every neuron's range can grow by {100 * data['headroom']:.3g}% of its width "
+            f"Headroom: every neuron's range can grow by {100 * proof.headroom:.3g}% of its width "
             "on each side with no new search."
         )
-    if change := data["difference"]:
+    if proof.difference:
         lines.append(
-            f"Anywhere in the domain, the waypoint is within {change['at_most_px']:.1f} px "
+            f"Anywhere in the domain, the waypoint is within {proof.difference.at_most_px:.1f} px "
             "of the previous head's (proved)."
         )
     return "\n".join(lines)
 
 
-def _property_lines(each: Mapping[str, Any], data: Mapping[str, Any]) -> list[str]:
-    if each["by_construction"]:
-        bounds = data["unclamped_bounds"]
-        unclamped = f"; before its clamp, v is within [{bounds[0]:.2f}, {bounds[1]:.2f}]" if bounds else ""
-        return [f"true by construction, which is no proof{unclamped}"]
-    cost = duration(each["solve_s"])
-    if each["verdict"] == "proved":
-        lines = [f"proved by {each['method']} in {cost}"]
-    elif each["verdict"] == "violated" and each["robustness"]:
-        lines = [f"VIOLATED: {pair_text(each['robustness'], each['witness_outputs'])} (found in {cost})"]
-        lines.append("The points are in feature space and may match no image. --json lists them.")
-    elif each["verdict"] == "violated":
-        at = ", ".join(
-            f"{name} = {value:.4f}"
-            for name, value in zip(("v", "probe"), each["witness_outputs"], strict=False)
-        )
-        lines = [f"VIOLATED: a point of the domain gives {at} (found by {each['method']} in {cost})"]
-        lines.append("The point is in feature space and may match no image. --json lists it.")
-    else:
-        lines = [f"UNKNOWN after {cost}: {each['reason']}{margin_text(*each['margin'])}"]
-    frames = f"{each['covered_frames']} of {data['held_out_frames']} held-out frames"
-    covers = f"covers {frames} ({each['coverage']:.0%})"
-    agree = (
-        "" if each["labels_agree"] is None else f"; the label agrees on {each['labels_agree']:.0%} of them"
-    )
-    lines.append(f"VACUOUS: it {covers}" if each["vacuous"] else covers + agree)
-    if facts := each["robustness"]:
-        lines += [facts["statement"], *frame_change_lines(facts["frame_change"])]
-    return lines + attempt_lines(each["attempts"])
+def evidence_lines(result: NetworkResult) -> list[str]:
+    """The size and scope of a network's proof, its counterexample, or why there is neither."""
+    if result.proved:
+        scope = "over the real numbers; --float32 adds rounding"
+        if result.arithmetic == "float32":
+            scope = "in float32, for any order of summation"
+        leaves = "1 leaf" if result.leaves == 1 else f"{result.leaves} leaves"
+        return [f"The proof has {leaves} and holds {scope}."]
+    if result.witness and result.witness_outputs:
+        return [
+            f"input: {shortened(result.witness, ' ')}",
+            f"output: {shortened(result.witness_outputs, ' ')}",
+        ]
+    return [f"{result.reason}{_margin_text(result.margin)}"]
 
 
-def pair_text(facts: Mapping[str, Any], outputs: Sequence[float]) -> str:
-    """`outputs` are a model's at one point of a witness, and then at the other."""
-    first, second = outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
-    if facts["pixels"] is not None:
-        return f"two nearby points of the domain give v = {first[0]:.4f} and {second[0]:.4f}"
-    from lapproof.offline_verify.robustness.turns import TURNS
-
-    before, after = (TURNS[each.index(max(each))] for each in (first, second))
-    return f"a confident '{before}' becomes '{after}' at a nearby point of the domain"
-
-
-def frame_change_lines(change: Mapping[str, float] | None) -> list[str]:
-    if change is None:
-        return []
-    return [
-        f"from one held-out frame to the next, the neuron that changes most does so by "
-        f"{change['median']:.1%} (median) or {change['p95']:.1%} (95th percentile)"
-    ]
-
-
-def margin_text(at_least: float | None, at_most: float | None) -> str:
-    if at_least is None or at_most is None:
-        return ""
-    return f"; the margin is between {at_least:.4g} and {at_most:.4g}, and is safe above 0"
-
-
-def attempt_lines(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
+def attempt_lines(attempts: Sequence[Attempt]) -> list[str]:
     """Why the methods that were tried first did not settle it, those with one reason together."""
     by_reason: dict[str, list[str]] = {}
     for attempt in attempts:
-        if not attempt["settled"]:
-            by_reason.setdefault(attempt["why_not"], []).append(attempt["method"])
+        if not attempt.settled:
+            by_reason.setdefault(attempt.why_not, []).append(attempt.method)
     return [f"not by {', '.join(methods)}: {reason}" for reason, methods in by_reason.items()]
+
+
+def warning_lines(warnings: Sequence[str]) -> list[str]:
+    return [f"WARNING: {warning}" for warning in warnings]
+
+
+def _property_lines(result: PropertyProof, proof: ModelProof) -> list[str]:
+    if result.by_construction:
+        bounds = proof.unclamped_bounds
+        unclamped = f"; before its clamp, v is within [{bounds[0]:.2f}, {bounds[1]:.2f}]" if bounds else ""
+        return [f"true by construction, which is no proof{unclamped}"]
+    lines = _outcome_lines(result)
+    covers = (
+        f"covers {result.covered_frames} of {proof.held_out_frames} held-out frames ({result.coverage:.0%})"
+    )
+    if result.vacuous:
+        lines.append(f"VACUOUS: it {covers}")
+    elif result.labels_agree is None:
+        lines.append(covers)
+    else:
+        lines.append(f"{covers}; the label agrees on {result.labels_agree:.0%} of them")
+    if result.robustness:
+        lines.append(result.robustness.statement)
+        if result.robustness.frame_change:
+            lines.append(str(result.robustness.frame_change))
+    return lines + attempt_lines(result.attempts)
+
+
+def _outcome_lines(result: PropertyProof) -> list[str]:
+    cost, outputs = duration(result.solve_s), result.witness_outputs
+    if result.verdict == "proved":
+        return [f"proved by {result.method} in {cost}"]
+    if outputs is None:
+        return [f"UNKNOWN after {cost}: {result.reason}{_margin_text(result.margin)}"]
+    if result.robustness:
+        from lapproof.offline_verify.continuous.results import pair_text
+
+        half = len(outputs) // 2
+        pair = pair_text(outputs[:half], outputs[half:], result.robustness.pixels is not None)
+        return [f"VIOLATED: {pair} (found in {cost})", IN_FEATURE_SPACE]
+    at = ", ".join(f"{name} = {value:.4f}" for name, value in zip(("v", "probe"), outputs, strict=False))
+    return [
+        f"VIOLATED: a point of the domain gives {at} (found by {result.method} in {cost})",
+        "The point is in feature space and may match no image. --json lists it.",
+    ]
+
+
+def _margin_text(margin: Margin | None) -> str:
+    at_least, at_most = margin or (None, None)
+    if at_least is None or at_most is None:
+        return ""
+    return f"; the margin is between {at_least:.4g} and {at_most:.4g}, and is safe above 0"

@@ -28,10 +28,10 @@ def advise(drives: Sequence[DriveTable], outlook: DryRun | None, incidents: int)
     name, held = outlook.folder.resolve().name, len(outlook.held_back)
     out = words(next_name(outlook.folder))
     command = f"lapproof verify {words(outlook.folder)} --logs {logs} --out {out}"
-    verdict, grew = outlook.default.verdict, outlook.default is not outlook.standing
-    frames = count(outlook.default.taken.frames_taken_in, "new frame")
-    if outlook.standing.verdict == "violated" or (outlook.standing.verdict != "proved" != verdict):
-        broken = outlook.standing.verdict == "violated"
+    verdict, grew = outlook.default.proof.verdict, outlook.default is not outlook.standing
+    frames = count(outlook.default.change.frames_taken_in, "new frame")
+    broken = outlook.standing.proof.verdict == "violated"
+    if broken or not (outlook.standing.proof.proved or verdict == "proved"):
         headline = f"{name} breaks a property." if broken else f"{name} could not be proved."
         step = "Do not let it drive. Run this for the details, then tune the head or change the properties."
         return Advice("violated" if broken else verdict, headline, step, command, True)
@@ -56,7 +56,7 @@ def advise(drives: Sequence[DriveTable], outlook: DryRun | None, incidents: int)
 
 def advise_on(galleries: Sequence[Gallery], outlook: DryRun | None) -> Advice:
     """For a report with no logs."""
-    verdict = outlook.standing.verdict if outlook else None
+    verdict = outlook.standing.proof.verdict if outlook else None
     searched, found, silent = (
         sum(g.stored.counts()[key] for g in galleries) for key in ("searched", "found", "silent")
     )
@@ -88,4 +88,4 @@ def _unchecked(drives: Sequence[DriveTable], logs: str, incidents: int) -> Advic
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -5,68 +5,48 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from lapproof.monitor.enlargement.enlarge import Enlargement
 from lapproof.monitor.enlargement.quarantine import TriagedIncident
-from lapproof.offline_verify.continuous.diagnose import enlarge_model, next_model
-from lapproof.offline_verify.continuous.prove_model import Options, prove_model
+from lapproof.offline_verify.continuous.cycle import Child, enlarge_and_prove
+from lapproof.offline_verify.prove import Options
 from lapproof.offline_verify.spec.properties import Limits, parse_properties
 from lapproof.vehicle.model.folder import PROPERTIES
 from lapproof.vehicle.model.model import Model
 
 
 @dataclass(frozen=True, eq=False)
-class Scenario:
-    taken: Enlargement
-    growth: float  # of the sum of the Flatten neurons' widths, as a share
-    proof: dict[str, Any]  # as `verify --json` prints it
-
-    @property
-    def verdict(self) -> str:
-        return str(self.proof["verdict"])
-
-
-@dataclass(frozen=True, eq=False)
 class DryRun:
+    """The children that `verify` would make of a model."""
+
     model: Model
     folder: Path
-    standing: Scenario  # the model as it is
-    default: Scenario  # with the ordinary frames taken in; `standing` itself if there are none
-    everything: Scenario | None  # with every incident accepted; None if none is held back
+    standing: Child  # the model as it is
+    default: Child  # with the ordinary frames taken in; `standing` itself if there are none
+    everything: Child | None  # with every incident accepted; None if none is held back
     held_back: dict[str, str]  # each incident's id, and why
     statements: dict[str, str]  # each property's name, and what it says
 
     def acceptable(self, incident: str) -> bool:
         """Whether accepting this held-back incident would take in any frame."""
-        return bool(self.everything and any(each.id == incident for each in self.everything.taken.accepted))
+        accepted = self.everything.enlargement.accepted if self.everything else []
+        return any(part.id == incident for part in accepted)
 
     def kept_out(self, incident: str) -> list[TriagedIncident]:
         """The parts of it that stay out even then."""
-        return (
-            [each for each in self.everything.taken.held_back if each.id == incident]
-            if self.everything
-            else []
-        )
+        held_back = self.everything.enlargement.held_back if self.everything else []
+        return [part for part in held_back if part.id == incident]
 
 
 def dry_run(model: Model, folder: Path, logs: Sequence[Path], timeout_s: float) -> DryRun:
-    def scenario(taken: Enlargement) -> Scenario:
-        child = next_model(model, taken.bounds, model.properties)
-        proof = prove_model(child, model, Options(timeout_s=timeout_s)).as_json()
-        return Scenario(taken, child.history[-1]["domain_growth"], proof)
-
     statements = {
-        each.name: (f"where {_words(each.when)}, " if each.when else "") + _words(each.require)
-        for each in parse_properties(model.properties, str(folder / PROPERTIES))
+        table.name: (f"where {_words(table.when)}, " if table.when else "") + _words(table.require)
+        for table in parse_properties(model.properties, str(folder / PROPERTIES))
     }
-    taken = enlarge_model(model, logs)
-    standing = scenario(enlarge_model(model, []))
-    default = scenario(taken) if taken.frames_taken_in else standing
-    held_back = {incident.id: incident.reason for incident in taken.held_back}
-    everything = None
-    if held_back:
-        everything = scenario(enlarge_model(model, logs, accept_all=True))
+    options = Options(timeout_s=timeout_s)
+    default = enlarge_and_prove(model, logs, options=options)
+    standing = enlarge_and_prove(model, [], options=options) if default.change.frames_taken_in else default
+    held_back = {incident.id: incident.reason for incident in default.enlargement.held_back}
+    everything = enlarge_and_prove(model, logs, accept_all=True, options=options) if held_back else None
     return DryRun(model, folder, standing, default, everything, held_back, statements)
 
 

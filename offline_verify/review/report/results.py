@@ -50,7 +50,7 @@ class Robust(_Result):
         return self.verdict, self.verdict
 
 
-Result = Annotated[Sampled | Robust, pydantic.Field(discriminator="command")]
+SavedResult = Annotated[Sampled | Robust, pydantic.Field(discriminator="command")]
 
 
 def read_result(path: Path) -> Sampled | Robust:
@@ -58,7 +58,7 @@ def read_result(path: Path) -> Sampled | Robust:
     content = read_file(path, MAX_BYTES, remedy)
     try:
         fields = {**json.loads(content), "file": path.name}
-        result: Sampled | Robust = pydantic.TypeAdapter(Result).validate_python(fields)
+        result: Sampled | Robust = pydantic.TypeAdapter(SavedResult).validate_python(fields)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: not the JSON of a result. {remedy}") from error
     return result

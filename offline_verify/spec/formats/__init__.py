@@ -1,1 +1,1 @@
-"""Readers and writers of standard network and property files."""
+"""Readers of ONNX, .nnet and VNN-LIB files."""

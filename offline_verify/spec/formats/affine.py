@@ -200,7 +200,7 @@ def _adds_exactly(first: Array, second: Array) -> bool:
 
 
 def _floored(magnitude: Array) -> Array:
-    """Allow for a tiny weight being flushed to zero. No product of two such magnitudes can vanish."""
+    """The magnitude, raised to allow for a tiny weight being flushed to zero. No product of two vanishes."""
     return np.asarray(magnitude + UNDERFLOW * (magnitude > 0))
 
 

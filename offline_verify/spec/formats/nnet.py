@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.spec.formats import symbolic as signals
+from lapproof.offline_verify.spec.formats import symbolic
 from lapproof.offline_verify.spec.formats.affine import check_size
 from lapproof.offline_verify.spec.formats.symbolic import SymbolicTensor, chain
 from lapproof.offline_verify.spec.network import Array, Network
@@ -44,17 +44,20 @@ class Nnet:
 
     def network(self, regions: Sequence[Region] = ()) -> Network:
         """The network for all inputs, or one that equals it in `regions` and clips only as they need."""
-        entry = signals.network_input(self.lower.shape)
-        values = signals.divide(
-            signals.shift(self._clipped(entry, regions), -self.means[:-1]), self._divisors()
+        entry = symbolic.network_input(self.lower.shape)
+        values = symbolic.divide(
+            symbolic.shift(self._clipped(entry, regions), -self.means[:-1]), self._divisors()
         )
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            given = signals.relu(values) if number else values
-            values = signals.shift(signals.transform(given, weight, bias.shape), bias)
-        return chain(entry, signals.shift(signals.scale(values, self.ranges[-1]), self.means[-1]))
+            given = symbolic.relu(values) if number else values
+            values = symbolic.shift(symbolic.transform(given, weight, bias.shape), bias)
+        return chain(entry, symbolic.shift(symbolic.scale(values, self.ranges[-1]), self.means[-1]))
 
     def _divisors(self) -> Array:
-        """An input of range 0 never varied: it is clipped to its mean, and so is 0 whatever divides it."""
+        """Each input's range, or 1 in place of 0.
+
+        An input of range 0 never varied: it is clipped to its mean, and so is 0 whatever divides it.
+        """
         flat, means = self.ranges[:-1] == 0, self.means[:-1]
         for index in np.flatnonzero(flat & ((self.lower != means) | (self.upper != means))):
             raise InputError(
@@ -76,7 +79,7 @@ class Nnet:
         if np.all(np.isneginf(lower) & np.isposinf(upper)):
             return entry
         inputs = (replace(entry, index=index) for index in entry.index[:, None])
-        return signals.concatenate(list(map(signals.clip, inputs, lower, upper)), axis=0)
+        return symbolic.concatenate(list(map(symbolic.clip, inputs, lower, upper)), axis=0)
 
 
 def parse_nnet(text: str) -> Nnet:

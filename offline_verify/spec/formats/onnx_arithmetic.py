@@ -1,5 +1,8 @@
-"""ONNX operators that compute. Arithmetic on floats, even on constants, goes through signals, which
-bound its rounding; arithmetic on integers, as in a computed shape, is done at once."""
+"""ONNX operators that compute.
+
+Arithmetic on floats, even on constants, goes through symbolic tensors, which bound its rounding. Arithmetic
+on integers, as in a computed shape, is done at once.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lapproof.offline_verify.spec.formats import symbolic as signals
+from lapproof.offline_verify.spec.formats import symbolic
 from lapproof.offline_verify.spec.formats.affine import check_size
 from lapproof.offline_verify.spec.formats.onnx_file import Tensor
 from lapproof.offline_verify.spec.formats.onnx_shapes import (
     Integers,
     Value,
-    as_signal,
+    as_symbolic,
     integers,
     move,
     stored,
@@ -36,25 +39,25 @@ def _whole(first: Value, second: Value) -> bool:
 def _add(first: Value, second: Value) -> Value:
     if _whole(first, second):
         return np.asarray(stored(first) + stored(second))
-    return signals.add(as_signal(first), as_signal(second))
+    return symbolic.add(as_symbolic(first), as_symbolic(second))
 
 
 def _negate(x: Value) -> Value:
-    return signals.scale(x, -1.0) if isinstance(x, SymbolicTensor) else np.asarray(-x)
+    return symbolic.scale(x, -1.0) if isinstance(x, SymbolicTensor) else np.asarray(-x)
 
 
 def _multiply(first: Value, second: Value) -> Value:
     if _whole(first, second):
         return np.asarray(stored(first) * stored(second))
-    signal, factors = (second, first) if isinstance(second, SymbolicTensor) else (first, second)
-    return signals.scale(as_signal(signal), stored(factors))
+    tensor, factors = (second, first) if isinstance(second, SymbolicTensor) else (first, second)
+    return symbolic.scale(as_symbolic(tensor), stored(factors))
 
 
 def _divide(first: Value, second: Value) -> Value:
     if _whole(first, second):  # towards zero
         above, below = stored(first), stored(second)
         return np.asarray((above - np.fmod(above, below)) // below)
-    return signals.divide(as_signal(first), stored(second))
+    return symbolic.divide(as_symbolic(first), stored(second))
 
 
 def _times_matrix(x: SymbolicTensor, matrix: Tensor) -> SymbolicTensor:
@@ -62,7 +65,7 @@ def _times_matrix(x: SymbolicTensor, matrix: Tensor) -> SymbolicTensor:
     rows = math.prod(x.shape[:-1])
     check_size(rows * rows * matrix.size)
     blocks = matrix.T if rows == 1 else np.kron(np.eye(rows), matrix.T)
-    return signals.transform(x, blocks, (*x.shape[:-1], matrix.shape[1]))
+    return symbolic.transform(x, blocks, (*x.shape[:-1], matrix.shape[1]))
 
 
 def _matmul(first: Value, second: Value) -> SymbolicTensor:
@@ -77,7 +80,7 @@ def _matmul(first: Value, second: Value) -> SymbolicTensor:
         flipped = _times_matrix(right.moved(_swap), stored(left).reshape(left.shape[-2:]).T)
         product = flipped.moved(_swap)
     else:
-        product = _times_matrix(as_signal(left), right.reshape(right.shape[-2:]))
+        product = _times_matrix(as_symbolic(left), right.reshape(right.shape[-2:]))
     return product.moved(lambda array: array.reshape(shape))
 
 
@@ -96,10 +99,10 @@ def _gemm(
     transB: int = 0,
 ) -> SymbolicTensor:
     product = _matmul(move(a, _swap) if transA else a, move(b, _swap) if transB else b)
-    scaled = product if alpha == 1 else signals.scale(product, alpha)
+    scaled = product if alpha == 1 else symbolic.scale(product, alpha)
     if c is None:
         return scaled
-    return signals.add(scaled, as_signal(c) if beta == 1 else signals.scale(as_signal(c), beta))
+    return symbolic.add(scaled, as_symbolic(c) if beta == 1 else symbolic.scale(as_symbolic(c), beta))
 
 
 def _batch_normalization(
@@ -119,8 +122,10 @@ def _batch_normalization(
     if not (epsilon >= 0 and np.all((variance >= 0) & np.isfinite(variance + epsilon))):
         raise ValueError("a variance is negative or not finite")
     # The factor's roundings: a sum, a root, a reciprocal and a product.
-    scaled = signals.scale(signals.shift(as_signal(x), -mean), scale / np.sqrt(variance + epsilon), inexact=4)
-    return signals.shift(scaled, bias)
+    scaled = symbolic.scale(
+        symbolic.shift(as_symbolic(x), -mean), scale / np.sqrt(variance + epsilon), inexact=4
+    )
+    return symbolic.shift(scaled, bias)
 
 
 def _reduce_sum(
@@ -133,12 +138,12 @@ def _reduce_sum(
     targets = np.arange(math.prod(kept))
     matrix = targets[:, None] == np.broadcast_to(targets.reshape(kept), x.shape).ravel()
     shape = tuple(kept[axis] for axis in every if keepdims or axis not in summed)
-    return signals.transform(as_signal(x), matrix, shape)
+    return symbolic.transform(as_symbolic(x), matrix, shape)
 
 
 def _reduce_mean(x: Value, axes: Integers = (), **attributes: int) -> SymbolicTensor:
     total = _reduce_sum(x, axes, **attributes)
-    return signals.divide(total, math.prod(x.shape) // total.index.size)
+    return symbolic.divide(total, math.prod(x.shape) // total.index.size)
 
 
 def clip_limits(min: Value | float | None = None, max: Value | float | None = None) -> tuple[float, float]:
@@ -148,30 +153,30 @@ def clip_limits(min: Value | float | None = None, max: Value | float | None = No
 
 
 def _maximum(first: Value, second: Value) -> SymbolicTensor:
-    signal, floor = (second, stored(first)) if isinstance(second, SymbolicTensor) else (first, second)
-    return signals.shift(signals.relu(signals.shift(as_signal(signal), -floor)), floor)
+    tensor, floor = (second, stored(first)) if isinstance(second, SymbolicTensor) else (first, second)
+    return symbolic.shift(symbolic.relu(symbolic.shift(as_symbolic(tensor), -floor)), floor)
 
 
 OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
-    "Abs": lambda x: signals.relu(as_signal(x), -1.0),
+    "Abs": lambda x: symbolic.relu(as_symbolic(x), -1.0),
     "Add": _add,
     "BatchNormalization": _batch_normalization,
-    "Clip": lambda x, *ends, **named: signals.clip(as_signal(x), *clip_limits(*ends, **named)),
+    "Clip": lambda x, *ends, **named: symbolic.clip(as_symbolic(x), *clip_limits(*ends, **named)),
     "Div": _divide,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: _reduce_mean(x, range(2, len(x.shape)), noop_with_empty_axes=1),
-    "LeakyRelu": lambda x, *, alpha=_LEAK: signals.relu(as_signal(x), alpha),
+    "LeakyRelu": lambda x, *, alpha=_LEAK: symbolic.relu(as_symbolic(x), alpha),
     "MatMul": _matmul,
     "Max": _maximum,
     "Min": lambda first, second: _negate(_maximum(_negate(first), _negate(second))),
     "Mul": _multiply,
     "Neg": _negate,
-    "PRelu": lambda x, slope: signals.relu(as_signal(x), stored(slope)),
+    "PRelu": lambda x, slope: symbolic.relu(as_symbolic(x), stored(slope)),
     "ReduceMean": _reduce_mean,
     "ReduceSum": _reduce_sum,
-    "Relu": lambda x: signals.relu(as_signal(x)),
-    "Sigmoid": lambda x: signals.sigmoid(as_signal(x)),
+    "Relu": lambda x: symbolic.relu(as_symbolic(x)),
+    "Sigmoid": lambda x: symbolic.sigmoid(as_symbolic(x)),
     "Sub": lambda first, second: _add(first, _negate(second)),
     "Sum": lambda *terms: functools.reduce(_add, terms),
-    "Tanh": lambda x: signals.tanh(as_signal(x)),
+    "Tanh": lambda x: symbolic.tanh(as_symbolic(x)),
 }

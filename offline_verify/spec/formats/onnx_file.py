@@ -98,7 +98,7 @@ class _Message:
             f"has a part with over {MAX_FIELDS:,} fields, which no exporter writes. Export it again"
         )
 
-    def each(self, field: int) -> list[_Message]:
+    def messages(self, field: int) -> list[_Message]:
         return [_Message(part) for part in self.fields.get(field, [])]
 
     def joined(self, field: int) -> bytes:
@@ -130,7 +130,7 @@ class _Message:
 
 
 def decode_graph(content: bytes, folder: Path | None) -> OnnxGraph:
-    """`folder` is where weights that are stored outside the file may lie."""
+    """The graph in the content of an ONNX file. Weights that are stored outside it may lie in `folder`."""
     try:
         return _graph(_Message(content).one(7), _Folder(folder))
     except (IndexError, KeyError, OverflowError, TypeError, ValueError):
@@ -140,14 +140,14 @@ def decode_graph(content: bytes, folder: Path | None) -> OnnxGraph:
 def _graph(graph: _Message, folder: _Folder) -> OnnxGraph:
     if len(graph.fields.get(1, [])) > MAX_OPERATORS:
         raise InputError(f"has more than {MAX_OPERATORS} operators. Verify a smaller part of the network")
-    constants = [(tensor.text(8), _tensor(tensor, folder)) for tensor in graph.each(5)]
-    operators = [_operator(node, folder) for node in graph.each(1)]
+    constants = [(tensor.text(8), _tensor(tensor, folder)) for tensor in graph.messages(5)]
+    operators = [_operator(node, folder) for node in graph.messages(1)]
     producers = [(name, operator) for operator in operators for name in operator.outputs if name]
-    outputs = tuple(value.text(1) for value in graph.each(12))
+    outputs = tuple(value.text(1) for value in graph.messages(12))
     if not outputs:
         raise ValueError("no graph")
     stored = dict(constants)
-    inputs = [value for value in graph.each(11) if value.text(1) not in stored]
+    inputs = [value for value in graph.messages(11) if value.text(1) not in stored]
     if len(inputs) != 1:
         raise InputError(f"has {len(inputs)} inputs. Export it with one, and split that inside the network")
     names = [inputs[0].text(1), *(name for name, _ in constants), *(name for name, _ in producers)]
@@ -156,7 +156,7 @@ def _graph(graph: _Message, folder: _Folder) -> OnnxGraph:
     declared = inputs[0].one(2).one(1)
     if declared.integer(1) not in FLOATS:
         raise InputError("its input is neither float32 nor float64. Export the network in float32")
-    shape = [size.integer(1) for size in declared.one(2).each(1)]
+    shape = [size.integer(1) for size in declared.one(2).messages(1)]
     if 2 not in declared.fields or any(size < 1 for size in shape[1:]):
         raise InputError("its input has no fixed shape. Export it with at most the batch size left open")
     fixed = tuple(max(size, 1) for size in shape)
@@ -166,7 +166,7 @@ def _graph(graph: _Message, folder: _Folder) -> OnnxGraph:
 def _operator(node: _Message, folder: _Folder) -> OnnxNode:
     domain = node.text(7)
     kind = node.text(4) if domain in ("", "ai.onnx") else f"{domain}.{node.text(4)}"
-    attributes = {attribute.text(1): _attribute(attribute, folder) for attribute in node.each(5)}
+    attributes = {attribute.text(1): _attribute(attribute, folder) for attribute in node.messages(5)}
     return OnnxNode(kind, node.texts(1), node.texts(2), attributes)
 
 
@@ -213,7 +213,7 @@ class _Folder:
         self._path, self._bytes_read = path, 0
 
     def read(self, tensor: _Message, size: int) -> bytes:
-        entries = {entry.text(1): entry.text(2) for entry in tensor.each(13)}
+        entries = {entry.text(1): entry.text(2) for entry in tensor.messages(13)}
         location = entries["location"]
         if self._path is None:
             raise InputError(f"keeps weights in {location!r}. Save it as one file")

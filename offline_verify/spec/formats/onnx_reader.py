@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.spec.formats import onnx_arithmetic, onnx_shapes, onnx_windows
-from lapproof.offline_verify.spec.formats import symbolic as signals
+from lapproof.offline_verify.spec.formats import onnx_arithmetic, onnx_shapes, onnx_windows, symbolic
 from lapproof.offline_verify.spec.formats.onnx_file import OnnxGraph, OnnxNode, decode_graph
-from lapproof.offline_verify.spec.formats.onnx_shapes import Value, as_signal
+from lapproof.offline_verify.spec.formats.onnx_shapes import Value, as_symbolic
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.spec.formats.symbolic import MAX_NUMBERS, SymbolicTensor, chain
 from lapproof.offline_verify.spec.network import Network
@@ -49,8 +48,8 @@ def fold_graph(graph: OnnxGraph, outputs: Sequence[str] | None = None) -> Networ
     for name in names:
         if not isinstance(value := values[name], SymbolicTensor) and value.dtype.kind != "f":
             raise InputError(f"its output {name!r} is of whole numbers. Export it with outputs of float32")
-    result = signals.concatenate([as_signal(values[name]).moved(np.ravel) for name in names], axis=0)
-    return chain(as_signal(values[graph.input]), result)
+    result = symbolic.concatenate([as_symbolic(values[name]).moved(np.ravel) for name in names], axis=0)
+    return chain(as_symbolic(values[graph.input]), result)
 
 
 def final_clamp(content: bytes, output: str, source: str = "the network") -> Clamp | None:
@@ -74,7 +73,7 @@ def _interpret(graph: OnnxGraph, names: Sequence[str]) -> dict[str, Value]:
     operators = graph.needed(names)
     if unknown := sorted({operator.kind for operator in operators} - OPERATORS.keys()):
         raise InputError(f"unsupported operator: {', '.join(unknown)}. Export the part to verify without it")
-    values: dict[str, Value] = {graph.input: signals.network_input(graph.shape), **graph.constants}
+    values: dict[str, Value] = {graph.input: symbolic.network_input(graph.shape), **graph.constants}
     numbers = 0
     for operator in operators:
         with _applying(operator):

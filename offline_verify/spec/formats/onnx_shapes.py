@@ -1,4 +1,4 @@
-"""ONNX operators that only move entries about. Each works on constants and on signals alike.
+"""ONNX operators that only move entries about. Each works on constants and on symbolic tensors alike.
 
 Here and in the other operator tables, inputs are positional arguments and attributes are keywords, so an
 attribute that a function does not name is refused. Many attributes became inputs in later opsets.
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lapproof.offline_verify.spec.formats import symbolic as signals
+from lapproof.offline_verify.spec.formats import symbolic
 from lapproof.offline_verify.spec.formats.affine import check_size
 from lapproof.offline_verify.spec.formats.onnx_file import DTYPES, FLOATS, Tensor
 from lapproof.offline_verify.spec.formats.symbolic import SymbolicTensor
@@ -23,12 +23,12 @@ Value = SymbolicTensor | Tensor
 Integers = Value | Sequence[int]
 
 
-def as_signal(value: Value) -> SymbolicTensor:
+def as_symbolic(value: Value) -> SymbolicTensor:
     if isinstance(value, SymbolicTensor):
         return value
     if value.dtype.kind != "f":
         raise ValueError("it is supported on floats only")
-    return signals.constant(value)
+    return symbolic.constant(value)
 
 
 def stored(value: SymbolicTensor | ArrayLike) -> Tensor:
@@ -65,7 +65,7 @@ def _dropout(x: Value, ratio: object = None, training: Value | None = None, *, s
 def _cast(x: Value, *, to: int, saturate: int = 1) -> Value:
     if to not in (FLOATS if isinstance(x, SymbolicTensor) else DTYPES):
         raise ValueError("only casts to float32 and float64 are supported")
-    return signals.scale(x, 1.0) if isinstance(x, SymbolicTensor) else x.astype(DTYPES[to])  # one rounding
+    return symbolic.scale(x, 1.0) if isinstance(x, SymbolicTensor) else x.astype(DTYPES[to])  # one rounding
 
 
 def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Tensor:
@@ -128,7 +128,7 @@ def _concat(*parts: Value, axis: int) -> Value:
     check_size(sum(math.prod(part.shape) for part in parts))
     if not any(isinstance(part, SymbolicTensor) for part in parts):
         return np.concatenate([stored(part) for part in parts], axis)
-    return signals.concatenate([as_signal(part) for part in parts if math.prod(part.shape)], axis)
+    return symbolic.concatenate([as_symbolic(part) for part in parts if math.prod(part.shape)], axis)
 
 
 def _pad(x: Value, pads: Integers, value: Value | float = 0.0, *, mode: str = "constant") -> Value:
@@ -136,7 +136,7 @@ def _pad(x: Value, pads: Integers, value: Value | float = 0.0, *, mode: str = "c
         raise ValueError(f"the mode {mode!r} is not supported")
     widths = np.reshape(integers(pads), (2, len(x.shape))).T
     check_size(math.prod(size + int(sum(width)) for size, width in zip(x.shape, widths, strict=True)))
-    both = _concat(as_signal(x).moved(np.ravel), stored(value).reshape(1), axis=0)
+    both = _concat(as_symbolic(x).moved(np.ravel), stored(value).reshape(1), axis=0)
     places = np.pad(np.arange(math.prod(x.shape)).reshape(x.shape), widths, constant_values=-1)
     return move(both, lambda array: array[places])
 

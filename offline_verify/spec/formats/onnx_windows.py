@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lapproof.offline_verify.spec.formats import symbolic as signals
+from lapproof.offline_verify.spec.formats import symbolic
 from lapproof.offline_verify.spec.formats.affine import check_size
 from lapproof.offline_verify.spec.formats.onnx_file import Tensor
-from lapproof.offline_verify.spec.formats.onnx_shapes import Value, as_signal, stored
+from lapproof.offline_verify.spec.formats.onnx_shapes import Value, as_symbolic, stored
 from lapproof.offline_verify.spec.formats.symbolic import SymbolicTensor
 from lapproof.offline_verify.spec.network import Array
 
@@ -83,11 +83,11 @@ def _conv(
 ) -> SymbolicTensor:
     if kernel_shape and tuple(kernel_shape) != kernels.shape[2:]:
         raise ValueError("kernel_shape is not the shape of its kernels")
-    result = signals.transform(as_signal(x), *_matrix(x.shape, stored(kernels), group, **layout))
+    result = symbolic.transform(as_symbolic(x), *_matrix(x.shape, stored(kernels), group, **layout))
     if bias is None:
         return result
     by_channel = (-1,) + (1,) * (len(x.shape) - 2)
-    return signals.add(result, as_signal(bias).moved(lambda array: array.reshape(by_channel)))
+    return symbolic.add(result, as_symbolic(bias).moved(lambda array: array.reshape(by_channel)))
 
 
 def _average_pool(
@@ -98,7 +98,7 @@ def _average_pool(
     check_size(x.shape[1] * math.prod(kernel_shape))
     matrix, shape = _matrix(x.shape, np.ones((x.shape[1], 1, *kernel_shape)), x.shape[1], **layout)
     counts = math.prod(kernel_shape) if count_include_pad else matrix.sum(axis=1).reshape(shape)
-    return signals.divide(signals.transform(as_signal(x), matrix, shape), counts)
+    return symbolic.divide(symbolic.transform(as_symbolic(x), matrix, shape), counts)
 
 
 OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {"AveragePool": _average_pool, "Conv": _conv}

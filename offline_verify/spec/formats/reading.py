@@ -52,7 +52,7 @@ def _unpack(file: BinaryIO, size: int) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Only comments may hold anything but ASCII, so their encoding does not matter."""
+    """A file's text. Only comments may hold anything but ASCII, so their encoding does not matter."""
     content = read_bytes(path, MAX_TEXT_BYTES)
     if b"\0" in content:
         raise InputError(f"{path}: is binary or UTF-16, not plain text. Check the path, or save it as UTF-8.")

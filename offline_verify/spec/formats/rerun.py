@@ -1,4 +1,4 @@
-"""Running the original file, to confirm witnesses and to check that it was read rightly."""
+"""Running the original file, to confirm counterexamples and to check that it was read rightly."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class OnnxRun:
         return open_session(self.model)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker process starts a session of its own."""
+        """Everything but the session, which a worker process starts for itself."""
         return {name: value for name, value in vars(self).items() if name != "_session"}
 
 

@@ -22,7 +22,7 @@ CONSTANT = -1  # the depth of what does not depend on the input
 
 @dataclass(frozen=True, eq=False)
 class AffineNode:
-    """A flat tensor. `fold` makes it from its parents; a step without parents is given the layer's width."""
+    """A flat tensor. `fold` makes it from its parents; one without parents is given the layer's width."""
 
     size: int
     depth: int  # the most neurons on a path from the input
@@ -65,7 +65,7 @@ class SymbolicTensor:
         rows = index.ravel()
         if np.array_equal(rows, np.arange(self.source.size)):
             return self.source
-        return _step([self.source], rows.shape, lambda parent: parent.pick(rows)).source
+        return _affine([self.source], rows.shape, lambda parent: parent.pick(rows)).source
 
 
 def _shaped(node: Node, shape: tuple[int, ...]) -> SymbolicTensor:
@@ -75,7 +75,7 @@ def _shaped(node: Node, shape: tuple[int, ...]) -> SymbolicTensor:
     return SymbolicTensor(node, np.arange(node.size).reshape(shape))
 
 
-def _step(parents: Sequence[Node], shape: tuple[int, ...], fold: Callable[..., Affine]) -> SymbolicTensor:
+def _affine(parents: Sequence[Node], shape: tuple[int, ...], fold: Callable[..., Affine]) -> SymbolicTensor:
     depth = max((parent.depth for parent in parents), default=CONSTANT)
     return _shaped(AffineNode(math.prod(shape), depth, tuple(parents), fold), shape)
 
@@ -94,76 +94,76 @@ def network_input(shape: tuple[int, ...]) -> SymbolicTensor:
 
 def constant(values: ArrayLike) -> SymbolicTensor:
     flat = _finite(values, np.shape(values)).ravel()
-    return _step([], np.shape(values), lambda width: Affine.constant(width, flat))
+    return _affine([], np.shape(values), lambda width: Affine.constant(width, flat))
 
 
 def add(first: SymbolicTensor, second: SymbolicTensor) -> SymbolicTensor:
     shape = np.broadcast_shapes(first.shape, second.shape)
-    return _step([first.flat(shape), second.flat(shape)], shape, Affine.add)
+    return _affine([first.flat(shape), second.flat(shape)], shape, Affine.add)
 
 
-def shift(signal: SymbolicTensor, offsets: ArrayLike) -> SymbolicTensor:
-    return add(signal, constant(offsets))
+def shift(tensor: SymbolicTensor, offsets: ArrayLike) -> SymbolicTensor:
+    return add(tensor, constant(offsets))
 
 
-def scale(signal: SymbolicTensor, factors: ArrayLike, inexact: int = 0) -> SymbolicTensor:
+def scale(tensor: SymbolicTensor, factors: ArrayLike, inexact: int = 0) -> SymbolicTensor:
     """Multiply by constants that have been through `inexact` roundings."""
-    shape = np.broadcast_shapes(signal.shape, np.shape(factors))
+    shape = np.broadcast_shapes(tensor.shape, np.shape(factors))
     flat = _finite(factors, shape).ravel()
-    return _step([signal.flat(shape)], shape, lambda parent: parent.scale(flat, inexact))
+    return _affine([tensor.flat(shape)], shape, lambda parent: parent.scale(flat, inexact))
 
 
-def divide(signal: SymbolicTensor, divisors: ArrayLike) -> SymbolicTensor:
+def divide(tensor: SymbolicTensor, divisors: ArrayLike) -> SymbolicTensor:
     given = _finite(divisors, np.shape(divisors))
     powers_of_two = np.all(np.abs(np.frexp(given)[0]) == 0.5)
-    return scale(signal, 1 / given, inexact=0 if powers_of_two else 1)
+    return scale(tensor, 1 / given, inexact=0 if powers_of_two else 1)
 
 
-def transform(signal: SymbolicTensor, matrix: ArrayLike, shape: tuple[int, ...]) -> SymbolicTensor:
-    """`matrix` times the flattened signal, in the given shape."""
+def transform(tensor: SymbolicTensor, matrix: ArrayLike, shape: tuple[int, ...]) -> SymbolicTensor:
+    """`matrix` times the flattened tensor, in the given shape."""
     checked = _finite(matrix, np.shape(matrix))
-    if checked.shape != (math.prod(shape), signal.index.size):
-        raise ValueError(f"a matrix of shape {checked.shape} does not fit a tensor of shape {signal.shape}")
-    return _step([signal.flat()], shape, lambda parent: parent.transform(checked))
+    if checked.shape != (math.prod(shape), tensor.index.size):
+        raise ValueError(f"a matrix of shape {checked.shape} does not fit a tensor of shape {tensor.shape}")
+    return _affine([tensor.flat()], shape, lambda parent: parent.transform(checked))
 
 
-def concatenate(signals: Sequence[SymbolicTensor], axis: int) -> SymbolicTensor:
-    parents = [signal.flat() for signal in signals]
+def concatenate(tensors: Sequence[SymbolicTensor], axis: int) -> SymbolicTensor:
+    parents = [tensor.flat() for tensor in tensors]
     starts = [0, *itertools.accumulate(parent.size for parent in parents)]
-    stacked = _step(parents, (starts[-1],), lambda *parts: Affine.stack(parts))
+    stacked = _affine(parents, (starts[-1],), lambda *parts: Affine.stack(parts))
     pieces = np.split(stacked.index, starts[1:-1])
-    shaped = [piece.reshape(signal.shape) for piece, signal in zip(pieces, signals, strict=True)]
+    shaped = [piece.reshape(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
     return replace(stacked, index=np.concatenate(shaped, axis))
 
 
-def _neurons(signal: SymbolicTensor, leak: ArrayLike, noise: float = 0.0) -> SymbolicTensor:
-    parent, leaks = signal.flat(), _finite(leak, signal.shape).ravel()
-    return _shaped(Neurons(parent.size, max(parent.depth, 0) + 1, (parent,), leaks, noise), signal.shape)
+def _neurons(tensor: SymbolicTensor, leak: ArrayLike, noise: float = 0.0) -> SymbolicTensor:
+    parent, leaks = tensor.flat(), _finite(leak, tensor.shape).ravel()
+    return _shaped(Neurons(parent.size, max(parent.depth, 0) + 1, (parent,), leaks, noise), tensor.shape)
 
 
-def relu(signal: SymbolicTensor, leak: ArrayLike = 0.0) -> SymbolicTensor:
-    """z where z >= 0, and `leak * z` elsewhere."""
-    slopes = _finite(leak, signal.shape)
+def relu(tensor: SymbolicTensor, leak: ArrayLike = 0.0) -> SymbolicTensor:
+    """A leaky ReLU: z where z >= 0, and `leak * z` elsewhere."""
+    slopes = _finite(leak, tensor.shape)
     if np.all((slopes >= 0) & (slopes <= 1)):
-        return _neurons(signal, slopes)
-    return add(relu(signal), scale(relu(scale(signal, -1.0)), -slopes))
+        return _neurons(tensor, slopes)
+    return add(relu(tensor), scale(relu(scale(tensor, -1.0)), -slopes))
 
 
-def tanh(signal: SymbolicTensor) -> SymbolicTensor:
-    return _neurons(signal, 1.0, TANH_NOISE)
+def tanh(tensor: SymbolicTensor) -> SymbolicTensor:
+    return _neurons(tensor, 1.0, TANH_NOISE)
 
 
-def sigmoid(signal: SymbolicTensor) -> SymbolicTensor:
-    return shift(scale(_neurons(scale(signal, 0.5), 1.0, 2 * TANH_NOISE), 0.5), 0.5)
+def sigmoid(tensor: SymbolicTensor) -> SymbolicTensor:
+    return shift(scale(_neurons(scale(tensor, 0.5), 1.0, 2 * TANH_NOISE), 0.5), 0.5)
 
 
-def clip(signal: SymbolicTensor, low: float, high: float) -> SymbolicTensor:
+def clip(tensor: SymbolicTensor, low: float, high: float) -> SymbolicTensor:
     if not low <= high:
         raise InputError(f"clips to the empty range from {low} to {high}. Correct the limits")
     if low <= -NO_LIMIT:
-        return signal if high >= NO_LIMIT else scale(clip(scale(signal, -1.0), -high, math.inf), -1.0)
-    raised = shift(relu(shift(signal, -low)), low)
-    return raised if high >= NO_LIMIT else add(raised, scale(relu(shift(signal, -high)), -1.0))
+        return tensor if high >= NO_LIMIT else scale(clip(scale(tensor, -1.0), -high, math.inf), -1.0)
+    raised = shift(relu(shift(tensor, -low)), low)
+    return raised if high >= NO_LIMIT else add(raised, scale(relu(shift(tensor, -high)), -1.0))
 
 
 MAX_LAYERS = 200
@@ -180,7 +180,7 @@ def chain(entry: SymbolicTensor, result: SymbolicTensor) -> Network:
         raise InputError(f"has more than {MAX_LAYERS} layers. Verify a smaller part of the network")
     nodes = _ancestors([output], ())
     known = {entry.source: Affine.neurons(entry.source.size, 0, entry.source.size)}
-    layers, carries, fold = [], [], _folder()
+    layers, carries, fold = [], [], _counting_fold()
     for depth in range(output.depth):
         neurons = [node for node in nodes if isinstance(node, Neurons) and node.depth == depth + 1]
         later = (node for node in nodes if isinstance(node, AffineNode) and node.depth > depth)
@@ -211,7 +211,7 @@ def _ancestors(nodes: Iterable[Node], known: Container[Node]) -> list[Node]:
     return list(order)
 
 
-def _folder() -> Callable[[list[Node], dict[Node, Affine]], list[Affine]]:
+def _counting_fold() -> Callable[[list[Node], dict[Node, Affine]], list[Affine]]:
     """A function that expresses nodes in a layer's known neurons, and counts its work against the limit."""
     numbers = 0
 

@@ -14,10 +14,10 @@ from lapproof.cli.main import main
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Box
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
-from lapproof.offline_verify.robustness.export import CONFIDENCE_GAP, export_question
-from lapproof.offline_verify.robustness.turns import TurnHead
+from lapproof.offline_verify.continuous.pair_export import CONFIDENCE_GAP, export_question
 from lapproof.offline_verify.spec.formats.vnnlib import read_vnnlib
 from lapproof.offline_verify.spec.robustness import Question, SameClass
+from lapproof.offline_verify.spec.turn_head import TurnHead
 from lapproof.vehicle.model.folder import load_model, save_model
 from lapproof.vehicle.model.model import Examples
 

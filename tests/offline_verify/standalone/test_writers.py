@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from onnx_graphs import probe_head, run_onnx
 
-from lapproof.offline_verify.spec.formats.onnx_writer import head_for_export
 from lapproof.offline_verify.spec.formats.vnnlib import read_vnnlib
-from lapproof.offline_verify.spec.formats.vnnlib_writer import result_text, write_vnnlib
 from lapproof.offline_verify.spec.problem import Disjunct, Region
+from lapproof.offline_verify.standalone.onnx_writer import head_for_export
+from lapproof.offline_verify.standalone.vnnlib_writer import result_text, write_vnnlib
 
 doubles = st.sampled_from([0.0, 1.0, -1.0]) | st.floats(allow_nan=False, allow_infinity=False)
 

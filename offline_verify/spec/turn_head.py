@@ -1,11 +1,13 @@
-"""A left, straight or right softmax head on a model's Flatten features. It does not drive the car."""
+"""A left, straight or right softmax head on a model's Flatten features. It does not drive the car.
+
+A proof is about the head that is stored with it, so no verdict rests on how well that head was fitted.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from lapproof.errors import InputError
 from lapproof.monitor.box import Activations, neuron_scale
@@ -20,6 +22,8 @@ _STEPS = 200
 
 @dataclass(frozen=True, eq=False)
 class TurnHead:
+    """A linear classifier of the turn ahead."""
+
     weight: Activations  # (3, Flatten neurons)
     bias: Activations
     edges: Activations  # a label below the first is "left", and one above the second "right"
@@ -40,16 +44,17 @@ class TurnHead:
         if not isinstance(content, bytes) or len(content) != 4 * (5 + 3 * inputs):
             return None
         edges, bias, weight = np.split(np.frombuffer(content, "<f4"), [2, 5])
-        finite = all(np.isfinite(each).all() for each in (edges, bias, weight))
+        finite = all(np.isfinite(part).all() for part in (edges, bias, weight))
         return TurnHead(weight.reshape(3, inputs), bias, edges) if finite else None
 
 
 def turn_of(labels: Activations, edges: Activations) -> Indices:
+    """Each label's place in `TURNS`."""
     return np.asarray(1 + (labels > edges[1]).astype(np.intp) - (labels < edges[0]))
 
 
 def fit_turn_head(examples: Examples) -> TurnHead:
-    """Multinomial logistic regression. Left and right are the labels' outer thirds."""
+    """A head fitted by multinomial logistic regression. Left and right are the labels' outer thirds."""
     edges = np.quantile(examples.labels, [1 / 3, 2 / 3]).astype(np.float32)
     turns = turn_of(examples.labels, edges)
     if len(np.unique(turns)) < 2 or len(turns) < 10:
@@ -59,7 +64,7 @@ def fit_turn_head(examples: Examples) -> TurnHead:
     scaled = np.column_stack([(examples.features - mean) / spread, np.ones(len(turns))])
     split = round(len(turns) * (1 - _CHECK_SHARE))
     tried = [_fit(scaled[:split], turns[:split], penalty) for penalty in _PENALTIES]
-    losses = [_loss(each.ravel(), scaled[split:], turns[split:], 0.0)[0] for each in tried]
+    losses = [_loss(weights.ravel(), scaled[split:], turns[split:], 0.0)[0] for weights in tried]
     fitted = _fit(scaled, turns, _PENALTIES[int(np.argmin(losses))])
     weight = fitted[:, :-1] / spread
     return TurnHead(weight.astype(np.float32), (fitted[:, -1] - weight @ mean).astype(np.float32), edges)
@@ -67,6 +72,7 @@ def fit_turn_head(examples: Examples) -> TurnHead:
 
 def _fit(scaled: Array, turns: Indices, penalty: float) -> Array:
     from scipy.optimize import minimize
+    from threadpoolctl import threadpool_limits
 
     start = np.zeros(len(TURNS) * scaled.shape[1])
     with threadpool_limits(1):  # the matrices are too small to share

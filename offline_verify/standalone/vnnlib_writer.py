@@ -1,4 +1,4 @@
-"""Properties and results as text that other verifiers read."""
+"""Properties as VNN-LIB and results in VNN-COMP's format, for other verifiers to read."""
 
 from __future__ import annotations
 

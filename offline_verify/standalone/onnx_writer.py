@@ -18,8 +18,11 @@ from lapproof.offline_verify.spec.network import Array, Layer, Network
 
 
 def head_for_export(content: bytes, outputs: Sequence[str], source: str = "the head") -> bytes:
-    """The named tensors, concatenated: by a chain of Gemm and Relu if one is exactly equal over the reals,
-    and otherwise by the original operators and a Concat."""
+    """An ONNX file whose output is the named tensors, concatenated.
+
+    It is a chain of Gemm and Relu if one is exactly equal over the reals, and otherwise the original
+    operators and a Concat.
+    """
     with reading(source):
         graph = decode_graph(content, None)
         network = fold_graph(graph, outputs)
@@ -33,8 +36,11 @@ def head_for_export(content: bytes, outputs: Sequence[str], source: str = "the h
 
 
 def network_for_export(network: Network, outputs: Array) -> bytes:
-    """`outputs @ network(x)`: by a float32 chain of Gemm and Relu if one is exactly equal over the reals,
-    and otherwise by the network's layers in float64."""
+    """An ONNX file whose output is `outputs @ network(x)`.
+
+    It is a float32 chain of Gemm and Relu if one is exactly equal over the reals, and otherwise the network's
+    layers in float64.
+    """
     layers = _relu_layers(network) if is_float32(outputs) else None
     if layers is None:
         writer = _Writer(network.inputs, np.float64)
@@ -50,8 +56,10 @@ def network_for_export(network: Network, outputs: Array) -> bytes:
 
 
 def _relu_layers(network: Network) -> list[tuple[Array, Array]] | None:
-    """Float32 weights and biases of an equal network of plain ReLUs, in which a carried z is
-    `relu(z) - relu(-z)`; or None."""
+    """Float32 weights and biases of an equal network of plain ReLUs, or None if there is none.
+
+    A carried z becomes `relu(z) - relu(-z)`.
+    """
     layers = []
     carried = np.zeros(network.inputs, bool)
     for layer in network.layers:
@@ -80,7 +88,7 @@ class _Writer:
         self._add("Relu", self._last)
 
     def activate(self, layer: Layer) -> None:
-        """Each neuron takes its own share of z, of relu(z) and of tanh(z)."""
+        """Add the layer's activation. Each neuron takes its own share of z, of relu(z) and of tanh(z)."""
         z, bent = self._last, ~layer.smooth
         shares = {"Identity": bent * layer.leak, "Relu": bent * (1 - layer.leak), "Tanh": layer.smooth}
         terms = [self._add("Mul", self._add(kind, z), share) for kind, share in shares.items() if share.any()]
@@ -96,7 +104,7 @@ class _Writer:
 
     def _add(self, kind: str, *operands: str | Array, **attributes: Any) -> str:
         self._last = f"{kind.lower()}_{len(self._nodes)}"
-        names = [each if isinstance(each, str) else self._constant(each) for each in operands]
+        names = [value if isinstance(value, str) else self._constant(value) for value in operands]
         self._nodes.append(helper.make_node(kind, names, [self._last], **attributes))
         return self._last
 

@@ -9,10 +9,12 @@ from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Box
 from lapproof.offline_verify.audit.model import audit_proofs
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
-from lapproof.offline_verify.continuous.prove_model import Options, prove_model
-from lapproof.offline_verify.robustness.car import frame_change
-from lapproof.offline_verify.robustness.turns import fit_turn_head, turn_of
+from lapproof.offline_verify.continuous.prove_model import prove_model
+from lapproof.offline_verify.continuous.results import FrameChange
+from lapproof.offline_verify.prove import Options
+from lapproof.offline_verify.spec.obligations import stored_records
 from lapproof.offline_verify.spec.properties import parse_properties
+from lapproof.offline_verify.spec.turn_head import fit_turn_head, turn_of
 from lapproof.vehicle.inference.networks import HeadSession
 from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.model.model import Examples
@@ -63,14 +65,17 @@ def test_a_wider_domain_reuses_the_proofs_and_keeps_the_turn_head(proved):
     again = prove_model(dataclasses.replace(old, bounds=wider, trained_on=old.held_out), old, OPTIONS)
     for each in again.properties[3:]:
         assert each.verdict == "proved"
-        assert "search" not in [attempt.method for attempt in each.settled.attempts]
-    assert again.properties[4].notes["turn_head"] == proved.properties[4].notes["turn_head"]
+        assert "search" not in [attempt.method for attempt in each.attempts]
+    assert (
+        stored_records(again.model)["sure"].notes["turn_head"]
+        == stored_records(old)["sure"].notes["turn_head"]
+    )
 
 
 def test_a_violation_is_a_pair_that_moves_the_head_that_drives(shipped):
     model = dataclasses.replace(shipped, properties=listed("steady", 0.05, pixels=10))
     result, box, head = prove_model(model, options=OPTIONS), shipped.bounds.flatten, HeadSession(shipped.head)
-    x, other = np.float32(result.as_json()["properties"][0]["witness"]).reshape(2, -1)
+    x, other = np.float32(result.properties[0].witness).reshape(2, -1)
     assert box.holds(np.array([x, other])).all()
     assert np.all(np.abs(x - other) <= 0.0500001 * box.width)
     assert 224 * abs(head(x) - head(other)) > 10
@@ -95,7 +100,7 @@ def test_the_change_between_frames_is_the_worst_neurons_in_widths():
     features = np.full((4, FEATURES), 0.5, np.float32)
     features[1::2, 7] = 0.6
     model = tiny_model(held_out=Examples(features, np.zeros(4, np.float32)))
-    assert frame_change(model) == pytest.approx({"median": 0.25, "p95": 0.25}, rel=1e-5)
+    assert vars(FrameChange.of(model)) == pytest.approx({"median": 0.25, "p95": 0.25}, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lapproof.offline_verify.robustness.deciding import Scale, decide, strongest
-from lapproof.offline_verify.robustness.files import Classifier
-from lapproof.offline_verify.robustness.proving import audit_answer, settle_question
+from lapproof.offline_verify.audit.evidence import audit_record
 from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.spec.classifier import Classifier
 from lapproof.offline_verify.spec.network import Network, dense
 from lapproof.offline_verify.spec.proof_file import ProofRecord
 from lapproof.offline_verify.spec.robustness import (
@@ -21,6 +20,8 @@ from lapproof.offline_verify.spec.robustness import (
     SmallChange,
     pair_problem,
 )
+from lapproof.offline_verify.standalone.refinement import decide, prove_question
+from lapproof.offline_verify.standalone.robust import Scale, strongest
 
 LOWER, UPPER = np.array([-1.0, 0.5]), np.array([1.0, 2.0])
 # Logits (2 x, -2 x): the confidence is K at |x| = logit(K) / 4, and that is how far the boundary is.
@@ -89,7 +90,7 @@ def test_every_pair_that_breaks_the_property_is_unsafe_in_the_problem(seed, form
 def test_verdicts_agree_with_brute_force(seed):
     question, random = random_question(seed)
     decision, (x, other) = decide(question, Budget()), random_pairs(random, question.radius)
-    outcome = decision.settled.outcome
+    outcome = decision.result.outcome
     if outcome.verdict == "violated":
         pair = outcome.inputs.reshape(2, 2)
         assert breaks(question, pair[:1], pair[1:])[0]
@@ -105,7 +106,7 @@ def test_verdicts_agree_with_brute_force(seed):
 
 def verdict(question):
     decision = decide(question, Budget())
-    return decision.settled.outcome.verdict, decision.vacuous
+    return decision.result.outcome.verdict, decision.vacuous
 
 
 def test_both_sides_of_a_known_threshold():
@@ -135,10 +136,12 @@ def test_softmax_is_refined_until_it_settles_a_close_call():
 
 
 def test_searches_find_the_known_thresholds():
-    eps = strongest(lambda eps: LINE.question(eps, 0.8), Scale.geometric(1e-6, 2), Budget())
-    assert eps.value < math.log(4) / 4 < eps.violated_at < 1.01 * eps.value
-    least = strongest(lambda confidence: LINE.question(0.25, confidence), Scale.confidences(2), Budget())
-    assert least.value - 0.003 < least.violated_at < 1 / (1 + math.exp(-1)) < least.value
+    eps, _, violated_at = strongest(lambda eps: LINE.question(eps, 0.8), Scale.geometric(1e-6, 2), Budget())
+    assert eps < math.log(4) / 4 < violated_at < 1.01 * eps
+    least, _, violated_at = strongest(
+        lambda confidence: LINE.question(0.25, confidence), Scale.confidences(2), Budget()
+    )
+    assert least - 0.003 < violated_at < 1 / (1 + math.exp(-1)) < least
 
 
 def test_a_witness_that_the_file_does_not_confirm_is_not_reported():
@@ -148,13 +151,13 @@ def test_a_witness_that_the_file_does_not_confirm_is_not_reported():
 
 def test_a_stored_answer_proves_only_what_is_true():
     holds, fails = LINE.question(0.3, 0.8), LINE.question(0.4, 0.8)
-    answers = [settle_question(question, Budget()) for question in (holds, fails)]
-    proof, witness = (ProofRecord.of(each.settled.outcome, "", **each.notes()) for each in answers)
-    assert [audit_answer(each, proof).verdict for each in (holds, fails)] == ["proved", "unknown"]
-    assert [audit_answer(each, witness).verdict for each in (holds, fails)] == ["unknown", "violated"]
-    assert audit_answer(LINE.question(0.3, 0.7), proof).verdict == "unknown"
-    assert settle_question(fails, Budget(), proof).settled.outcome.verdict == "violated"
-    assert settle_question(holds, Budget(), witness).settled.outcome.verdict == "proved"
+    answers = [prove_question(question, Budget()) for question in (holds, fails)]
+    proof, witness = (ProofRecord.of(each.result.outcome, "", **each.notes()) for each in answers)
+    assert [audit_record(each, proof).verdict for each in (holds, fails)] == ["proved", "unknown"]
+    assert [audit_record(each, witness).verdict for each in (holds, fails)] == ["unknown", "violated"]
+    assert audit_record(LINE.question(0.3, 0.7), proof).verdict == "unknown"
+    assert prove_question(fails, Budget(), proof).result.outcome.verdict == "violated"
+    assert prove_question(holds, Budget(), witness).result.outcome.verdict == "proved"
 
 
 @pytest.mark.parametrize("cut", [[0, 2**24 + 1], [0, -1], [2, 2**24], [0, 2.0**24], [0, 2**23, 2**23], 3])

@@ -1,0 +1,72 @@
+"""What a piece of evidence shows. Every `proved` and `violated` that has been audited comes from here.
+
+There are two kinds of property: `Safety`, and the `Question` of global robustness. Each kind gives the
+problem that a certificate has to prove, and confirms its own counterexamples.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from lapproof.offline_verify.audit import rules
+from lapproof.offline_verify.audit.counterexample import confirm_anywhere
+from lapproof.offline_verify.spec.certificate import Certificate
+from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.spec.outcome import Outcome, Proved, Unknown, Violated
+from lapproof.offline_verify.spec.problem import Problem
+from lapproof.offline_verify.spec.proof_file import ProofRecord
+
+if TYPE_CHECKING:
+    from lapproof.offline_verify.spec.robustness import Question
+
+# The very objects that have passed together, in this process. The prover audits a certificate to choose among
+# its methods, and a verdict does not take its word for that: it asks again, which then costs nothing.
+_passed: WeakKeyDictionary[Certificate, Problem] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Safety:
+    """The kind of property that is one problem, whatever its evidence says."""
+
+    problem: Problem
+
+    def problem_for(self, notes: Mapping[str, Any]) -> Problem:
+        return self.problem
+
+    def confirm(self, candidate: Array, method: str) -> Violated | None:
+        return confirm_anywhere(self.problem, candidate, method)
+
+
+def audit_record(statement: Problem | Question, record: ProofRecord | None, method: str = "audit") -> Outcome:
+    """What the record shows about this statement, whatever it was made for. `method` labels the outcome."""
+    kind = Safety(statement) if isinstance(statement, Problem) else statement
+    if record and record.certificate:
+        problem = kind.problem_for(record.notes)
+        if problem is None:
+            return Unknown("there is no proof that fits this property", method)
+        try:
+            audit_once(problem, record.certificate)
+        except rules.Rejected as error:
+            return Unknown(f"the proof is rejected: {error}", method)
+        return Proved(record.certificate, method)
+    if record and record.witness is not None:
+        confirmed = kind.confirm(record.witness, method)
+        return confirmed or Unknown("the counterexample is not unsafe when it is run", method)
+    return Unknown("there is no proof", method)
+
+
+def audit_outcome(statement: Problem | Question, claimed: Outcome, **notes: Any) -> Outcome:
+    """The outcome that a search claims if its evidence bears it out, and otherwise unknown."""
+    if isinstance(claimed, Unknown):
+        return claimed
+    return audit_record(statement, ProofRecord.of(claimed, "", **notes), claimed.method)
+
+
+def audit_once(problem: Problem, certificate: Certificate) -> None:
+    """Raise `Rejected` unless the certificate proves the problem. A pass is remembered."""
+    if _passed.get(certificate) is not problem:
+        rules.audit(problem, certificate)
+        _passed[certificate] = problem

@@ -1,1 +1,0 @@
-"""Global robustness and fairness, as problems for the ordinary verifier. See docs/robust.md."""
