@@ -1,7 +1,8 @@
 import os
 
 from lapproof.monitor.log.summary import summarise
-from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
+from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL, run_demo
+from lapproof.offline_verify.continuous.history import model_history
 from lapproof.vehicle.model.folder import load_model
 
 
@@ -23,6 +24,20 @@ def test_the_demo_flags_dusk_takes_it_in_and_proves_again_without_torch(cli, tmp
     assert dusk.incidents[0].id in (out / "report.html").read_text()
     assert done.stdout.count("2.0 laps") == 3
     assert f"{len(dusk.flagged)} of {dusk.frames} frames flagged" in done.stdout
+
+
+def test_from_python_it_is_silent_and_returns_each_step(tmp_path, capfd):
+    demo = run_demo(str(tmp_path / "d"))
+    assert capfd.readouterr() == ("", "")
+    assert (demo.proved, demo.first_proof.proved, demo.report.is_file()) == (True, True, True)
+    assert (demo.daylight.flagged_frames, demo.dusk.incidents[0].first, demo.dusk_again.flagged_frames) == (
+        0,
+        100,
+        0,
+    )
+    assert demo.facts["second_proof"]["verdict"] == "proved"
+    (accepted,) = model_history(demo.out / "m2").history[-1]["accepted"]
+    assert (accepted["id"], accepted["log"]) == (demo.dusk.incidents[0].id, "dusk")
 
 
 def test_the_shipped_model_is_small_and_brings_no_proof():

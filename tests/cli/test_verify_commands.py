@@ -13,6 +13,8 @@ from onnx import helper
 from tiny_model import FEATURES, WEIGHTS, floats, grey, head, serialised, spotted, tiny_model
 
 from lapproof.offline_verify.continuous.prove_model import prove_model
+from lapproof.offline_verify.methods import METHODS, REUSE_METHODS
+from lapproof.offline_verify.reuse import registry
 from lapproof.offline_verify.spec.properties import output_range, turn_contracts
 from lapproof.vehicle.model.folder import load_model, save_model
 from lapproof.vehicle.model.model import Examples
@@ -144,6 +146,26 @@ def clamped(residual):
         WEIGHTS
     )  # probes of 0.2, 0.5, 0.5 and 0.8
     return tiny_model(head=content, held_out=Examples(features, np.float32([0.1, 0.5, 0.5, 0.4])))
+
+
+def test_audit_gives_the_warning_on_turn_contracts_that_verify_gives(cli, tmp_path):
+    for centre, count in ((0.5, 0), (0.55, 1)):
+        old, new = tmp_path / f"old{count}", tmp_path / f"new{count}"
+        save_model(dataclasses.replace(clamped(0.0), properties=turn_contracts(0.3, centre, 0.7)), old)
+        warnings = cli("verify", old, "--out", new, "--json").data["warnings"]
+        assert (len(warnings), cli("audit", new, "--json").data["warnings"]) == (count, warnings)
+    done = cli("audit", new)
+    assert (done.returncode, f"WARNING: {warnings[0]}" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(("command", "methods"), [("verify", REUSE_METHODS), ("check", METHODS)])
+def test_the_help_says_what_each_method_does(cli, command, methods):
+    section = cli(command, "--help").stdout.partition("methods:\n")[2].partition("\n\n")[0]
+    assert dict(line.split(None, 1) for line in section.splitlines()) == methods
+
+
+def test_every_way_of_reuse_can_be_asked_for():
+    assert set(REUSE_METHODS) == set(registry.METHODS)
 
 
 def test_contracts_are_proved_or_violated_and_the_clamp_is_no_proof():
