@@ -24,7 +24,7 @@ from lapproof.offline_verify.workers import Workers
 STORED_COUNTEREXAMPLE = "stored witness"  # the `method` in results
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Options:
     """What the user chose. Time, workers and room reach the search as a `Budget`."""
 

@@ -37,6 +37,7 @@ class Rejected(Exception):
 
 
 def require(condition: object, complaint: str) -> None:
+    """Raise `Rejected` unless the condition holds throughout. Phrase it so that NaN fails it."""
     if not np.all(condition):  # type: ignore[call-overload]
         raise Rejected(complaint)
 
@@ -212,6 +213,7 @@ class Bounder:
 
 
 def over_box(rows: Numbers, lower: Numbers, upper: Numbers) -> Numbers:
+    """The least value of each row's linear function over its box."""
     return _dot(np.maximum(rows, 0), lower) + _dot(np.minimum(rows, 0), upper)
 
 

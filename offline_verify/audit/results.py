@@ -73,6 +73,7 @@ class OutcomeFields(TypedDict):
 
 
 def fields_of(outcome: Outcome) -> OutcomeFields:
+    """The outcome as a result's fields, which are the same whatever the verdict."""
     return OutcomeFields(
         verdict=outcome.verdict,
         reason=outcome.reason if isinstance(outcome, Unknown) else None,

@@ -25,7 +25,7 @@ from lapproof.serialise import as_json
 from lapproof.vehicle.model.model import Model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DomainChange:
     """What a child's bounds took in. The fields' names are keys of its step in model.json."""
 

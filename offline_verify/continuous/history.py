@@ -12,7 +12,7 @@ from lapproof.serialise import NOT_IN_JSON, Serialisable
 from lapproof.vehicle.model.folder import load_model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ProofCost:
     """The `proof` of a step in model.json. The fields' names are its keys."""
 
@@ -24,7 +24,7 @@ class ProofCost:
     difference_px: float | None = None  # a proved bound on how far the waypoint moved from the parent's
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class HistoryStep:
     """The main facts about one model of the line. The fields' names are keys of its step in model.json."""
 
@@ -48,7 +48,7 @@ class HistoryStep:
         return HistoryStep(**{**_known(HistoryStep, stored), "proof": proof})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class History(Serialisable):
     """A model's line of descent, oldest first."""
 

@@ -16,7 +16,7 @@ from lapproof.serialise import NOT_IN_JSON
 from lapproof.vehicle.model.model import Model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FrameChange:
     """The eps that it would take to span a held-out frame and the next."""
 
@@ -39,7 +39,7 @@ class FrameChange:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RobustnessTerms:
     """What a `[[robust]]` table asks, and a measure to compare its eps with."""
 
@@ -64,7 +64,7 @@ class PropertyProof(PropertyVerdict, OutcomeResult):
     robustness: RobustnessTerms | None  # if it is of that kind. Then a `witness` holds x and then x'
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class HeadDifference:
     """How far the waypoint can be from the previous head's, anywhere in the domain."""
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
@@ -13,7 +14,6 @@ from lapproof.monitor.enlargement.enlarge import still_flagged
 from lapproof.monitor.enlargement.quarantine import TriagedIncident
 from lapproof.offline_verify.audit.verdict import ModelResult
 from lapproof.offline_verify.continuous.cycle import DomainChange, enlarge_and_prove
-from lapproof.offline_verify.continuous.diagnose import BlamedFrame, blamed_frames, provable_share
 from lapproof.offline_verify.continuous.results import ModelProof, PropertyProof
 from lapproof.offline_verify.methods import REUSE_METHODS, require_method, require_time
 from lapproof.offline_verify.prove import Options
@@ -26,6 +26,9 @@ from lapproof.settings import read_text
 from lapproof.staging import require_new
 from lapproof.vehicle.model.folder import PROPERTIES, load_model, save_model
 from lapproof.vehicle.model.model import Model
+
+if TYPE_CHECKING:
+    from lapproof.offline_verify.continuous.diagnose import BlamedFrame
 
 
 @dataclass(frozen=True)
@@ -149,11 +152,12 @@ def verify_model(
         written = target if proof.proved or (folders and never_proved) else None
         if written:
             save_model(proof.model, written)
-        went_wrong = taken.widened_neurons and any(result.verdict != "proved" for result in proof.properties)
-        opened_by = list(blamed_frames(parent, child)) if went_wrong else []
-        part = None
-        if went_wrong and not never_proved:
-            part = provable_share(parent, proof.model, options, progress)
+        opened_by, part = [], None
+        if taken.widened_neurons and any(result.verdict != "proved" for result in proof.properties):
+            from lapproof.offline_verify.continuous.diagnose import blamed_frames, provable_share
+
+            opened_by = list(blamed_frames(parent, child))
+            part = None if never_proved else provable_share(parent, proof.model, options, progress)
         counts = [incident.flagged for incident in taken.held_back]
         if taken.frames_taken_in:
             counts = still_flagged(taken.held_back, proof.model.bounds, reading)

@@ -51,6 +51,7 @@ class ProofRecord:
 
 
 def network_digest(network: Network) -> str:
+    """A digest of the weights and activations, by which reuse knows an unchanged network."""
     digest = hashlib.sha256()
     for layer in network.layers:
         for array in (np.array(layer.weight.shape), layer.weight, layer.bias, layer.leak, layer.smooth):

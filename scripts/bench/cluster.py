@@ -170,14 +170,14 @@ def costs(arguments):
     )
     for splits, problem in problems.items():
         for slice_s in (0, 3.2, 12):
-            each = _costs_of(problem, splits, slice_s)
-            wire_s = max(each["sent"], each["back"]) / 117e6
-            most = [each["work"] / part for part in (each["client"], each["scheduler"], wire_s)]
+            cost = _costs_of(problem, splits, slice_s)
+            wire_s = max(cost["sent"], cost["back"]) / 117e6
+            most = [cost["work"] / part for part in (cost["client"], cost["scheduler"], wire_s)]
             print(
-                f"| {splits} | {slice_s} s | {each['work']:.2f} s | {each['sent'] / 1e6:.2f} MB "
-                f"| {each['back'] / 1e6:.2f} MB | {1e3 * each['client']:.1f} ms "
-                f"| {1e3 * each['scheduler']:.1f} ms "
-                f"| {each['proof'] / each['work'] / 1e6:.2f} MB/s "
+                f"| {splits} | {slice_s} s | {cost['work']:.2f} s | {cost['sent'] / 1e6:.2f} MB "
+                f"| {cost['back'] / 1e6:.2f} MB | {1e3 * cost['client']:.1f} ms "
+                f"| {1e3 * cost['scheduler']:.1f} ms "
+                f"| {cost['proof'] / cost['work'] / 1e6:.2f} MB/s "
                 "| {:.0f} by the client, {:.0f} by the scheduler, {:.0f} on 1 Gbit/s |".format(*most)
             )
 

@@ -132,7 +132,7 @@ def main():
             continue
         if name == "tune" and not (folders[0] / "fitted").exists():
             measure(ROWS["import"].words + " --fit-head", folders[0], "fitted")
-        (s, mb), (large_s, large_mb) = (measure(row.words, each, NEEDED.get(name)) for each in folders)
+        (s, mb), (large_s, large_mb) = (measure(row.words, folder, NEEDED.get(name)) for folder in folders)
         grows = large_s > MAX_TIME_RATIO * max(s, 0.05) or large_mb - mb > row.allowance_mb
         failed |= grows
         print(

@@ -2,13 +2,13 @@
 
 A suite is a folder with instances.csv (network, property, seconds) and, if the answers are known,
 expected.csv (onnx, vnnlib, expected). `check` is timed with --no-audit, since no peer checks its own proof.
-Every proof is then audited, and that is timed apart. Every witness is replayed in onnxruntime and tested
+Every proof is then audited, which is timed apart. Every counterexample is replayed in onnxruntime and tested
 against the property's text by this script, which uses none of lapproof's code for that.
 
     python scripts/bench/verifier.py suites/acasxu --peer 'other=./other.sh {net} {prop} {timeout} {result}'
 
 A peer writes its verdict as the first word of {result}. The exit code is 1 if lapproof gave a wrong verdict,
-a witness that does not replay or a proof that fails its audit.
+a counterexample that does not replay or a proof that fails its audit.
 """
 
 import argparse
@@ -119,21 +119,21 @@ def satisfies(text, values):
     return all(stack[0])
 
 
-def replays(net, prop, witness):
-    """Whether the witness and onnxruntime's output for it meet the property, with no tolerance."""
+def replays(net, prop, counterexample):
+    """Whether the counterexample and onnxruntime's output for it meet the property, with no tolerance."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     model = content(net) if net.suffix == ".gz" else str(net)
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     (entry,) = session.get_inputs()
     shape = [size if isinstance(size, int) and size > 0 else 1 for size in entry.shape]
-    x = np.array(witness, np.float64 if entry.type == "tensor(double)" else np.float32)
+    x = np.array(counterexample, np.float64 if entry.type == "tensor(double)" else np.float32)
     if x.size != math.prod(shape):
         return False
     y = np.concatenate([result.ravel() for result in session.run(None, {entry.name: x.reshape(shape)})])
     if not (np.isfinite(x).all() and np.isfinite(y).all()):
         return False
-    values = {f"X_{index}": Fraction(value) for index, value in enumerate(witness)}
+    values = {f"X_{index}": Fraction(value) for index, value in enumerate(counterexample)}
     values |= {f"Y_{index}": Fraction(float(value)) for index, value in enumerate(y)}
     return satisfies(content(prop).decode("utf-8-sig", "replace"), values)
 

@@ -120,5 +120,5 @@ def _like(value, fields, random):
         start = random.randrange(0, len(value) + 1, 8)
         return (value[:start] + number.tobytes() + value[start + number.nbytes :])[: len(value)]
     if isinstance(value, str):
-        return random.choice([value, *(each for _, _, each in fields if isinstance(each, str))])
+        return random.choice([value, *(text for _, _, text in fields if isinstance(text, str))])
     return random.choice(INTEGERS if isinstance(value, int) else FLOATS)

@@ -94,13 +94,13 @@ def _nnet(data, folder):
     (folder / "n.nnet").write_bytes(data)
     network, stepwise = load_network(folder / "n.nnet")
     x = np.linspace(-1, 3, network.inputs)
-    if max(max(each.weight_magnitude.max(), each.bias_magnitude.max()) for each in network.layers) < 100:
+    if max(max(layer.weight_magnitude.max(), layer.bias_magnitude.max()) for layer in network.layers) < 100:
         assert np.allclose(network(x), stepwise(x), atol=1e-4), "it was read as another network"
 
 
 def _onnx(data, folder):
     layers = read_onnx(data, str(folder / "n.onnx")).layers
-    assert all(np.isfinite(each.weight).all() and np.isfinite(each.bias).all() for each in layers)
+    assert all(np.isfinite(layer.weight).all() and np.isfinite(layer.bias).all() for layer in layers)
 
 
 def _onnx_seeds():
@@ -133,14 +133,16 @@ def _log(data, folder):
 
 def _log_seeds():
     chunks = map(segments.messages_in, segments.intact_chunks(SEGMENT.read_bytes(), SEGMENT))
-    return [msgpack.packb([[(channel, msgpack.unpackb(data)) for channel, data in each] for each in chunks])]
+    return [
+        msgpack.packb([[(channel, msgpack.unpackb(data)) for channel, data in chunk] for chunk in chunks])
+    ]
 
 
 def _damaged_log(data, folder):
     (_emptied(folder / "log") / SEGMENT.name).write_bytes(data)
     items = list(Log(folder / "log").read(images=True))
     found = [records.pack(item) for item in items if not isinstance(item, Loss)]
-    assert found == [each for each in _written() if each in found], "a record was not written so"
+    assert found == [record for record in _written() if record in found], "a record was not written so"
     assert found == _written() or len(items) > len(found), "a loss was not reported"
 
 

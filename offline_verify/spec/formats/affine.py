@@ -19,6 +19,7 @@ MAX_MATRIX = 25_000_000  # numbers
 
 
 def check_size(numbers: int) -> None:
+    """Refuse a dense matrix of so many numbers, if that is over the limit."""
     if numbers > MAX_MATRIX:
         raise InputError(
             f"needs a dense matrix of {numbers:,} numbers, and the limit is {MAX_MATRIX:,}. "
@@ -186,6 +187,7 @@ class Affine:
 
 
 def is_float32(values: Array) -> bool:
+    """Whether float32 holds every value exactly."""
     return bool(np.all(values.astype(np.float32) == values))
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.spec.formats.nnet import Nnet, parse_nnet
 from lapproof.offline_verify.spec.formats.onnx_file import decode_graph
 from lapproof.offline_verify.spec.formats.onnx_reader import fold_graph
 from lapproof.offline_verify.spec.formats.reading import is_packed, read_bytes, read_text, reading
@@ -14,6 +14,9 @@ from lapproof.offline_verify.spec.formats.rerun import OnnxRun, compare_with_ori
 from lapproof.offline_verify.spec.formats.vnnlib import read_vnnlib
 from lapproof.offline_verify.spec.network import Array, Network
 from lapproof.offline_verify.spec.problem import Problem
+
+if TYPE_CHECKING:
+    from lapproof.offline_verify.spec.formats.nnet import Nnet
 
 
 def load_network(path: str | Path, normalise: bool = True) -> tuple[Network, Callable[[Array], Array]]:
@@ -64,6 +67,8 @@ def _is_nnet(path: Path) -> bool:
 
 
 def _load_nnet(path: Path, normalise: bool) -> Nnet:
+    from lapproof.offline_verify.spec.formats.nnet import parse_nnet  # most of a quick check is start-up
+
     text = read_text(path)
     with reading(path):
         nnet = parse_nnet(text)

@@ -21,6 +21,8 @@ _SWITCH = "pass --no-normalise to ignore the header"
 
 @dataclass(frozen=True, eq=False)
 class Nnet:
+    """The content of a .nnet file."""
+
     weights: tuple[Array, ...]
     biases: tuple[Array, ...]
     lower: Array  # inputs are clipped to these
@@ -83,6 +85,7 @@ class Nnet:
 
 
 def parse_nnet(text: str) -> Nnet:
+    """The network in the text of a .nnet file."""
     lines = (
         (number, words)
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)

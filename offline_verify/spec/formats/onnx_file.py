@@ -27,6 +27,8 @@ FLOATS = (1, 11)
 
 @dataclass(frozen=True)
 class OnnxNode:
+    """One operator of a graph."""
+
     kind: str  # with its domain in front, unless that is the standard one
     inputs: tuple[str, ...]  # "" where an optional one is left out
     outputs: tuple[str, ...]
@@ -35,6 +37,8 @@ class OnnxNode:
 
 @dataclass(frozen=True)
 class OnnxGraph:
+    """A graph with one input."""
+
     input: str
     shape: tuple[int, ...]  # a symbolic batch size is 1
     dtype: str

@@ -43,6 +43,7 @@ def read_onnx(content: bytes, source: str, outputs: Sequence[str] | None = None)
 
 
 def fold_graph(graph: OnnxGraph, outputs: Sequence[str] | None = None) -> Network:
+    """`read_onnx` for a graph that is decoded."""
     names = graph.outputs if outputs is None else outputs
     values = _interpret(graph, names)
     for name in names:

@@ -32,6 +32,7 @@ def as_symbolic(value: Value) -> SymbolicTensor:
 
 
 def stored(value: SymbolicTensor | ArrayLike) -> Tensor:
+    """The value of an operand that has to be a constant."""
     if isinstance(value, SymbolicTensor):
         raise ValueError("an operand that must be a stored constant is computed")
     return np.asarray(value)
@@ -42,6 +43,7 @@ def integers(value: Integers) -> list[int]:
 
 
 def move(value: Value, how: Callable[[Tensor], ArrayLike]) -> Value:
+    """The value with its entries rearranged by `how`, whether it is a constant or symbolic."""
     return value.moved(how) if isinstance(value, SymbolicTensor) else np.asarray(how(value))
 
 

@@ -34,6 +34,7 @@ def is_packed(path: Path) -> bool:
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    """A file's content, unpacked if it is gzipped."""
     require_file(path, limit, _SMALLER + ".")
     with reading(path), path.open("rb") as file:
         content = _unpack(file, limit + 1) if is_packed(path) else file.read()
