@@ -32,8 +32,8 @@ from lapproof.offline_verify.review.export.tables import export_csv, export_npz
 from lapproof.offline_verify.spec.formats.load import load_network
 from lapproof.offline_verify.spec.formats.onnx_reader import read_onnx
 from lapproof.offline_verify.spec.formats.vnnlib import read_vnnlib
-from lapproof.offline_verify.spec.formats.vnnlib_writer import write_vnnlib
 from lapproof.offline_verify.spec.properties import parse_properties, turn_contracts
+from lapproof.offline_verify.standalone.vnnlib_writer import write_vnnlib
 from lapproof.serialise import as_json
 from lapproof.settings import parse_settings
 from lapproof.vehicle.actuators.link import DRIVERS
@@ -94,13 +94,13 @@ def _nnet(data, folder):
     (folder / "n.nnet").write_bytes(data)
     network, stepwise = load_network(folder / "n.nnet")
     x = np.linspace(-1, 3, network.inputs)
-    if max(max(each.weight_magnitude.max(), each.bias_magnitude.max()) for each in network.layers) < 100:
+    if max(max(layer.weight_magnitude.max(), layer.bias_magnitude.max()) for layer in network.layers) < 100:
         assert np.allclose(network(x), stepwise(x), atol=1e-4), "it was read as another network"
 
 
 def _onnx(data, folder):
     layers = read_onnx(data, str(folder / "n.onnx")).layers
-    assert all(np.isfinite(each.weight).all() and np.isfinite(each.bias).all() for each in layers)
+    assert all(np.isfinite(layer.weight).all() and np.isfinite(layer.bias).all() for layer in layers)
 
 
 def _onnx_seeds():
@@ -133,14 +133,16 @@ def _log(data, folder):
 
 def _log_seeds():
     chunks = map(segments.messages_in, segments.intact_chunks(SEGMENT.read_bytes(), SEGMENT))
-    return [msgpack.packb([[(channel, msgpack.unpackb(data)) for channel, data in each] for each in chunks])]
+    return [
+        msgpack.packb([[(channel, msgpack.unpackb(data)) for channel, data in chunk] for chunk in chunks])
+    ]
 
 
 def _damaged_log(data, folder):
     (_emptied(folder / "log") / SEGMENT.name).write_bytes(data)
     items = list(Log(folder / "log").read(images=True))
     found = [records.pack(item) for item in items if not isinstance(item, Loss)]
-    assert found == [each for each in _written() if each in found], "a record was not written so"
+    assert found == [record for record in _written() if record in found], "a record was not written so"
     assert found == _written() or len(items) > len(found), "a loss was not reported"
 
 
@@ -238,7 +240,9 @@ _FORMATS, _LOG = (
     partial(_in, "lapproof.offline_verify.spec.formats"),
     _in("lapproof.monitor.log", "reader records segments summary"),
 )
-_AUDIT = _in("lapproof.offline_verify", "spec.proof_file audit.bounds audit.claims audit.rules")
+_AUDIT = _in(
+    "lapproof.offline_verify", "spec.proof_file audit.bounds audit.claims audit.evidence audit.rules"
+)
 _REUSE = _in("lapproof.offline_verify.reuse", "replay propositions.layer_boxes lipschitz task")
 _ONNX = _FORMATS("onnx_file onnx_reader onnx_arithmetic onnx_shapes onnx_windows symbolic affine")
 _VESC = b"!\0\6\2|!" + VALUES_REPLY[2:-3] + b"|" + VALUES_REPLY[:9] + b"|" + VALUES_REPLY[9:] + b"||||"

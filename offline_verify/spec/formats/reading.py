@@ -34,6 +34,7 @@ def is_packed(path: Path) -> bool:
 
 
 def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    """A file's content, unpacked if it is gzipped."""
     require_file(path, limit, _SMALLER + ".")
     with reading(path), path.open("rb") as file:
         content = _unpack(file, limit + 1) if is_packed(path) else file.read()
@@ -52,7 +53,7 @@ def _unpack(file: BinaryIO, size: int) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Only comments may hold anything but ASCII, so their encoding does not matter."""
+    """A file's text. Only comments may hold anything but ASCII, so their encoding does not matter."""
     content = read_bytes(path, MAX_TEXT_BYTES)
     if b"\0" in content:
         raise InputError(f"{path}: is binary or UTF-16, not plain text. Check the path, or save it as UTF-8.")
