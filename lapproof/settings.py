@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import TypeVar
@@ -29,7 +30,7 @@ S = TypeVar("S", bound=Settings)
 
 
 def preset_path(name: str) -> Path:
-    """Where the shipped `configs/<name>.toml` is, in a checkout or an installed wheel."""
+    """The path of the shipped `configs/<name>.toml`, in a checkout or an installed wheel."""
     return Path(str(resources.files("lapproof.configs") / f"{name}.toml"))
 
 
@@ -53,20 +54,26 @@ def parse_settings(text: str, schema: type[S], source: str) -> S:
             f"{source}: a key has more than {MAX_KEY_PARTS} parts with dots between. Correct it."
         )
     try:
-        return schema.model_validate(tomli.loads(text))
+        return validate_settings(tomli.loads(text), schema, source)
     except tomli.TOMLDecodeError as error:
-        unseen = ", and retype any no-break space" * ("\N{NO-BREAK SPACE}" in text)
+        unseen = ", and retype any no-break space" if "\N{NO-BREAK SPACE}" in text else ""
         raise InputError(f"{source}: not valid TOML: {error}. Correct that line{unseen}.") from error
-    except pydantic.ValidationError as error:
-        raise InputError(f"{source}: {_explain(error, schema)}") from error
     except (RecursionError, ValueError) as error:  # tomli's own limits, and Python's on an integer's digits
         cause = "it nests too deep" if isinstance(error, RecursionError) else "a number has too many digits"
         raise InputError(f"{source}: not a settings file: {cause}. Correct it.") from error
 
 
+def validate_settings(table: Mapping[str, object], schema: type[S], source: str) -> S:
+    """The table as settings. A bad key or value raises `InputError`, whose message starts with `source`."""
+    try:
+        return schema.model_validate(table)
+    except pydantic.ValidationError as error:
+        raise InputError(f"{source}: {_explain(error, schema)}") from error
+
+
 def _explain(error: pydantic.ValidationError, schema: type[Settings]) -> str:
     # A misspelt key also makes the right one "missing"; the misspelling is the cause.
-    problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
     place = place[1:200]
     if problem["type"] == "extra_forbidden":

@@ -21,13 +21,13 @@ from lapproof.files import sync
 
 DRAFT, LOCK = ".partial", ".lock"
 STEM = re.compile(r"\..+\.[0-9a-f]{8}", re.DOTALL)
-LONGEST_NAME = 50  # characters of the output's name in its draft's, which must fit in 255 bytes
+MAX_NAME = 50  # characters of the output's name in its draft's, which must fit in 255 bytes
 
 _logger = logging.getLogger(__name__)
 
 
 def require_new(path: Path) -> None:
-    """Call before long work, so that a taken or unusable name is refused at once."""
+    """Refuse a name that is taken or cannot be created. Call it before long work."""
     if os.path.lexists(path):
         raise InputError(f"{path}: already exists, and nothing is overwritten. Choose a new name.")
     parent = next(folder for folder in path.absolute().parents if folder.exists())
@@ -45,7 +45,10 @@ def staged_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """The same for a file that a library writes. The draft's name is plain but for the suffix."""
+    """Yield a hidden file's path, which becomes `path` if the block succeeds.
+
+    Its name is plain but for the suffix, since a library that writes it may read a pattern into a name.
+    """
     with _draft_for(path) as draft:
         plain = draft / f"draft{path.suffix.lower()}"
         yield plain
@@ -70,7 +73,7 @@ def _draft_for(path: Path) -> Iterator[Path]:
     require_new(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _sweep(path.absolute().parent)
-    lock = path.with_name(f".{path.name[:LONGEST_NAME]}.{os.urandom(4).hex()}{LOCK}")
+    lock = path.with_name(f".{path.name[:MAX_NAME]}.{os.urandom(4).hex()}{LOCK}")
     try:
         with lock.open("xb", buffering=0) as held:
             with suppress(OSError):  # on a file system with no locks, the file stays empty and proves nothing
@@ -89,8 +92,8 @@ def _draft_for(path: Path) -> Iterator[Path]:
 @functools.cache  # a suite writes thousands of files into one folder
 def _sweep(folder: Path) -> None:
     """Remove the drafts that are certainly abandoned, and name those that may be."""
-    found = (each for each in folder.glob(".*") if each.suffix in (DRAFT, LOCK) and STEM.fullmatch(each.stem))
-    for lock in sorted({each.with_suffix(LOCK) for each in found}):
+    found = (path for path in folder.glob(".*") if path.suffix in (DRAFT, LOCK) and STEM.fullmatch(path.stem))
+    for lock in sorted({path.with_suffix(LOCK) for path in found}):
         try:
             with lock.open("r+b", buffering=0) as held:
                 fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -13,79 +13,24 @@ from typing import Any
 from lapproof.files import PathName
 from lapproof.monitor.log.records import FAULT, STOP
 from lapproof.vehicle.controls.operator_input import LOST_S, OperatorInput
-from lapproof.vehicle.frame_monitor import Clock, FrameMonitor, fault_of, logger
+from lapproof.vehicle.frame_watcher import FrameWatcher, fault_of, logger
 from lapproof.vehicle.guard import require_proof
+from lapproof.vehicle.loop import Clock
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recorder import LogSettings, Recorder
-from lapproof.vehicle.safety.controller import TOOK_OVER, ControlEvent, Controller
+from lapproof.vehicle.safety.controller import TOOK_OVER, ControlEvent, Controller, watching_settings
 from lapproof.vehicle.safety.supervisor import SafetySettings, State, Stop
 from lapproof.vehicle.safety.watchdog_thread import WatchdogThread
 from lapproof.vehicle.user_frames import Colours, UserFrame, require_colours
 
+BY_HAND, STEERING_ONLY, AUTOPILOT = "user", "local_angle", "local"  # the values of 'user/mode'
 PART_WAIT_S = 0.05  # for one part, after which the next is run beside it
 
-Entry = Mapping[str, Any]  # of `Vehicle.parts`: part, inputs, outputs, run_condition and perhaps thread
-
-
-class Drivetrain:
-    """Every part after ours that reads what ours writes, directly or through another, such as a mixer."""
-
-    def __init__(self, vehicle: Any, index: int) -> None:
-        self._memory, self._keys = vehicle.mem, vehicle.parts[index]["outputs"]
-        self._entries: list[Entry] = []
-        written = set(self._keys)
-        for entry in vehicle.parts[index + 1 :]:
-            if written.intersection(entry["inputs"]):
-                self._entries.append(entry)
-                written.update(entry["outputs"])
-        self._calls: dict[int, threading.Thread] = {}
-        self._failed: set[int] = set()
-
-    @classmethod
-    def of(cls, part: object) -> Drivetrain | None:
-        """The drivetrain of the vehicle that is calling `part` now. A part is given no reference to it."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            vehicle = frame.f_locals.get("self") if frame.f_code.co_name == "update_parts" else None
-            for index, entry in enumerate(getattr(vehicle, "parts", ())):
-                if entry["part"] is part and len(entry["outputs"]) == 2:
-                    return cls(vehicle, index)
-        return None
-
-    def run(self, outputs: Sequence[float], quiet: bool = False) -> bool:
-        """Finish a tick in which our part gave `outputs`. Returns whether every part ran without an error."""
-        self._memory.put(self._keys, outputs)  # a loop that wakes up further on then reads these too
-        for number in range(len(self._entries)):
-            if number in self._calls and self._calls[number].is_alive():
-                continue
-            if not threading.main_thread().is_alive():  # Python is exiting, and may start no thread
-                self._run_part(number, quiet)
-                continue
-            # The part that hung the loop may be among them.
-            self._calls[number] = threading.Thread(target=self._run_part, args=(number, quiet), daemon=True)
-            self._calls[number].start()
-            self._calls[number].join(PART_WAIT_S)
-        return not (self._failed or any(call.is_alive() for call in self._calls.values()))
-
-    def _run_part(self, number: int, quiet: bool) -> None:
-        entry, memory = self._entries[number], self._memory
-        try:
-            if not entry.get("run_condition") or memory.get([entry["run_condition"]])[0]:
-                run = entry["part"].run_threaded if entry.get("thread") else entry["part"].run
-                if (outputs := run(*memory.get(entry["inputs"]))) is not None and entry["outputs"]:
-                    memory.put(entry["outputs"], outputs)
-            self._failed.discard(number)
-        except Exception as error:
-            if number not in self._failed and not quiet:
-                logger.warning("%s did not take the stop: %r", type(entry["part"]).__name__, error)
-            self._failed.add(number)
-
-
-BY_HAND, STEERING_ONLY, AUTOPILOT = "user", "local_angle", "local"  # the values of 'user/mode'
+_PartEntry = Mapping[str, Any]  # of `Vehicle.parts`: part, inputs, outputs, run_condition and perhaps thread
 
 
 class _OurThrottle(float):
-    """The loop hands an output back as the next input, unless an earlier part has written over it."""
+    """A throttle that we sent. The loop hands it back as the next input, unless a part overwrites it."""
 
 
 class DonkeyMonitor:
@@ -106,15 +51,15 @@ class DonkeyMonitor:
     ) -> None:
         require_colours(colours)
         self.log = Recorder.next_in(pilot, logs, log_settings, {"source": "donkeycar", "by_hand": True})
-        self._frames, self._clock = FrameMonitor(pilot, self.log, colours, clock), clock
+        self._frames, self._clock = FrameWatcher(pilot, self.log, colours, clock), clock
         # Never armed: it only tells which frames are stale, and which faults are new.
-        unused = SafetySettings(throttle=1, slow_throttle=1, max_throttle=1)
-        self._controller = Controller(unused.model_copy(update={"timeout_s": timeout_s}))
+        self._controller = Controller(watching_settings(timeout_s))
         self._mode: str | None = None
 
     def run(self, image: UserFrame | None, mode: str | None, steering: Any, throttle: Any) -> bool:
         """Whether the latest frame was flagged, or there is no fresh one."""
-        faults, now_s = _look(self._frames, image), self._clock()
+        faults = _look(self._frames, image)
+        now_s = self._clock()
         _, events = self._controller.tick(now_s, self._frames.observation(now_s), stops=faults)
         if mode == BY_HAND and self._mode not in (None, BY_HAND):
             events.append(ControlEvent(STOP, TOOK_OVER))
@@ -153,11 +98,11 @@ class DonkeyPilot:
         require_colours(colours)
         about = {"source": "donkeycar", "safety": safety.model_dump(), "allow_unproved": allow_unproved}
         self.log = Recorder.next_in(pilot, logs, log_settings, about)
-        self._frames = FrameMonitor(pilot, self.log, colours, clock)
+        self._frames = FrameWatcher(pilot, self.log, colours, clock)
         self._controller, self._watchdog = Controller(safety), WatchdogThread(self._halt)
         self._safety, self._clock, self._arm_at_start = safety, clock, arm
         self._deciding = threading.RLock()  # shared with the watchdog, and never held while the network runs
-        self._drivetrain: Drivetrain | None = None
+        self._drivetrain: _Drivetrain | None = None
         self._mode: str | None = None
         self._throttle_open = self._started = self._ended = False
 
@@ -168,37 +113,43 @@ class DonkeyPilot:
     def run(
         self, image: UserFrame | None, mode: str | None, steering: Any, throttle: Any
     ) -> tuple[float, float]:
-        """Never None, on which the loop would keep whatever was in its memory."""
+        """The steering and the throttle. Never None, on which the loop would keep what is in its memory."""
         if not self._started:
             self._find_drivetrain()
         faults = _look(self._frames, image)
         with self._deciding:
             now_s, before = self._clock(), self.state
-            seen, stops = self._frames.observation(now_s), [*self._stops(mode), *faults]
+            seen = self._frames.observation(now_s)
+            stops = [*self._stops(mode), *faults]
             self._arm_if_asked_at_start(mode, now_s)
-            if switched := self._mode == BY_HAND and mode != BY_HAND:
+            switched = self._mode == BY_HAND and mode != BY_HAND
+            if switched:
                 before = replace(before, stop=None)  # so that a refusal is reported each time
             state, events = self._controller.tick(now_s, seen, OperatorInput(arm=switched), stops)
             if state.armed and before.armed and (self._mode, mode) == (AUTOPILOT, STEERING_ONLY):
                 events.append(ControlEvent(STOP, f"{TOOK_OVER} the throttle"))
             self._mode = mode
             command = self._command(steering, throttle)
-            self._watch(throttle_open=command[1] != 0)
+            self._feed_watchdog(throttle_open=command[1] != 0)
         self._frames.log_frame(*command, "manual" if mode == BY_HAND else state.mode)
         self._report(before, events)
         # Again, since the watchdog may have stopped the car while the logger was blocked.
         return self._command(steering, throttle)
 
     def shutdown(self) -> None:
-        """It waits for nothing: the throttle's turn comes after ours. The watchdog then sends a last stop."""
+        """Stop, and close the log without waiting, since the throttle's turn comes after ours.
+
+        The watchdog then sends a last stop.
+        """
         with self._deciding:
-            self._ended, events = True, self._controller.stop(Stop("operator", "the loop ended"))
+            events = self._controller.stop(Stop("operator", "the loop ended"))
+            self._ended = True
         self._frames.log_events(events)
         self.log.close(wait=False)
         self._watchdog.close()
 
     def _find_drivetrain(self) -> None:
-        self._started, self._drivetrain = True, Drivetrain.of(self)
+        self._started, self._drivetrain = True, _Drivetrain.of(self)
         if self._drivetrain is None:
             logger.warning(
                 "DonkeyPilot cannot reach the motor if this loop hangs. Add the part itself to a DonkeyCar "
@@ -216,7 +167,7 @@ class DonkeyPilot:
         if ending := self._watchdog.ending:
             yield ending
         if self._ended:
-            yield Stop("barred", "the part has been shut down")
+            yield Stop("inhibited", "the part has been shut down")
         if mode == BY_HAND:
             yield Stop("operator", TOOK_OVER)
         elif mode not in (AUTOPILOT, STEERING_ONLY):
@@ -233,8 +184,8 @@ class DonkeyPilot:
         forward = safety.slow_throttle if state.mode == "slow" else safety.max_throttle
         return state.steering, _OurThrottle(max(-safety.max_throttle, min(forward, _number(throttle))))
 
-    def _watch(self, throttle_open: bool) -> None:
-        """A zero is known to have reached the motor only when the next tick comes."""
+    def _feed_watchdog(self, throttle_open: bool) -> None:
+        """Feed it or let it rest. A zero is known to have reached the motor only when the next tick comes."""
         was_open, self._throttle_open = self._throttle_open, throttle_open
         if not (was_open or throttle_open or self.state.armed):
             self._watchdog.rest()
@@ -244,7 +195,7 @@ class DonkeyPilot:
             self._watchdog.feed(self._safety.timeout_s)
 
     def _halt(self, cause: Stop) -> bool:
-        """In the watchdog's thread. Returns whether the stop went out."""
+        """Stop the car from the watchdog's thread, and return whether the stop went out."""
         with self._deciding:
             before, ended = self.state, self._ended
             events = self._controller.stop(cause)
@@ -265,7 +216,61 @@ class DonkeyPilot:
             logger.warning("stopped: %s. To arm, switch to the mode 'user' and back.", stop.detail)
 
 
-def _look(frames: FrameMonitor, image: UserFrame | None) -> list[Stop]:
+class _Drivetrain:
+    """Every part after ours that reads what ours writes, directly or through another, such as a mixer."""
+
+    def __init__(self, vehicle: Any, index: int) -> None:
+        self._memory, self._keys = vehicle.mem, vehicle.parts[index]["outputs"]
+        self._entries: list[_PartEntry] = []
+        written = set(self._keys)
+        for entry in vehicle.parts[index + 1 :]:
+            if written.intersection(entry["inputs"]):
+                self._entries.append(entry)
+                written.update(entry["outputs"])
+        self._calls: dict[int, threading.Thread] = {}
+        self._failed: set[int] = set()
+
+    @classmethod
+    def of(cls, part: object) -> _Drivetrain | None:
+        """The drivetrain of the vehicle that is calling `part` now. A part is given no reference to it."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            vehicle = frame.f_locals.get("self") if frame.f_code.co_name == "update_parts" else None
+            for index, entry in enumerate(getattr(vehicle, "parts", ())):
+                if entry["part"] is part and len(entry["outputs"]) == 2:
+                    return cls(vehicle, index)
+        return None
+
+    def run(self, outputs: Sequence[float], quiet: bool = False) -> bool:
+        """Finish a tick in which our part gave `outputs`. Returns whether every part ran without an error."""
+        self._memory.put(self._keys, outputs)  # a loop that wakes up further on then reads these too
+        for number in range(len(self._entries)):
+            if number in self._calls and self._calls[number].is_alive():
+                continue
+            if not threading.main_thread().is_alive():  # Python is exiting, and may start no thread
+                self._run_part(number, quiet)
+                continue
+            # The part that hung the loop may be among them.
+            self._calls[number] = threading.Thread(target=self._run_part, args=(number, quiet), daemon=True)
+            self._calls[number].start()
+            self._calls[number].join(PART_WAIT_S)
+        return not (self._failed or any(call.is_alive() for call in self._calls.values()))
+
+    def _run_part(self, number: int, quiet: bool) -> None:
+        entry, memory = self._entries[number], self._memory
+        try:
+            if not entry.get("run_condition") or memory.get([entry["run_condition"]])[0]:
+                run = entry["part"].run_threaded if entry.get("thread") else entry["part"].run
+                if (outputs := run(*memory.get(entry["inputs"]))) is not None and entry["outputs"]:
+                    memory.put(entry["outputs"], outputs)
+            self._failed.discard(number)
+        except Exception as error:
+            if number not in self._failed and not quiet:
+                logger.warning("%s did not take the stop: %r", type(entry["part"]).__name__, error)
+            self._failed.add(number)
+
+
+def _look(frames: FrameWatcher, image: UserFrame | None) -> list[Stop]:
     """The fault that this frame caused, if any. A camera gives None until it has started."""
     try:
         if image is not None:
@@ -276,7 +281,7 @@ def _look(frames: FrameMonitor, image: UserFrame | None) -> list[Stop]:
 
 
 def _number(value: Any) -> float:
-    """A key that no part has written is None, or holds what we sent. Neither is a person's command."""
+    """A person's command, or 0. A key that no part has written is None, or holds what we sent."""
     try:
         return float(value) if math.isfinite(value) and not isinstance(value, _OurThrottle) else 0.0
     except TypeError:

@@ -1,4 +1,4 @@
-"""`Guard`: the supervisor and a watchdog for a notebook, or any loop of the user's own."""
+"""`Guard`: the safety controller and a watchdog for a notebook, or any loop of the user's own."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from lapproof.errors import InputError
 from lapproof.files import PathName
 from lapproof.monitor.log.records import FAULT
-from lapproof.vehicle.frame_monitor import FrameMonitor, fault_of, logger
+from lapproof.vehicle.frame_watcher import FrameWatcher, fault_of, logger
 from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recorder import LogSettings, Recorder
 from lapproof.vehicle.safety.controller import BY_OPERATOR, ControlEvent, Controller, unproved
@@ -80,7 +80,7 @@ class Guard:
         send(0.0, 0.0)  # one that fails must do so now, and not when the car has to stop
         about = {"source": "guard", "safety": safety.model_dump(), "allow_unproved": allow_unproved}
         self.log = Recorder.next_in(pilot, logs, log_settings, about)
-        self._frames = FrameMonitor(pilot, self.log, colours, time.monotonic)
+        self._frames = FrameWatcher(pilot, self.log, colours, time.monotonic)
         self._controller, self._send = Controller(safety), send
         self._watchdog = WatchdogThread(self._halt)
         self._deciding = threading.RLock()  # never held while the network or `send` runs
@@ -88,9 +88,8 @@ class Guard:
         self._unlogged: list[ControlEvent] = []
         self._closed = self._send_failed = self._close_pending = False
         self._inside: set[int] = set()  # the threads that are in a call of ours
-        self._pending: Stop | None = (
-            None  # a stop that interrupted such a call; until applied, zeros are sent
-        )
+        # A stop that interrupted such a call. Until it is applied, zeros are sent.
+        self._pending: Stop | None = None
 
     def __repr__(self) -> str:
         return f"<Guard: {self.mode}{f', {self.reason}' if self.reason else ''}>"
@@ -179,9 +178,10 @@ class Guard:
             self._watchdog.close()
 
     def _defer(self, cause: Stop) -> None:
-        """The interrupted call may be changing the state, or hold a lock of the log or of the user's `send`.
+        """Send zeros from a signal handler, and leave the rest of the stop to the call that it interrupted.
 
-        The zeros go out now all the same, since the handler may end the program.
+        That call may be changing the state, or hold a lock of the log or of the user's `send`. The zeros
+        cannot wait for it, since the handler may end the program.
         """
 
         def send() -> None:
@@ -205,7 +205,8 @@ class Guard:
             if self._closed:
                 return None
             now_s, before = time.monotonic(), self._controller.state
-            seen, stops = self._frames.observation(now_s), filter(None, [self._watchdog.ending])
+            seen = self._frames.observation(now_s)
+            stops = filter(None, [self._watchdog.ending])
             self._unlogged += self._controller.tick(now_s, seen, stops=stops)[1]
             self._apply_pending()
             if (state := self._controller.state).armed:
@@ -219,7 +220,7 @@ class Guard:
 
     @_interruptible
     def _halt(self, cause: Stop, closing: bool = False) -> bool:
-        """Returns whether the stop went out. If not, the watchdog tries again."""
+        """Stop the car, and return whether the stop went out. If not, the watchdog tries again."""
         with self._deciding:
             before, is_pending = self._controller.state, cause is self._pending
             self._apply_pending()
@@ -242,7 +243,7 @@ class Guard:
         return not self._send_failed
 
     def _send_command(self) -> None:
-        """Until the command in force has gone out last: a stop may overtake a slow call."""
+        """Call `send` until the command in force has gone out last, as a stop may overtake a slow call."""
         our_turn, sent = self._sending.acquire(timeout=SEND_WAIT_S), None
         try:
             while (command := self._command()) != sent:
@@ -279,6 +280,6 @@ def _is_active(state: State) -> bool:
 
 
 def _cause(error: BaseException) -> Stop:
-    return (
-        fault_of(error) if isinstance(error, Exception) else Stop("operator", "the program was interrupted")
-    )
+    if isinstance(error, Exception):
+        return fault_of(error)
+    return Stop("operator", "the program was interrupted")

@@ -1,57 +1,66 @@
-"""The one loop. Car, simulator and replay differ only in frame source, actuator and clock."""
+"""The control loop: infer, act, log. The car and every replay run this one.
+
+They differ only in where the frames come from, what `act` does, and the clock.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
+from lapproof.monitor.log.records import FrameRecord
+from lapproof.vehicle.inference.networks import LayerOutputs
 from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recorder import Recorder
 from lapproof.vehicle.recordings import Frame
 
-# Sends a frame's command, and returns the fields of its record that say what was sent.
-Act = Callable[[Frame, "Step | None"], Mapping[str, Any]]
-# Is shown a frame, its step and what was sent, once they are logged. On a car it must not wait.
-Watch = Callable[[Frame, "Step | None", Mapping[str, Any]], None]
+
+class Sent(TypedDict, total=False):
+    """The fields of a frame's record that say what the car was sent, and what it reported."""
+
+    steering: float  # if left out, the step's own
+    throttle: float | None
+    mode: str
+    manual_steering: float | None
+    telemetry: Mapping[str, Any] | None
+
+
+AnyFrame = TypeVar("AnyFrame", Frame, FrameRecord)  # an image, or the activations that a log has stored
 Clock = Callable[[], float]  # seconds, on the clock that stamped the frames
+Observer = Callable[[AnyFrame, "Step | None", Sent], None]  # on a car, it must not wait
 
 
 def run_loop(
-    frames: Iterable[Frame],
+    frames: Iterable[AnyFrame],
     pilot: Pilot | None,
-    act: Act,
+    act: Callable[[AnyFrame, Step | None], Sent],
     recorder: Recorder,
     clock: Clock | None = None,
-    watch: Watch | None = None,
+    observer: Observer[AnyFrame] | None = None,
 ) -> None:
-    """Drive until the frames run out. With no clock, as in a replay, a frame is new when it arrives.
+    """Run each frame through the pilot, let `act` send the command, log both, and show them to `observer`.
 
-    With no pilot a person drives, and the pictures are logged at the size that training takes.
+    With no clock, as in a replay, a frame is new when it arrives. With no pilot a person drives, and the
+    images are logged at the size that training takes.
     """
     for frame in frames:
         arrived_ns = time.perf_counter_ns()
-        age_ns = round((clock() - frame.time_s) * 1e9) if clock else 0
-        step = pilot.step(frame.image, frame.time_s, colours="bgr") if pilot else None
+        age_ns = round(clock() * 1e9) - frame.time_ns if clock else 0
+        step = _step(pilot, frame) if pilot else None
         sent = act(frame, step)
-        fields = {"latency_ns": age_ns + time.perf_counter_ns() - arrived_ns, "label": frame.label, **sent}
-        fields["generated"] = frame.generated
-        time_ns = round(frame.time_s * 1e9)
+        latency_ns = age_ns + time.perf_counter_ns() - arrived_ns
+        fields = {"latency_ns": latency_ns, "label": frame.label, "generated": frame.generated, **sent}
         if step:
-            recorder.frame(step, frame.number, time_ns, **fields)
-        else:
-            recorder.picture(Preprocessing().resize(frame.image), frame.number, time_ns, **fields)
-        if watch:
-            watch(frame, step, sent)
+            recorder.frame(step, frame.number, frame.time_ns, **fields)
+        elif isinstance(frame, Frame):
+            recorder.picture(Preprocessing().resize(frame.image), frame.number, frame.time_ns, **fields)
+        if observer:
+            observer(frame, step, sent)
 
 
-def unsupervised(actuate: Callable[[float, float], None], throttle: float) -> Act:
-    """The network's steering at a fixed throttle, for where there is no real car."""
-
-    def act(frame: Frame, step: Step | None) -> Mapping[str, Any]:
-        steering, sent = (step.steering, throttle) if step and step.finite else (0.0, 0.0)
-        actuate(steering, sent)
-        return {"throttle": sent}
-
-    return act
+def _step(pilot: Pilot, frame: Frame | FrameRecord) -> Step:
+    if isinstance(frame, Frame):
+        return pilot.step(frame.image, frame.time_s, colours="bgr")
+    return pilot.step_from(LayerOutputs(frame.features, frame.early), frame.time_ns / 1e9)

@@ -30,19 +30,25 @@ from lapproof.vehicle.pilot import Pilot, Step
 
 MAX_LEAD_UP_IMAGES = 120
 JPEG_QUALITY = 90
-FRAME_BYTES = {"none": 3_000, "jpeg": 15_000, "png": 110_000}  # a record and its 224 by 224 picture, roughly
+FRAME_BYTES = {"none": 3_000, "jpeg": 15_000, "png": 110_000}  # a record and its 224 by 224 image, roughly
 NUMBERS = {"latency_ns": int, "steering": float, "throttle": float, "label": float, "manual_steering": float}
+
+KeptImages = Literal["incidents", "all", "none"]
+ImageFormat = Literal["jpeg", "png"]
 
 
 class LogSettings(Settings):
-    record: Literal["incidents", "all", "none"] = "incidents"  # which images to keep
-    image_format: Literal["jpeg", "png"] = "jpeg"  # png reproduces the activations, at several times the size
+    """The [log] table of a car file."""
+
+    record: KeptImages = "incidents"
+    image_format: ImageFormat = "jpeg"  # png reproduces the activations, at several times the size
     reserve_mb: int = Field(default=RESERVE_BYTES >> 20, ge=0)  # of the disk, never written to
 
 
 class Recorder:
-    """A new log in `folder`. Any thread may use it. It is closed by `close`, at the end of a `with` block,
-    once nothing refers to it, or when Python exits.
+    """A new log in `folder`. Any thread may use it.
+
+    It is closed by `close`, at the end of a `with` block, once nothing refers to it, or when Python exits.
 
     `about` goes into the log's header. With `lossless` a slow disk is waited for, which suits a replay
     and never a car. With no pilot, only `picture` and `event` can be used.
@@ -133,7 +139,7 @@ class Recorder:
         self._tell_of_drops()
 
     def event(self, kind: str, detail: str = "", time_ns: int | None = None) -> None:
-        """A "fault" or a "mark" opens an incident. Other kinds, such as "mode", are only noted."""
+        """Log an event. A "fault" or a "mark" opens an incident; other kinds are only noted."""
         with self._lock:
             if self._is_too_late():
                 return
@@ -172,7 +178,10 @@ class Recorder:
             self.on_drop(f"{self.folder}: {drop.detail}. It will be incomplete.")
 
     def _is_too_late(self) -> bool:
-        """An error would end a camera's thread, and leave the car with its last command."""
+        """Whether the log is closed, which gives a warning.
+
+        An error would end a camera's thread, and leave the car with its last command.
+        """
         if self._complete is not None:
             warnings.warn(f"{self.folder} is closed and takes no more. Open a new Recorder.", stacklevel=1)
         return self._complete is not None
@@ -197,7 +206,7 @@ class Recorder:
 
 
 def next_log(folder: Path) -> Path:
-    """By a counter, since a car's clock may say 1970."""
+    """The next of `folder`'s drive-0001, drive-0002 and so on. A date will not do: a car's may be 1970."""
     numbers = [path.name.removeprefix("drive-") for path in folder.glob("drive-*")]
     return folder / f"drive-{max(map(int, filter(str.isdecimal, numbers)), default=0) + 1:04}"
 
@@ -212,11 +221,14 @@ def room_s(settings: LogSettings, folder: Path, fps: float) -> float:
 
 def nearest_folder(path: Path) -> Path:
     """`path`, or the first above it that exists."""
-    return next(each for each in (path.absolute(), *path.absolute().parents) if each.is_dir())
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
 
 
 def _close_aside(writer: LogWriter, complete: bool) -> None:
-    """The garbage collector may call this in any thread: one that drives, or the writer's own."""
+    """Close the writer in a new thread.
+
+    The garbage collector may call this in any thread: one that drives, or the writer's own.
+    """
     if not threading.main_thread().is_alive():  # Python is exiting, and would not wait for a new thread
         writer.close(complete)
     else:
@@ -224,17 +236,17 @@ def _close_aside(writer: LogWriter, complete: bool) -> None:
 
 
 def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A caller's tensor or fractional time would otherwise make a record that cannot be read back."""
+    """The fields in plain types. A tensor or a fractional time would make a record that cannot be read."""
     given = {name: value for name, value in fields.items() if value is not None}
     return {name: NUMBERS.get(name, _snapshot)(value) for name, value in given.items()}
 
 
 def _snapshot(value: Any) -> Any:
-    """The writer's thread packs a record later, when the caller may have refilled its dict or array."""
+    """A deep copy. The writer's thread packs a record later, when the caller may have refilled the value."""
     if isinstance(value, Mapping):
-        return {key: _snapshot(each) for key, each in value.items()}
+        return {key: _snapshot(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_snapshot(each) for each in value]
+        return [_snapshot(item) for item in value]
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
@@ -245,6 +257,7 @@ def _encode(number: int, time_ns: int, image: Image, image_format: str) -> Image
 
 
 def _describe(pilot: Pilot) -> dict[str, Any]:
+    """The keys of a log's header that name the model and how it was run."""
     model = pilot.model
     return {
         "model": model.digest,

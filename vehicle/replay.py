@@ -1,7 +1,8 @@
-"""Making a log without a car: from a recording, the simulator or another log.
+"""Replay: making a log without a car, from a recording, another log or the simulator.
 
-Such a log loses nothing, and appears whole or not at all. With a live page it is written in place, as a
-drive's is, since a person's marks cannot be replayed.
+Every source goes through the car's loop, with the safety controller beside it as a dry run. The log loses
+nothing, and appears whole or not at all. With a live page it is written in place, as a drive's is, since a
+person's marks cannot be replayed.
 """
 
 from __future__ import annotations
@@ -9,31 +10,130 @@ from __future__ import annotations
 import math
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
 from lapproof.monitor.log.reader import Item, Log, Loss, Pictures, is_log
 from lapproof.monitor.log.records import FAULT, STOP, TROUBLE, Event, FrameRecord, ImageRecord
 from lapproof.monitor.log.summary import Summary, summarise
 from lapproof.progress import Progress, silent
-from lapproof.staging import staged_folder
-from lapproof.vehicle.inference.networks import LayerOutputs
-from lapproof.vehicle.loop import run_loop, unsupervised
+from lapproof.settings import validate_settings
+from lapproof.staging import require_new, staged_folder
+from lapproof.vehicle.inference.providers import InferenceSettings, Provider
+from lapproof.vehicle.loop import AnyFrame, Observer, Sent, run_loop
 from lapproof.vehicle.pilot import Pilot, Step
-from lapproof.vehicle.recorder import LogSettings, Recorder
-from lapproof.vehicle.recordings import Frame, Recording
+from lapproof.vehicle.recorder import ImageFormat, KeptImages, LogSettings, Recorder
+from lapproof.vehicle.recordings import Frame, Recording, open_recording
 from lapproof.vehicle.recordings.decoding import decode_image
+from lapproof.vehicle.results import LogResult
+from lapproof.vehicle.safety.controller import Controller, Observation
+from lapproof.vehicle.safety.dry_run import DryRun
+from lapproof.vehicle.safety.supervisor import SafetySettings, State
 from lapproof.vehicle.simulator import RATE_HZ, Simulation
+from lapproof.vehicle.view.live import live_view
 from lapproof.vehicle.view.observers import Observers
+from lapproof.vehicle.view.video import video_file
 
+WOULD_STOP = "would stop"
 SIMULATOR_THROTTLE = 0.15
 OFF_LANE_S = 2.0  # after this long outside its lane, the simulated car has crashed
-CARRIED_OVER = ("throttle", "label", "manual_steering", "telemetry", "generated")  # when a log is replayed
 STAGE = "Replaying"
 AFTER_STOP = "frames_after_the_stop"  # the count of those that were not replayed
+
+
+def replay(
+    model: PathName,
+    source: PathName | Simulation,
+    out: PathName,
+    *,
+    laps: float | None = None,
+    frames: int | None = None,
+    from_images: bool = False,
+    record: KeptImages = "incidents",
+    image_format: ImageFormat = "jpeg",
+    provider: Provider = "cpu",
+    threads: int | None = None,
+    video: PathName | None = None,
+    view: bool = False,
+    view_on: str | None = None,
+    on_view: Callable[[str], None] | None = None,
+    on_step: Callable[[int, Step], None] | None = None,
+    interrupted: Callable[[], bool] | None = None,
+    progress: Progress = silent,
+) -> LogResult:
+    """Run a recording, a log or the simulator through a model and its monitor, and write a new log.
+
+    Where a car with the default safety settings would have stopped, the log gets a "would stop" event.
+
+    Args:
+        model: A model's folder.
+        source: A recording, a log, or a `Simulation` for the model to steer.
+        out: The new log's folder.
+        laps: How far to drive a simulation. By default, one lap.
+        frames: Or for how many frames.
+        from_images: Run a log's images through the model, and not its stored activations.
+        record: Which images to keep.
+        image_format: How to store them.
+        provider: Where the backbone runs.
+        threads: How many the backbone gets. By default, one for each core.
+        video: A new MP4 file, for the frames with their waypoints and the monitor's state.
+        view: Serve the live page at 127.0.0.1:8765. The replay then runs in real time.
+        view_on: Or serve it at this HOST:PORT.
+        on_view: Is given the page's address, once it is served.
+        on_step: Is given each frame's number and its `Step`.
+        interrupted: Is asked after each frame. If it is true the replay ends there, and keeps its log.
+        progress: Is given a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The new log's folder and its summary.
+
+    Example:
+        result = replay("m1", "~/mycar/data", "day2", video="day2.mp4")
+        print(len(result.summary.flagged), "of", result.summary.frames)
+    """
+    out = as_path(out)
+    require_new(out)
+    _check_length(source, laps, frames)
+    if video is not None and as_path(video).resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{video}: it would lie inside the new log. Put it beside {out}.")
+    settings = validate_settings({"record": record, "image_format": image_format}, LogSettings, "replay")
+    inference = validate_settings({"provider": provider, "threads": threads}, InferenceSettings, "replay")
+    pilot = Pilot.load(model, inference=inference)
+    with ExitStack() as stack:
+        videos = [] if video is None else [stack.enter_context(video_file(as_path(video), pilot.model))]
+        opened = source if isinstance(source, Simulation) else _open_source(as_path(source), from_images)
+        page = stack.enter_context(live_view(view, view_on, pilot.model, on_view))
+        observers = Observers(videos, page, on_step, interrupted)
+        if isinstance(opened, Simulation):
+            summary = drive_simulation(pilot, opened, out, frames, laps or 1, settings, progress, observers)
+        elif isinstance(opened, Log):
+            summary = replay_log(pilot, opened, out, settings, progress, observers)
+        else:
+            summary = replay_recording(pilot, opened, out, settings, progress, observers)
+    return LogResult(out, summary, "interrupted." if interrupted and interrupted() else None)
+
+
+def _check_length(source: PathName | Simulation, laps: float | None, frames: int | None) -> None:
+    lengths = {name: value for name, value in (("laps", laps), ("frames", frames)) if value is not None}
+    if len(lengths) > 1:
+        raise InputError("laps and frames both say when to end. Give one of them.")
+    for name, value in lengths.items():
+        if not isinstance(source, Simulation):
+            raise InputError(f"{name} is for the simulator. Remove it, or replay a simulation.")
+        if not 0 < value < math.inf:
+            raise InputError(f"{name} is {value}. Give a finite number above 0.")
+
+
+def _open_source(path: Path, from_images: bool) -> Log | Recording:
+    """A `Log` if its stored activations are to be replayed. One of a drive with no model has none."""
+    if is_log(path) and not from_images:
+        log = Log(path)
+        if log.backbone_digest:
+            return log
+    return open_recording(path)
 
 
 def replay_recording(
@@ -42,10 +142,11 @@ def replay_recording(
     out: Path,
     settings: LogSettings | None = None,
     progress: Progress = silent,
-    audience: Observers | None = None,
+    observers: Observers | None = None,
 ) -> Summary:
-    audience = audience or Observers()
-    original = _Original(Log(recording.path) if is_log(recording.path) else None)
+    """Run a recording's images through the pilot. If it is a log, its events and throttle carry over."""
+    observers = observers or Observers()
+    original = _OriginalLog(Log(recording.path) if is_log(recording.path) else None)
 
     def frames(recorder: Recorder) -> Iterator[Frame]:
         for done, frame in enumerate(recording, 1):
@@ -54,17 +155,17 @@ def replay_recording(
             yield frame
             original.carry_events(recorder, before=frame.number + 1)
             progress(STAGE, done + recording.damaged, len(recording) or None)
-            if audience.stops(recorder, round(frame.time_s * 1e9)):
+            if observers.end_replay(recorder, frame.time_ns):
                 recorder.writer.count(AFTER_STOP, max(len(recording) - done - recording.damaged, 0))
                 return
         original.carry_events(recorder, before=math.inf)
 
-    def as_recorded(frame: Frame, step: Step | None) -> Mapping[str, Any]:
+    def as_recorded(frame: Frame, step: Step | None) -> Sent:
         return {"throttle": original.throttles.get(frame.number, frame.throttle)}
 
     source = recording.path.absolute().name
-    with _recorder(pilot, out, settings, audience, source, recording.notes) as recorder:
-        run_loop(frames(recorder), pilot, as_recorded, recorder, watch=audience.watch)
+    with _recorder(pilot, out, settings, observers, source, recording.notes) as recorder:
+        _run(frames(recorder), pilot, as_recorded, recorder, observers, observers.show)
         counts = {**recording.counts, **original.counts, "damaged_frames": recording.damaged}
         counts["frames_without_an_image"] = max(len(original.throttles) - len(recording), 0)
         for name, count in counts.items():
@@ -72,51 +173,54 @@ def replay_recording(
     return summarise(out)
 
 
-class _Original:
-    """What a log holds beside its images. Its marks, faults, stops and gaps must still hold frames back."""
+def replay_log(
+    pilot: Pilot,
+    log: Log,
+    out: Path,
+    settings: LogSettings | None = None,
+    progress: Progress = silent,
+    observers: Observers | None = None,
+) -> Summary:
+    """Run the pilot's monitor and head on a log's stored activations.
 
-    def __init__(self, log: Log | None) -> None:
-        self.throttles: dict[int, float] = {}
-        self._times_ns: dict[int, int] = {}
-        self._events: deque[Event] = deque()
-        self._shift_ns = 0  # from the log's clock to the recording's
-        for item in _gaps_as_faults(log.read()) if log else ():
-            if isinstance(item, FrameRecord):
-                self._times_ns[item.number], self.throttles[item.number] = item.time_ns, item.throttle
-            elif isinstance(item, Event) and item.kind in (*TROUBLE, STOP):
-                self._events.append(item)
-        self.counts = _original_counts(log) if log else {}
+    Images and events carry over, but for "would stop", which was another replay's finding.
+    """
+    log.require_backbone(
+        pilot.model.backbone_digest, "Add --from-images to run its images through this model."
+    )
+    observers = observers or Observers()
+    keep_images = settings is None or settings.record != "none"
+    images = Pictures(log) if observers.want_images else None
 
-    def align(self, frame: Frame) -> None:
-        if frame.number in self._times_ns:
-            self._shift_ns = round(frame.time_s * 1e9) - self._times_ns[frame.number]
+    def frames(recorder: Recorder) -> Iterator[FrameRecord]:
+        last = math.inf  # the frame at which an observer ended the replay
+        # It is read on after that, since a frame's image may come seconds after its record.
+        for item in _gaps_as_faults(log.read(keep_images)):
+            if not isinstance(item, FrameRecord):
+                if item.frame <= last and not (isinstance(item, Event) and item.kind == WOULD_STOP):
+                    recorder.writer.put(item)
+            elif last < math.inf:
+                recorder.writer.count(AFTER_STOP)
+            else:
+                yield item
+                progress(STAGE, item.number + 1, None)
+                if observers.end_replay(recorder, item.time_ns):
+                    last = item.number
 
-    def carry_events(self, recorder: Recorder, before: float) -> None:
-        while self._events and self._events[0].frame < before:
-            event = self._events.popleft()
-            recorder.event(event.kind, event.detail, event.time_ns + self._shift_ns)
+    def as_logged(frame: FrameRecord, step: Step | None) -> Sent:
+        return Sent(throttle=frame.throttle, manual_steering=frame.manual_steering, telemetry=frame.telemetry)
 
+    def show(frame: FrameRecord, step: Step | None, sent: Sent) -> None:
+        stored = images.at(frame.number) if images else None
+        image = decode_image(stored.data) if stored else None
+        if image is not None:
+            observers.show(Frame(frame.number, image, frame.time_ns / 1e9), step, sent)
 
-def _original_counts(log: Log) -> dict[str, int]:
-    return {f"original_{name}": count for name, count in log.counts.items()}
-
-
-def _gaps_as_faults(items: Iterable[Item]) -> Iterator[Item]:
-    """A fault at each end of a lost part. Or the replay would look whole, and frames near it ordinary."""
-    latest, gap = None, None
-    for item in items:
-        if isinstance(item, Loss) and item.records:
-            gap = f"in the log that was replayed, {item.cause}"
-            if latest:
-                yield Event(latest.number, latest.time_ns, FAULT, gap)
-            continue
-        yield item
-        if isinstance(item, FrameRecord):
-            if gap:
-                yield Event(item.number, item.time_ns, FAULT, gap)
-            latest, gap = item, None
-    if gap and not latest:
-        yield Event(0, 0, FAULT, gap)
+    with _recorder(pilot, out, settings, observers, f"log {log.id}") as recorder:
+        _run(frames(recorder), pilot, as_logged, recorder, observers, show)
+        for name, count in _original_counts(log).items():
+            recorder.writer.count(name, count)
+    return summarise(out)
 
 
 def drive_simulation(
@@ -129,8 +233,16 @@ def drive_simulation(
     progress: Progress = silent,
     audience: Observers | None = None,
 ) -> Summary:
-    """Drive in closed loop for `frames`, or else for `laps`. A crash ends the drive with a fault."""
-    audience = audience or Observers()
+    """Drive the simulated car in closed loop for `frames`, or else for `laps`. A crash ends it with a fault.
+
+    Its controller never touches the throttle for an incident, and is armed again after any stop.
+    """
+    observers = audience or Observers()
+    throttle = SIMULATOR_THROTTLE
+    safety = SafetySettings(
+        throttle=throttle, slow_throttle=throttle, max_throttle=throttle, on_incident="log"
+    )
+    controller = Controller(safety, State("driving", slow_until_s=-math.inf))
 
     def camera(recorder: Recorder) -> Iterator[Frame]:
         number = off_lane = stalled = 0
@@ -138,7 +250,7 @@ def drive_simulation(
         while number < frames if frames else simulation.laps - start_laps < laps:
             frame = Frame(number, simulation.frame(), simulation.time_s, simulation.label)
             yield frame
-            if audience.stops(recorder, round(frame.time_s * 1e9)):
+            if observers.end_replay(recorder, frame.time_ns):
                 return
             number += 1
             off_lane = 0 if simulation.in_lane else off_lane + 1
@@ -148,55 +260,40 @@ def drive_simulation(
                 cause = "left its lane" if off_lane else "made no headway"
                 recorder.event(FAULT, f"the simulated car {cause}", round(simulation.time_s * 1e9))
                 return
-            progress(
-                "Driving", number if frames else round(100 * (best_laps - start_laps) / laps), frames or 100
-            )
+            done = number if frames else round(100 * (best_laps - start_laps) / laps)
+            progress("Driving", done, frames or 100)
 
-    with _recorder(pilot, out, settings, audience, "simulator") as recorder:
-        act = unsupervised(simulation.step, SIMULATOR_THROTTLE)
-        run_loop(camera(recorder), pilot, act, recorder, watch=audience.watch)
+    def drive(frame: Frame, step: Step | None) -> Sent:
+        controller.request_arming(frame.time_s)
+        state, _ = controller.tick(frame.time_s, Observation(step))
+        simulation.step(state.steering, state.throttle)
+        return {"steering": state.steering, "throttle": state.throttle}
+
+    with _recorder(pilot, out, settings, observers, "simulator") as recorder:
+        _run(camera(recorder), pilot, drive, recorder, observers, observers.show)
     return summarise(out)
 
 
-def replay_log(
+def _run(
+    frames: Iterable[AnyFrame],
     pilot: Pilot,
-    log: Log,
-    out: Path,
-    settings: LogSettings | None = None,
-    progress: Progress = silent,
-    audience: Observers | None = None,
-) -> Summary:
-    """Run this pilot's monitor and head on stored activations. Events and images carry over.
+    act: Callable[[AnyFrame, Step | None], Sent],
+    recorder: Recorder,
+    observers: Observers,
+    show: Observer[AnyFrame],
+) -> None:
+    """The loop, with the controller's dry run and the observers after each frame's record."""
+    dry_run = DryRun()
 
-    The audience is shown the frames that have an image.
-    """
-    log.require_backbone(
-        pilot.model.backbone_digest, "Add --from-images to run its images through this model."
-    )
-    images = settings is None or settings.record != "none"
-    pictures = Pictures(log) if audience else None
-    audience = audience or Observers()
-    last: int | None = None  # the frame at which the audience stopped it
-    with _recorder(pilot, out, settings, audience, f"log {log.id}") as recorder:
-        # It is read on after a stop, since a frame's image may come seconds after its record.
-        for item in _gaps_as_faults(log.read(images)):
-            if isinstance(item, FrameRecord) and last is not None:
-                recorder.writer.count(AFTER_STOP)
-            elif isinstance(item, FrameRecord):
-                step = pilot.step_from(LayerOutputs(item.features, item.early), item.time_ns / 1e9)
-                kept = {name: getattr(item, name) for name in CARRIED_OVER}
-                recorder.frame(step, item.number, item.time_ns, **kept)
-                progress(STAGE, item.number + 1, None)
-                picture = pictures.at(item.number) if pictures else None
-                if picture and (image := decode_image(picture.data)) is not None:
-                    audience.watch(Frame(item.number, image, item.time_ns / 1e9), step, kept)
-                if audience.stops(recorder, item.time_ns):
-                    last = item.number
-            elif isinstance(item, Event | ImageRecord) and (last is None or item.frame <= last):
-                recorder.writer.put(item)
-        for name, count in _original_counts(log).items():
-            recorder.writer.count(name, count)
-    return summarise(out)
+    def observe(frame: AnyFrame, step: Step | None, sent: Sent) -> None:
+        assert step is not None  # a replay always has a pilot
+        if cause := dry_run.tick(frame.time_ns, step):
+            recorder.event(WOULD_STOP, cause, frame.time_ns)
+        if observers.on_step:
+            observers.on_step(frame.number, step)
+        show(frame, step, sent)
+
+    run_loop(frames, pilot, act, recorder, observer=observe)
 
 
 @contextmanager
@@ -204,12 +301,13 @@ def _recorder(
     pilot: Pilot,
     out: Path,
     settings: LogSettings | None,
-    audience: Observers,
+    observers: Observers,
     source: str,
     notes: Sequence[str] = (),
 ) -> Iterator[Recorder]:
+    """A lossless recorder: of a draft that becomes `out`, or with a live page of `out` itself."""
     about = {"source": source, "notes": notes}
-    if not audience.view:
+    if not observers.view:
         with staged_folder(Path(out)) as draft:
             draft.rmdir()  # a recorder makes its own folder
             with Recorder(pilot, draft, settings, about, lossless=True) as recorder:
@@ -220,7 +318,56 @@ def _recorder(
         with recorder:
             yield recorder
     except (InputError, OSError) as error:
-        if not audience.begun:
+        if not observers.begun:
             shutil.rmtree(recorder.folder)
             raise
         raise InputError(f"{str(error).rstrip('.')}. The log so far is kept in {out}.") from error
+
+
+class _OriginalLog:
+    """What a log holds beside its images. Its marks, faults, stops and gaps must still hold frames back."""
+
+    def __init__(self, log: Log | None) -> None:
+        self.throttles: dict[int, float] = {}
+        self._times_ns: dict[int, int] = {}
+        self._events: deque[Event] = deque()
+        self._shift_ns = 0  # from the log's clock to the recording's
+        for item in _gaps_as_faults(log.read()) if log else ():
+            if isinstance(item, FrameRecord):
+                self._times_ns[item.number] = item.time_ns
+                self.throttles[item.number] = item.throttle
+            elif isinstance(item, Event) and item.kind in (*TROUBLE, STOP):
+                self._events.append(item)
+        self.counts = _original_counts(log) if log else {}
+
+    def align(self, frame: Frame) -> None:
+        if frame.number in self._times_ns:
+            self._shift_ns = frame.time_ns - self._times_ns[frame.number]
+
+    def carry_events(self, recorder: Recorder, before: float) -> None:
+        while self._events and self._events[0].frame < before:
+            event = self._events.popleft()
+            recorder.event(event.kind, event.detail, event.time_ns + self._shift_ns)
+
+
+def _original_counts(log: Log) -> dict[str, int]:
+    return {f"original_{name}": count for name, count in log.counts.items()}
+
+
+def _gaps_as_faults(items: Iterable[Item]) -> Iterator[FrameRecord | Event | ImageRecord]:
+    """The records, with a fault at each end of a lost part, so that frames near it do not look ordinary."""
+    latest, gap = None, None
+    for item in items:
+        if isinstance(item, Loss):
+            if item.records:
+                gap = f"in the log that was replayed, {item.cause}"
+                if latest:
+                    yield Event(latest.number, latest.time_ns, FAULT, gap)
+            continue
+        yield item
+        if isinstance(item, FrameRecord):
+            if gap:
+                yield Event(item.number, item.time_ns, FAULT, gap)
+            latest, gap = item, None
+    if gap and not latest:
+        yield Event(0, 0, FAULT, gap)

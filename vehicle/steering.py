@@ -1,4 +1,4 @@
-"""From the network's v to a steering command, from -1 (left) to +1 (right)."""
+"""The steering law: from the network's v to a steering command, from -1 (left) to +1 (right)."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ class SteeringSettings(Settings):
 
 
 class SteeringLaw:
+    """Maps v to steering: by a PD controller for a waypoint, and as it is for a model of steering."""
+
     def __init__(self, label_kind: LabelKind, settings: SteeringSettings) -> None:
         self._label_kind, self._settings = label_kind, settings
         self._gain = settings.gain or DEFAULT_GAINS[settings.law]

@@ -1,4 +1,4 @@
-"""From what a user's camera gives to the frame that a model takes."""
+"""Converting what a user's camera gives into the frame that a model takes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ UserFrame = NDArray[Any] | PillowImage
 
 
 def as_frame(image: UserFrame | None, colours: Colours | None = None) -> Image:
-    """Unless `colours` says otherwise, an array is blue first and a Pillow image red first."""
+    """The image as a blue-first array. By default an array is so already, and a Pillow image red first."""
     if colours is not None:
         require_colours(colours)
     if not isinstance(image, np.ndarray) and isinstance(image, PillowImage):

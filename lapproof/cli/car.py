@@ -6,26 +6,13 @@ import argparse
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lapproof.cli.command import BAD_INPUT, Commands, Output, add_command
-from lapproof.cli.options import add_images, add_inference, add_view, live_view, seconds
+from lapproof.cli.options import add_images, add_inference, add_view, seconds
 from lapproof.errors import InputError
 
-if TYPE_CHECKING:
-    from lapproof.vehicle.car.settings import CarSettings
-
-OVERRIDES = {  # the setting in the car file that each flag replaces
-    "port": "actuator.port",
-    "camera": "camera.source",
-    "provider": "inference.provider",
-    "threads": "inference.threads",
-    "gamepad": "operator.gamepad.device",
-    "deadman": "operator.deadman",
-    "on_incident": "safety.on_incident",
-    "record": "log.record",
-    "image_format": "log.image_format",
-}
+DEVICES = ("port", "camera", "gamepad", "deadman", "provider", "threads")
 
 
 def register(commands: Commands) -> None:
@@ -96,64 +83,38 @@ def _add_devices(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _car(arguments: argparse.Namespace) -> CarSettings:
-    from lapproof.vehicle.car.settings import load_car
+def _options(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """These flags, as the keywords of the same names."""
+    return {name: getattr(arguments, name) for name in names}
 
-    changes = {key: getattr(arguments, flag, None) for flag, key in OVERRIDES.items()}
-    return load_car(arguments.car).changed(changes, arguments.car)
+
+def _tell(text: str) -> None:
+    with suppress(OSError):  # the terminal may have gone
+        print(text, file=sys.stderr, flush=True)
+
+
+def _warn(text: str) -> None:
+    _tell(f"WARNING: {text}")
 
 
 def _drive(arguments: argparse.Namespace) -> Output:
-    from lapproof.cli.status_line import status_line
-    from lapproof.cli.text.logs import summary_output
-    from lapproof.monitor.log.summary import summarise
-    from lapproof.vehicle.actuators.link import find_keepalives
-    from lapproof.vehicle.car.drive import DriveOptions, prepare_drive
-    from lapproof.vehicle.model.folder import load_model
-    from lapproof.vehicle.recorder import next_log
+    from lapproof.cli.status_line import StatusLine
+    from lapproof.cli.text.logs import log_text
+    from lapproof.vehicle.car.drive import drive_car
 
-    if arguments.shadow and arguments.model is None:
-        raise InputError("--shadow needs a MODEL to watch with. Name one, or use --manual.")
-    if arguments.manual:
-        if arguments.record not in (None, "all"):
-            raise InputError("--manual keeps every image, for training. Remove --record, or use --shadow.")
-        arguments.record = "all"
-    car, out = _car(arguments), arguments.out or next_log(arguments.out_in)
-    if arguments.manual and not car.operator.offered():
-        raise InputError("--manual has nothing to steer with. Run it in a terminal, or give --gamepad.")
-    if arguments.manual and "image_format" not in car.log.model_fields_set:
-        # A monitor that is calibrated on JPEGs flags the camera's own pictures.
-        car = car.changed({"log.image_format": "png"}, arguments.car)
-    by_hand = arguments.manual or arguments.shadow
-    options = DriveOptions(
-        arguments.arm, arguments.no_deadman, arguments.allow_unproved, by_hand, arguments.seconds
+    result = drive_car(
+        **_options(arguments, "model", "car", "out", "out_in", "manual", "shadow", "seconds", *DEVICES),
+        **_options(arguments, "arm", "no_deadman", "allow_unproved", "on_incident"),
+        **_options(arguments, "record", "image_format", "view", "view_on"),
+        on_view=lambda url: _tell(f"Live view: {url}"),
+        on_status=StatusLine().show,
+        on_hazard=_warn,
     )
-    model = load_model(arguments.model) if arguments.model else None
-    with (
-        live_view(arguments, model) as view,
-        prepare_drive(car, model, out, options) as drive,
-        status_line(drive),
-    ):
-        drive.run(view)
-    if hazard := drive.watchdog.status.hazard:
-        _warn_of(hazard, max(find_keepalives(car.actuator.port), default=None))
-    return summary_output(summarise(out), out)
-
-
-def _warn_of(hazard: str, keepalive: int | None) -> None:
-    text = f"WARNING: {hazard}."
-    if keepalive:
-        text += (
-            f" Until then a background process (pid {keepalive}) sends it neutral, "
-            "but not while another program has the port open."
-        )
-    with suppress(OSError):  # the terminal may have gone
-        print(text, file=sys.stderr)
+    return Output(result, log_text(result))
 
 
 def _calibrate(arguments: argparse.Namespace) -> Output:
-    from lapproof.staging import require_new, write_new
-    from lapproof.vehicle.car.calibrate import ActuatorCalibration, Mover
+    from lapproof.vehicle.car.calibrate import calibrate_car
 
     def ask(question: str) -> str:
         print(question, end=" ", file=sys.stderr, flush=True)
@@ -161,47 +122,22 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
             raise InputError("the answers ended early, and nothing was written. Run it in a terminal.")
         return line
 
-    require_new(arguments.out)
-    car = ActuatorCalibration(_car(arguments), ask, Mover()).run()
-    write_new(arguments.out, car.as_toml().encode())
-    text = f"Wrote {arguments.out}. Next: lapproof doctor --car {arguments.out}"
-    return Output({"car": str(arguments.out), "settings": car.model_dump()}, text)
+    result = calibrate_car(arguments.car, arguments.out, ask, **_options(arguments, *DEVICES))
+    return Output(result, f"Wrote {result.car}. Next: lapproof doctor --car {result.car}")
 
 
 def _doctor(arguments: argparse.Namespace) -> Output:
-    from lapproof.vehicle.car.install import check_imports, check_runtimes
+    from lapproof.vehicle.car.doctor import check_car
 
-    given = {flag: value for flag in OVERRIDES if (value := getattr(arguments, flag, None))}
-    if not arguments.car and given.keys() - {"provider", "threads"}:
-        raise InputError("the device flags change a car's settings. Add --car.")
-    if not (arguments.car or arguments.model) and given:
-        raise InputError("--provider and --threads are tried on a model. Name one.")
-    checks = [check_imports(), check_runtimes()]
-    if checks[0].result == "ok":
-        from lapproof.vehicle.car.doctor import check_car
-        from lapproof.vehicle.inference.providers import InferenceSettings
-
-        car = _car(arguments) if arguments.car else None
-        inference = car.inference if car else InferenceSettings(**given)
-        checks += check_car(car, arguments.model, inference, arguments.out)
-    failed = [check.name for check in checks if check.result == "failed"]
-    lines = [f"{check.result.upper():<7}{check.name:<12}{check.detail}" for check in checks]
-    lines.append(f"Not ready: {', '.join(failed)}." if failed else "Every check that was made passed.")
-    data = {"ready": not failed, "checks": [vars(check) for check in checks]}
-    return Output(data, "\n".join(lines), BAD_INPUT if failed else 0)
+    result = check_car(arguments.model, arguments.car, **_options(arguments, "out", *DEVICES))
+    lines = [f"{check.result.upper():<7}{check.name:<12}{check.detail}" for check in result.checks]
+    failed = ", ".join(check.name for check in result.checks if check.result == "failed")
+    lines.append("Every check that was made passed." if result.ready else f"Not ready: {failed}.")
+    return Output(result, "\n".join(lines), 0 if result.ready else BAD_INPUT)
 
 
 def _stop(arguments: argparse.Namespace) -> Output:
-    from lapproof.vehicle.safety.watchdog import stop_abandoned
+    from lapproof.vehicle.car.stop import stop_car
 
-    car = _car(arguments)
-    done = stop_abandoned(car)
-    if done.hazard:
-        _warn_of(done.hazard, done.keepalive)
-    if done.unsent:
-        raise InputError(f"{car.actuator.port}: no stop was sent: {done.unsent}. Switch the car off by hand.")
-    if done.rival:
-        raise InputError(
-            f"{car.actuator.port}: a stop was sent, but {done.rival}. End it, or switch the car off."
-        )
-    return Output({"port": car.actuator.port}, f"Sent a stop to {car.actuator.port}.")
+    result = stop_car(arguments.car, port=arguments.port, on_hazard=_warn)
+    return Output(result, f"Sent a stop to {result.port}.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import signal
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,14 +16,13 @@ from lapproof.cli.options import (
     add_model,
     add_view,
     finite,
-    live_view,
     number,
     seconds,
     whole,
 )
 from lapproof.cli.signals import TERMINATING, handling
+from lapproof.cli.terminal import progress_bars, progress_lines
 from lapproof.errors import InputError
-from lapproof.serialise import as_json
 
 if TYPE_CHECKING:
     from lapproof.vehicle.simulator import Simulation
@@ -88,80 +88,67 @@ def _add_simulator_options(replay: argparse.ArgumentParser) -> None:
 
 
 def _replay(arguments: argparse.Namespace) -> Output:
-    from lapproof.cli.replay_line import replay_line
-    from lapproof.cli.text.logs import summary_output
-    from lapproof.monitor.log.reader import Log, is_log
-    from lapproof.staging import require_new
-    from lapproof.vehicle.inference.providers import InferenceSettings
-    from lapproof.vehicle.pilot import Pilot
-    from lapproof.vehicle.recorder import LogSettings
-    from lapproof.vehicle.recordings import open_recording
-    from lapproof.vehicle.replay import drive_simulation, replay_log, replay_recording
-    from lapproof.vehicle.simulator import Simulation
-    from lapproof.vehicle.view.observers import Observers
-    from lapproof.vehicle.view.video import video_file
+    from lapproof.cli.text.logs import log_text
+    from lapproof.vehicle.replay import replay
 
-    out, source = arguments.out, Path(arguments.source)
-    require_new(out)
-    if arguments.video and arguments.video.resolve().is_relative_to(out.resolve()):
-        raise InputError(f"{arguments.video}: it would lie inside the new log. Put it beside {out}.")
-    simulation = _simulation(arguments)
-    inference = InferenceSettings(provider=arguments.provider, threads=arguments.threads)
-    pilot = Pilot.load(arguments.model, inference=inference)
-    settings = LogSettings(record=arguments.record, image_format=arguments.image_format)
     received: list[int] = []
 
-    def interrupt(number: int) -> None:
-        received.append(number)
-        audience.interrupted = True
+    def on_view(url: str) -> None:
+        print(f"Live view: {url}", file=sys.stderr, flush=True)
+        # From here on the log may hold marks, so a signal ends the replay in good order.
+        stack.enter_context(handling((signal.SIGINT, *TERMINATING), received.append))
 
-    with ExitStack() as signals, ExitStack() as stack:
-        video = [stack.enter_context(video_file(arguments.video, pilot.model))] if arguments.video else []
-        log = Log(source) if not simulation and is_log(source) and not arguments.from_images else None
-        frames = log if log and log.backbone_digest else simulation or open_recording(source)
-        view = stack.enter_context(live_view(arguments, pilot.model))
-        report, status = stack.enter_context(replay_line())
-        audience = Observers([*status, *video], view)
-        if view:
-            signals.enter_context(handling((signal.SIGINT, *TERMINATING), interrupt))
-        if isinstance(frames, Simulation):
-            summary = drive_simulation(
-                pilot, frames, out, arguments.frames, arguments.laps or 1, settings, report, audience
-            )
-        elif isinstance(frames, Log):
-            # Its images are decoded only for those who look at them.
-            summary = replay_log(pilot, frames, out, settings, report, audience if video or view else None)
-        else:
-            summary = replay_recording(pilot, frames, out, settings, report, audience)
-    output = summary_output(summary, out)
-    if received:
-        text = f"{output.text}\nInterrupted. The log so far is kept."
-        return Output({**as_json(output.result), "error": "interrupted."}, text, 128 + received[0])
-    return output
+    with ExitStack() as stack:
+        line = None
+        if sys.stderr.isatty():
+            from lapproof.cli.replay_line import ReplayLine
+
+            line = stack.enter_context(closing(ReplayLine()))
+        result = replay(
+            arguments.model,
+            _source(arguments),
+            arguments.out,
+            laps=arguments.laps,
+            frames=arguments.frames,
+            from_images=arguments.from_images,
+            record=arguments.record,
+            image_format=arguments.image_format,
+            provider=arguments.provider,
+            threads=arguments.threads,
+            video=arguments.video,
+            view=arguments.view,
+            view_on=arguments.view_on,
+            on_view=on_view,
+            on_step=line.on_step if line else None,
+            interrupted=lambda: bool(received),
+            progress=line.progress if line else progress_lines(),
+        )
+    if result.error:
+        return Output(result, f"{log_text(result)}\nInterrupted. The log so far is kept.", 128 + received[0])
+    return Output(result, log_text(result))
 
 
-def _simulation(arguments: argparse.Namespace) -> Simulation | None:
+def _source(arguments: argparse.Namespace) -> Path | Simulation:
     from lapproof.vehicle.simulator import Conditions, Simulation
 
-    given = {name: value for name in SIMULATOR_OPTIONS if (value := getattr(arguments, name)) is not None}
+    flags = vars(arguments)
+    given = {name: flags[name] for name in SIMULATOR_OPTIONS if flags[name] is not None}
     if arguments.source != SIMULATOR:
         if given:
             flag = next(iter(given)).replace("_", "-")
             raise InputError(
                 f"--{flag} is for the simulator. Remove it, or give '{SIMULATOR}' as the source."
             )
-        return None
+        return Path(arguments.source)
     try:
         conditions = Conditions(**{name: given[name] for name in CONDITIONS if name in given})
-        return Simulation(
-            given.get("track", 0), given.get("seed", 0), {given.get("change_at", 0.0): conditions}
-        )
+        schedule = {given.get("change_at", 0.0): conditions}
+        return Simulation(given.get("track", 0), given.get("seed", 0), schedule)
     except ValueError as error:
         raise InputError(f"{SIMULATOR}: {error}. See 'lapproof replay --help'.") from error
 
 
 def _inspect(arguments: argparse.Namespace) -> Output:
-    from lapproof.cli.terminal import progress_bars
     from lapproof.cli.text.logs import summary_output
     from lapproof.monitor.log.summary import summarise
 

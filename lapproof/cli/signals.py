@@ -14,6 +14,8 @@ REPEAT_S = 2.0  # `timeout` and a closing terminal both signal twice
 
 
 class Terminated(KeyboardInterrupt):
+    """The interrupt that one of TERMINATING raises."""
+
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.number = number

@@ -1,58 +1,57 @@
-"""The car's state on standard error, from a thread: a stalled SSH session must not hold up a tick."""
+"""A drive's status, on standard error."""
 
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-from lapproof.vehicle.car.drive import Drive
-from lapproof.vehicle.controls.keys import HELP
-from lapproof.vehicle.controls.operator import HOW_TO_HOLD
+from lapproof.vehicle.car.loop import DriveStatus
+from lapproof.vehicle.controls.keyboard import HELP
+from lapproof.vehicle.controls.operator import HOW_TO_HOLD, STANDARD_INPUT
 
 STANDARD_ERROR = 2
-REFRESH_S = 0.1
+WIPE = "\r\x1b[K"
 
 
-@contextmanager
-def status_line(drive: Drive) -> Iterator[None]:
-    done = threading.Event()
-    thread = threading.Thread(target=_show, args=(drive, done), name="status line", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join(1)
+class StatusLine:
+    """Prints a line that stays for each new mode and warning. On a terminal, it keeps a live one below."""
 
+    def __init__(self) -> None:
+        self._live = os.isatty(STANDARD_ERROR)
+        self._mode: str | None = None
+        self._warnings: tuple[str, ...] = ()
 
-def _show(drive: Drive, done: threading.Event) -> None:
-    """Each new mode and each warning gets a line that stays. On a terminal, a live one is kept below."""
-    live, shown, last = os.isatty(STANDARD_ERROR), None, False
-    wipe = "\r\x1b[K" if live else ""
-    warned: list[str] = []
-    with suppress(OSError):  # the terminal has gone
-        if os.isatty(0):
-            os.write(STANDARD_ERROR, f"Keys: {HELP}\n".encode())
-        if drive.operator.deadman:
-            os.write(STANDARD_ERROR, f"Dead-man: {HOW_TO_HOLD[drive.operator.deadman]}\n".encode())
-        while not last:
-            last = done.wait(REFRESH_S)
-            state, text = drive.state, wipe
-            mode = state.mode.upper() + (f": {state.stop.detail}" if state.stop else "")
-            if state.requested_s is not None:
-                mode += " (will arm then)"
-            if mode != shown:
-                text, shown = f"{wipe}{mode}\n", mode
-            warnings = drive.warnings
-            text += "".join(f"WARNING: {warning}\n" for warning in warnings if warning not in warned)
-            warned = warnings
-            if live and not last:
-                alarms = "+".join(drive.step.alarms) if drive.step else ""
-                command = f"steering {state.steering:+.2f}, throttle {state.throttle:.2f}"
-                text += f"{drive.frames} frames, {command} {alarms}"
-                if drive.recorder.writer.latest_drop:
-                    text += " LOG INCOMPLETE"
-            if text:
+    def show(self, status: DriveStatus) -> None:
+        text = "".join(f"{line}\n" for line in self._news(status))
+        if self._live:
+            text = WIPE + text + ("" if status.ended else _live_line(status))
+        if text:
+            # Not through sys.stderr, whose lock a stalled terminal would keep from the main thread.
+            with suppress(OSError):  # the terminal has gone
                 os.write(STANDARD_ERROR, text.encode(errors="replace"))
+
+    def _news(self, status: DriveStatus) -> list[str]:
+        lines = _instructions(status) if self._mode is None else []
+        mode = status.mode.upper()
+        if status.reason is not None:
+            mode += f": {status.reason}"
+        if status.will_arm:
+            mode += " (will arm then)"
+        if mode != self._mode:
+            lines.append(mode)
+        lines += [f"WARNING: {warning}" for warning in status.warnings if warning not in self._warnings]
+        self._mode, self._warnings = mode, status.warnings
+        return lines
+
+
+def _instructions(status: DriveStatus) -> list[str]:
+    lines = [f"Keys: {HELP}"] if os.isatty(STANDARD_INPUT) else []
+    if status.deadman:
+        lines.append(f"Dead-man: {HOW_TO_HOLD[status.deadman]}")
+    return lines
+
+
+def _live_line(status: DriveStatus) -> str:
+    command = f"steering {status.steering:+.2f}, throttle {status.throttle:.2f}"
+    line = f"{status.frames} frames, {command} {'+'.join(status.alarms)}"
+    return f"{line} LOG INCOMPLETE" if status.log_incomplete else line

@@ -57,7 +57,7 @@ def faults(arguments, folder):
         presets = ("f1tenth", "maestro") if FAULTS[name].needs == "replies" else PRESETS
         plan.append((folder, number, name, chance.choice(presets), chance.uniform(0.5, 1.0)))
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(lambda each: trial(*each), plan))  # one that never stops raises here
+        results = list(pool.map(lambda row: trial(*row), plan))  # one that never stops raises here
     by_fault = defaultdict(list)
     for name, took_ms, _, _ in results:
         by_fault[name].append(took_ms)
@@ -73,14 +73,14 @@ def faults(arguments, folder):
 
 
 def clean(arguments, folder):
-    """The recording's pictures, over and over at 20 Hz, with the f1tenth preset as shipped."""
-    wanted, pictures = round(arguments.seconds / ASSUMED_PERIOD_S), []
+    """The recording's images, over and over at 20 Hz, with the f1tenth preset as shipped."""
+    wanted, images = round(arguments.seconds / ASSUMED_PERIOD_S), []
     (folder / "frames").mkdir()
     for frame in itertools.islice(open_recording(arguments.recording), wanted):
-        pictures.append(folder / f"{frame.number}.png")
-        cv2.imwrite(str(pictures[-1]), frame.image)
-    for number, picture in zip(range(wanted), itertools.cycle(pictures)):
-        (folder / "frames" / f"{number:06}.png").symlink_to(picture)
+        images.append(folder / f"{frame.number}.png")
+        cv2.imwrite(str(images[-1]), frame.image)
+    for number, image in zip(range(wanted), itertools.cycle(images)):
+        (folder / "frames" / f"{number:06}.png").symlink_to(image)
     with VescEmulator(folder) as vesc, subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         command = [
             sys.executable,

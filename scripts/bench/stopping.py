@@ -22,7 +22,7 @@ from lapproof.vehicle.safety.supervisor import SafetySettings, State
 from lapproof.vehicle.simulator import Simulation
 from lapproof.vehicle.simulator.bicycle import CarState
 
-SLOW_SHARE = 0.75  # of the throttle, as in the Donkey Car's preset
+SLOW_FRACTION = 0.75  # of the throttle, as in the Donkey Car's preset
 WATCHED_S = 10  # after the fault
 
 
@@ -36,7 +36,7 @@ def drive(pilot, seed, response, fault=None):
     simulation.step(0, 0)
     throttle, fault_s, end = SIMULATOR_THROTTLE, random.uniform(1, 4), simulation.laps + 1
     settings = SafetySettings(
-        throttle=throttle, slow_throttle=SLOW_SHARE * throttle, max_throttle=throttle, **response
+        throttle=throttle, slow_throttle=SLOW_FRACTION * throttle, max_throttle=throttle, **response
     )
     controller, image = Controller(settings, State("driving")), None
     while simulation.time_s < fault_s + WATCHED_S if fault else simulation.laps < end:

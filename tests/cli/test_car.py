@@ -10,9 +10,9 @@ from emulators import Mm1Emulator, Pca9685Emulator, VescEmulator, other_program,
 from tiny_model import tiny_model
 
 from lapproof.cli.main import build_parser
-from lapproof.vehicle.car.doctor import _check_actuator, _check_disk, check_car
+from lapproof.vehicle.car.doctor import check_car
+from lapproof.vehicle.car.preflight import _check_actuator, _check_disk
 from lapproof.vehicle.car.settings import PRESETS, load_car
-from lapproof.vehicle.inference.providers import InferenceSettings
 from lapproof.vehicle.model.folder import save_model
 
 
@@ -71,7 +71,7 @@ def test_doctor_lists_every_failure_with_a_remedy(cli, tmp_path):
 def test_doctor_blames_a_damaged_model_and_not_the_provider(tmp_path):
     save_model(tiny_model(), tmp_path / "m")
     (tmp_path / "m" / "backbone.onnx").write_bytes(b"")
-    checks = check_car(None, tmp_path / "m", InferenceSettings(), tmp_path)
+    checks = check_car(tmp_path / "m").checks
     assert [check.name for check in checks if check.result == "failed"] == ["model"]
 
 
@@ -80,7 +80,7 @@ def test_doctor_tries_a_provider_without_a_car(cli, tmp_path):
     checks = cli("doctor", save_proved_model(tmp_path / "m"), "--provider", "cuda", "--json").data["checks"]
     assert [check["name"] for check in checks if check["result"] == "failed"] == ["provider"]
     assert "Name one" in cli("doctor", "--provider", "cuda").stderr
-    assert "Add --car" in cli("doctor", tmp_path / "m", "--camera", "usb:0").stderr
+    assert "Name a car file" in cli("doctor", tmp_path / "m", "--camera", "usb:0").stderr
 
 
 def test_doctor_survives_a_broken_library(cli, tmp_path):

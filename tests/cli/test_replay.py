@@ -90,12 +90,21 @@ def test_the_simulator_is_driven_in_closed_loop(tmp_path):
     assert (summary.frames, twin.car) == (15, simulation.car)
 
 
-@pytest.mark.parametrize(("gain", "cause"), [(1.0, "left its lane"), (float("nan"), "made no headway")])
-def test_a_simulated_drive_that_cannot_finish_ends_with_a_fault(tmp_path, gain, cause):
+@pytest.mark.parametrize(
+    ("gain", "stops", "cause"),
+    [
+        (1.0, [], "left its lane"),
+        (float("nan"), ["the network gave NaN or infinity"], "made no headway"),
+    ],
+)
+def test_a_simulated_drive_that_cannot_finish_ends_with_a_fault(tmp_path, gain, stops, cause):
     summary = drive_simulation(
         Pilot(tiny_model(gain=gain, head=head(WEIGHTS * 0))), Simulation(), tmp_path / "log"
     )
-    assert [(event.kind, cause in event.detail) for event in summary.events] == [("fault", True)]
+    assert [(event.kind, event.detail) for event in summary.events] == [
+        *(("would stop", stop) for stop in stops),
+        ("fault", f"the simulated car {cause}"),
+    ]
 
 
 def test_the_simulators_light_changes_when_asked(place, cli, tmp_path):
@@ -180,4 +189,15 @@ def test_inspect_lists_stops_as_it_does_faults_and_marks(cli, tmp_path):
         "  frame 1: stop why",
         "  frame 2: fault why",
         "  frame 3: mark why",
+    ]
+
+
+def test_replay_and_inspect_say_where_the_car_would_have_stopped(place, cli, tmp_path):
+    for number in range(20):
+        cv2.imwrite(str(tmp_path / f"{number}.png"), grey(0) if number >= 12 else grey())
+    replayed = cli("replay", place / "model", ".", "--out", "log", cwd=tmp_path).stdout
+    assert replayed == cli("inspect", "log", cwd=tmp_path).stdout
+    assert replayed.splitlines()[-2:] == [
+        "The car would have stopped at:",
+        "  frame 16: an incident lasted 0.2 s with the picture in doubt",
     ]

@@ -80,12 +80,10 @@ def test_a_throttle_that_nobody_gave_is_unknown_and_frames_with_no_image_are_cou
 def test_a_stopped_replay_keeps_all_that_belongs_to_its_frames(tmp_path, from_images):
     """Frame 70's image is written after frame 100's record, which is when the incident opens."""
 
-    def watch(frame, step, sent):
-        audience.interrupted = frame.number == 70
-
-    model, audience = proved_model(), Observers([watch])
+    model, shown = proved_model(), []
+    observers = Observers([lambda frame, *_: shown.append(frame.number)], interrupted=lambda: 70 in shown)
     log_of(model, tmp_path / "log", 200, {100: spotted()}, {70: ("stop", "theirs"), 71: ("stop", "later")})
-    options = {"settings": LogSettings(record="all"), "audience": audience}
+    options = {"settings": LogSettings(record="all"), "observers": observers}
     source = open_recording(tmp_path / "log") if from_images else Log(tmp_path / "log")
     run = replay_recording if from_images else replay_log
     summary = run(Pilot(model), source, tmp_path / "again", **options)

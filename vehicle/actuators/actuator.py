@@ -1,4 +1,4 @@
-"""What every driver offers, and what those on a serial port share."""
+"""The base classes of the drivers: one for any actuator, and one for those on a serial port."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from lapproof.vehicle.actuators.wiring import Wiring, output_for
 
 # pyserial's own errors are OSErrors, but flushing a port that has vanished raises termios.error.
 LINK_ERRORS = (OSError, termios.error)
+WRITE_TIMEOUT_S = 0.05
+READ_BYTES = 4096
 
 
 class Actuator(ABC):
@@ -28,7 +30,7 @@ class Actuator(ABC):
         self.telemetry: dict[str, float] = {}
 
     def drive(self, steering: float, throttle: float) -> None:
-        """Steering runs from -1 (left) to +1 (right), throttle from -1 (reverse) to +1 (forward)."""
+        """Send a command: steering from -1 (left) to +1 (right), throttle from -1 (reverse) to +1."""
         self._send(output_for(self.wiring.steering, steering), output_for(self.wiring.throttle, throttle))
 
     def stop(self) -> None:
@@ -55,11 +57,9 @@ class Actuator(ABC):
     def close(self) -> None: ...
 
 
-WRITE_TIMEOUT_S = 0.05
-READ_BYTES = 4096
-
-
 class SerialActuator(Actuator):
+    """A device on a serial port, which is opened for us alone."""
+
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
         self._port = serial.Serial(
@@ -94,7 +94,10 @@ class SerialActuator(Actuator):
             raise
 
     def _ask(self, question: bytes, answered: bool, now_s: float, timeout_s: float) -> str | None:
-        """Send the next question. Commands are not acknowledged, so only replies show that the link works."""
+        """Send the next question, and return the problem if replies have ceased.
+
+        Commands are not acknowledged, so only replies show that the link works.
+        """
         if answered or self._unanswered_since_s is None:
             self._unanswered_since_s, self._answering = now_s, answered
         elif self._answering and now_s - self._unanswered_since_s > timeout_s:

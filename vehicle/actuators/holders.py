@@ -19,6 +19,8 @@ _PTY = "/dev/pts/"
 
 
 class Holder(NamedTuple):
+    """A process that has the device open."""
+
     pid: int
     command: str
 
@@ -29,7 +31,7 @@ def name_all(holders: Iterable[Holder]) -> str:
 
 
 def find_holders(port: str) -> frozenset[Holder]:
-    """Those that keep `port` open, under any name. A child between fork and exec does not keep it."""
+    """The processes that keep `port` open, under any name. A child between fork and exec does not."""
     path = os.path.realpath(port)
     try:
         device = os.stat(path)

@@ -20,9 +20,9 @@ from lapproof.vehicle.actuators.maestro import Maestro
 from lapproof.vehicle.actuators.mm1 import Mm1
 from lapproof.vehicle.actuators.pca9685 import Pca9685
 from lapproof.vehicle.actuators.vesc import Vesc
-from lapproof.vehicle.actuators.wiring import Kind, Wiring
+from lapproof.vehicle.actuators.wiring import ActuatorKind, Wiring
 
-DRIVERS: dict[Kind, type[Actuator]] = {
+DRIVERS: dict[ActuatorKind, type[Actuator]] = {
     "vesc": Vesc,
     "vesc-duty": Vesc,
     "pca9685": Pca9685,
@@ -78,16 +78,16 @@ class ActuatorLink:
             return
         with self._catching():
             if self._device is None:
-                self._device, self._opened_s, self._owes_stop = self._driver(self._wiring), now_s, True
+                self._device = self._driver(self._wiring)
+                self._opened_s, self._owes_stop = now_s, True
                 self._scan.refresh()
             self._read_back(self._device)
             complaint = self._device.poll(now_s, self._timeout_s)
             self._answers = complaint is None
             if self._answers:
                 self.hazard = self._device.hazard
-            self.problem = (
-                self._rival() or complaint
-            )  # a rival that takes the replies is the cause of silence
+            # A rival comes first, since one that takes the replies is the cause of the silence.
+            self.problem = self._rival() or complaint
             if self.problem is None and now_s < self._opened_s + self._wiring.actuator.settle_s:
                 self.problem = "the ESC is still arming on neutral"
 
@@ -137,7 +137,10 @@ class ActuatorLink:
         return f"{ANOTHER_PROGRAM} has it open: {name_all(holders)}" if holders else None
 
     def _writer(self, holders: frozenset[Holder] | None) -> str | None:
-        """The kernel does not say who wrote to a chip, so the holders of the bus are named but not barred."""
+        """The problem if another program has lately written to the chip, or None.
+
+        The kernel does not say who wrote, so all who hold the bus are named, and none is kept out.
+        """
         if self._polled_s - self._overwritten_s >= QUIET_S:
             return None
         if holders is None:  # the quiet time starts once they can be named
@@ -168,6 +171,8 @@ class ActuatorLink:
 
 
 class DirectStop(NamedTuple):
+    """What came of a stop that was sent with no watchdog."""
+
     unsent: str | None  # why the stop could not be sent
     hazard: str | None  # the device's
     keepalive: int | None  # the pid of the process that then keeps it at neutral
@@ -193,7 +198,7 @@ def find_keepalives(port: str) -> list[int]:
 
 
 def _replace_keepalive(wiring: Wiring) -> int:
-    """Returns the new one's pid. An earlier one may have other settings, or be about to end."""
+    """Start a keepalive and return its pid. An earlier one is killed: it may be stale, or about to end."""
     for pid in find_keepalives(wiring.actuator.port):
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)

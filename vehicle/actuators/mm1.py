@@ -7,7 +7,7 @@ import re
 from lapproof.vehicle.actuators.actuator import READ_BYTES, SerialActuator
 
 _RC_LINE = re.compile(rb"\s*(1\d{3}|2000), *(1\d{3}|2000)\s*")  # the board ignores any other pulse
-LONGEST_LINE = 32
+MAX_LINE = 32
 NEUTRAL_BAND_US = 25
 
 
@@ -36,9 +36,9 @@ class Mm1(SerialActuator):
         )
 
     def poll(self, now_s: float, timeout_s: float) -> str | None:
-        """The board reports every 25 ms, unasked. That shows that it is there, but not that a receiver is."""
+        """Read the reports, which come every 25 ms. They show that the board is there, but no receiver."""
         *lines, tail = (self._unread + self._port.read(READ_BYTES)).split(b"\n")
-        self._unread = tail[-LONGEST_LINE:]
+        self._unread = tail[-MAX_LINE:]
         reports = list(filter(None, map(_RC_LINE.fullmatch, lines)))
         if reports:
             steering, throttle = map(float, reports[-1].groups())

@@ -26,6 +26,8 @@ BRIDGE_ENABLES = (0, 7)  # a motor turns only while its own carries a duty
 
 
 class _Chip:
+    """One PCA9685 on the bus."""
+
     def __init__(self, bus: SMBus, address: int, hz: float) -> None:
         self._bus, self._address = bus, address
         self._prescale = max(3, round(OSCILLATOR_HZ / (FULL * hz)) - 1)
@@ -47,7 +49,7 @@ class _Chip:
         return not (self._read(MODE1) & SLEEP and self._read(PRESCALE) == POWER_ON_PRESCALE)
 
     def start(self, neutral: Mapping[int, int]) -> None:
-        """Neutral is written before the chip wakes: its registers may hold a crashed run's throttle."""
+        """Set the rate and write neutral, before waking the chip: it may hold a crashed run's throttle."""
         if self.is_set_up():
             self.write(neutral)
             return

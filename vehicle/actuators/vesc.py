@@ -8,22 +8,19 @@ from enum import IntEnum
 
 from lapproof.vehicle.actuators.actuator import READ_BYTES, SerialActuator
 
-SHORT, LONG, END = 2, 3, 3
+SHORT, LONG, END = 2, 3, 3  # a packet's first byte, for a length of one byte or two, and its last
 MAX_PAYLOAD = 512
-
-
-class Id(IntEnum):
-    """All that is ever sent. ALIVE is left out: it would keep the last throttle in force."""
-
-    FW_VERSION = 0
-    GET_VALUES = 4
-    SET_DUTY = 5
-    SET_CURRENT_BRAKE = 7
-    SET_RPM = 8
-    SET_SERVO_POS = 12
-
-
-_VALUES = (  # name, offset in the payload, type, divisor
+FAULTS = {
+    1: "over-voltage",
+    2: "under-voltage",
+    3: "a driver fault",
+    4: "over-current",
+    5: "hot transistors",
+    6: "a hot motor",
+}
+KILL_SWITCH = 0b10  # a bit of "status"
+OLDEST_FIRMWARE = 3  # before it, the values have another layout
+_VALUES = (  # of a GET_VALUES reply: name, offset in the payload, type, divisor
     ("fet_c", 1, ">h", 10),
     ("motor_c", 3, ">h", 10),
     ("motor_a", 5, ">i", 100),
@@ -37,7 +34,69 @@ _VALUES = (  # name, offset in the payload, type, divisor
 )
 
 
-def packet(command: Id, layout: str = "", *arguments: int) -> bytes:
+class PacketId(IntEnum):
+    """The packets that are ever sent. ALIVE is left out: it would keep the last throttle in force."""
+
+    FW_VERSION = 0
+    GET_VALUES = 4
+    SET_DUTY = 5
+    SET_CURRENT_BRAKE = 7
+    SET_RPM = 8
+    SET_SERVO_POS = 12
+
+
+class Vesc(SerialActuator):
+    """A VESC. A stop is brake current, and each poll asks for its telemetry."""
+
+    failsafe = (
+        "the VESC's own timeout. As shipped it drives on for 1 s and then coasts: "
+        "in VESC Tool set the timeout to 200 ms and the timeout brake current above 0"
+    )
+    has_timeout = True
+
+    _moving = False
+    _unread = b""
+    _firmware: int | None = None
+
+    def _send(self, steering: float, throttle: float) -> None:
+        if throttle == 0:
+            motor = packet(PacketId.SET_CURRENT_BRAKE, "i", round(self.wiring.actuator.brake_a * 1000))
+            if self._moving:
+                # Noise that looks like a header makes the VESC wait for up to a whole payload.
+                motor *= MAX_PAYLOAD // len(motor) + 2
+        elif self.wiring.actuator.kind == "vesc":
+            motor = packet(PacketId.SET_RPM, "i", round(throttle))
+        else:
+            motor = packet(PacketId.SET_DUTY, "i", round(throttle * 100_000))
+        self._moving = throttle != 0
+        self._write(motor + packet(PacketId.SET_SERVO_POS, "h", round(steering * 1000)))
+
+    def poll(self, now_s: float, timeout_s: float) -> str | None:
+        payloads, self._unread = split_packets(self._unread + self._port.read(READ_BYTES))
+        answered = False
+        for payload in payloads:
+            if payload[0] == PacketId.FW_VERSION and len(payload) >= 3:
+                self._firmware = payload[1]
+            # A port that echoes gives back our own question, which has a right checksum and no values.
+            elif payload[0] == PacketId.GET_VALUES and "fault" in (values := read_values(payload)):
+                self.telemetry, answered = values, True
+        question = (packet(PacketId.FW_VERSION) if self._firmware is None else b"") + packet(
+            PacketId.GET_VALUES
+        )
+        return self._ask(question, answered, now_s, timeout_s) or self._complaint()
+
+    def _complaint(self) -> str | None:
+        if self._firmware is not None and self._firmware < OLDEST_FIRMWARE:
+            return f"its firmware is version {self._firmware}, and {OLDEST_FIRMWARE} or later is needed"
+        if fault := int(self.telemetry.get("fault", 0)):
+            return f"it reports {FAULTS.get(fault, f'fault {fault}')}"
+        if int(self.telemetry.get("status", 0)) & KILL_SWITCH:
+            return "its kill switch is on"
+        return None
+
+
+def packet(command: PacketId, layout: str = "", *arguments: int) -> bytes:
+    """A framed packet. `layout` is the arguments' format for `struct`."""
     payload = struct.pack(f">B{layout}", command, *arguments)
     return bytes([SHORT, len(payload)]) + payload + _trailer(payload)
 
@@ -76,61 +135,3 @@ def read_values(payload: bytes) -> dict[str, float]:
         for name, offset, layout, divisor in _VALUES
         if offset + struct.calcsize(layout) <= len(payload)
     }
-
-
-FAULTS = {
-    1: "over-voltage",
-    2: "under-voltage",
-    3: "a driver fault",
-    4: "over-current",
-    5: "hot transistors",
-    6: "a hot motor",
-}
-KILL_SWITCH = 0b10
-OLDEST_FIRMWARE = 3  # before it, the values have another layout
-
-
-class Vesc(SerialActuator):
-    failsafe = (
-        "the VESC's own timeout. As shipped it drives on for 1 s and then coasts: "
-        "in VESC Tool set the timeout to 200 ms and the timeout brake current above 0"
-    )
-    has_timeout = True
-
-    _moving = False
-    _unread = b""
-    _firmware: int | None = None
-
-    def _send(self, steering: float, throttle: float) -> None:
-        if throttle == 0:
-            motor = packet(Id.SET_CURRENT_BRAKE, "i", round(self.wiring.actuator.brake_a * 1000))
-            if self._moving:
-                # Noise that looks like a header makes the VESC wait for up to a whole payload.
-                motor *= MAX_PAYLOAD // len(motor) + 2
-        elif self.wiring.actuator.kind == "vesc":
-            motor = packet(Id.SET_RPM, "i", round(throttle))
-        else:
-            motor = packet(Id.SET_DUTY, "i", round(throttle * 100_000))
-        self._moving = throttle != 0
-        self._write(motor + packet(Id.SET_SERVO_POS, "h", round(steering * 1000)))
-
-    def poll(self, now_s: float, timeout_s: float) -> str | None:
-        payloads, self._unread = split_packets(self._unread + self._port.read(READ_BYTES))
-        answered = False
-        for payload in payloads:
-            if payload[0] == Id.FW_VERSION and len(payload) >= 3:
-                self._firmware = payload[1]
-            # A port that echoes gives back our own question, which has a right checksum and no values.
-            elif payload[0] == Id.GET_VALUES and "fault" in (values := read_values(payload)):
-                self.telemetry, answered = values, True
-        question = (packet(Id.FW_VERSION) if self._firmware is None else b"") + packet(Id.GET_VALUES)
-        return self._ask(question, answered, now_s, timeout_s) or self._complaint()
-
-    def _complaint(self) -> str | None:
-        if self._firmware is not None and self._firmware < OLDEST_FIRMWARE:
-            return f"its firmware is version {self._firmware}, and {OLDEST_FIRMWARE} or later is needed"
-        if fault := int(self.telemetry.get("fault", 0)):
-            return f"it reports {FAULTS.get(fault, f'fault {fault}')}"
-        if int(self.telemetry.get("status", 0)) & KILL_SWITCH:
-            return "its kill switch is on"
-        return None

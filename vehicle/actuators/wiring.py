@@ -10,14 +10,14 @@ from pydantic import Field, model_validator
 
 from lapproof.settings import Settings
 
-Kind = Literal["vesc", "vesc-duty", "pca9685", "pca9685-hbridge", "maestro", "mm1"]
-Range = tuple[float, float, str]  # lowest, highest, unit
+ActuatorKind = Literal["vesc", "vesc-duty", "pca9685", "pca9685-hbridge", "maestro", "mm1"]
+OutputRange = tuple[float, float, str]  # lowest, highest, unit
 
-_PULSE: Range = (500, 2500, "us")
-_MM1_PULSE: Range = (1000, 2000, "us")
-_POSITION: Range = (0, 1, "servo position")
-_DUTY: Range = (-1, 1, "duty")
-RANGES: dict[Kind, tuple[Range, Range]] = {  # of the steering, and of the throttle
+_PULSE: OutputRange = (500, 2500, "us")
+_MM1_PULSE: OutputRange = (1000, 2000, "us")
+_POSITION: OutputRange = (0, 1, "servo position")
+_DUTY: OutputRange = (-1, 1, "duty")
+RANGES: dict[ActuatorKind, tuple[OutputRange, OutputRange]] = {  # of the steering, and of the throttle
     "vesc": (_POSITION, (-100_000, 100_000, "ERPM")),
     "vesc-duty": (_POSITION, _DUTY),
     "pca9685": (_PULSE, _PULSE),
@@ -25,11 +25,13 @@ RANGES: dict[Kind, tuple[Range, Range]] = {  # of the steering, and of the throt
     "maestro": (_PULSE, _PULSE),
     "mm1": (_MM1_PULSE, _MM1_PULSE),
 }
-CHANNELS: dict[Kind, int] = {"pca9685": 16, "pca9685-hbridge": 16, "maestro": 24}
+CHANNELS: dict[ActuatorKind, int] = {"pca9685": 16, "pca9685-hbridge": 16, "maestro": 24}
 
 
 class ActuatorSettings(Settings):
-    kind: Kind
+    """The [actuator] table of a car file."""
+
+    kind: ActuatorKind
     port: str = Field(min_length=1)
     baud: int = Field(default=115200, ge=9600, le=4_000_000)
     address: int = Field(default=0x40, ge=0x03, le=0x77)
@@ -40,6 +42,8 @@ class ActuatorSettings(Settings):
 
 
 class SteeringAxis(Settings):
+    """The [steering] table, in the device's own units."""
+
     channel: int = Field(default=0, ge=0)
     left: float
     centre: float
@@ -51,6 +55,8 @@ class SteeringAxis(Settings):
 
 
 class ThrottleAxis(Settings):
+    """The [throttle] table, in the device's own units."""
+
     channel: int = Field(default=1, ge=0)
     reverse: float
     neutral: float
@@ -62,6 +68,8 @@ class ThrottleAxis(Settings):
 
 
 class Wiring(Settings):
+    """The part of a car file that the watchdog needs."""
+
     actuator: ActuatorSettings
     steering: SteeringAxis
     throttle: ThrottleAxis

@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.vehicle.cameras.gstreamer import csi_pipeline, custom_pipeline, gstreamer_pictures
+from lapproof.vehicle.cameras.gstreamer import csi_pipeline, custom_pipeline, gstreamer_images
 from lapproof.vehicle.cameras.settings import CameraSettings
 from lapproof.vehicle.model.preprocessing import Image
 from lapproof.vehicle.recordings import Frame, open_recording
@@ -24,11 +24,11 @@ REOPEN_S = 0.5
 OPEN_S = 15
 CLOSE_S = 2
 
-Pictures = Generator[Image, None, None]  # raises OSError when the device fails
+ImageStream = Generator[Image, None, None]  # raises OSError when the device fails
 
 
 class Camera:
-    """Reads in a thread, so that a device that blocks or queues frames cannot make the loop do so."""
+    """A camera or a recording, read in a thread so that it can neither block the loop nor queue frames."""
 
     def __init__(self, settings: CameraSettings) -> None:
         self.settings = settings
@@ -86,28 +86,29 @@ class Camera:
             pipeline = custom_pipeline(source[4:])
         elif match := re.fullmatch(r"(?:usb:)?(\d{1,3})|/dev/(?:video|v4l/).+", source):
             device = f"/dev/video{match[1]}" if match[1] else source
-            return lambda: self._watch(lambda: _usb_pictures(device, settings))
+            return lambda: self._capture(lambda: _usb_images(device, settings))
         else:
             frames = iter(open_recording(Path(source)))
             first = next(frames)
             return lambda: self._play(first, frames)
-        return lambda: self._watch(lambda: gstreamer_pictures(pipeline, settings, self._closing))
+        return lambda: self._capture(lambda: gstreamer_images(pipeline, settings, self._closing))
 
-    def _watch(self, open_device: Callable[[], Pictures]) -> None:
+    def _capture(self, open_device: Callable[[], ImageStream]) -> None:
+        """Publish a live device's images, and open it again whenever it fails."""
         number, previous = 0, None
         while not self._closing.is_set():
             try:
-                with closing(open_device()) as pictures:
-                    for picture in pictures:
+                with closing(open_device()) as images:
+                    for image in images:
                         if self._closing.is_set():
                             return
                         # A real sensor's noise differs in every frame; a stuck driver repeats its buffer.
-                        if previous is not None and np.array_equal(picture, previous):
+                        if previous is not None and np.array_equal(image, previous):
                             self.problem = "it repeats one picture"
                             continue
-                        upright = picture[::-1, ::-1].copy() if self.settings.upside_down else picture
+                        upright = image[::-1, ::-1].copy() if self.settings.upside_down else image
                         self._publish(number, upright)
-                        number, previous = number + 1, picture
+                        number, previous = number + 1, image
             except (OSError, cv2.error) as error:
                 with self._change:
                     self.problem = str(error)
@@ -115,7 +116,7 @@ class Camera:
             self._closing.wait(REOPEN_S)
 
     def _play(self, first: Frame, rest: Iterator[Frame]) -> None:
-        """Show the first frame, and start the clock when the loop is ready for it."""
+        """Publish a recording in real time. Its clock starts when the loop is ready for the first frame."""
         self._publish(first.number, first.image, first.generated)
         self._taking.wait()
         origin_s = time.monotonic() - first.time_s
@@ -137,7 +138,7 @@ class Camera:
             self._change.notify()
 
 
-def _usb_pictures(device: str, settings: CameraSettings) -> Pictures:
+def _usb_images(device: str, settings: CameraSettings) -> ImageStream:
     if not os.access(device, os.R_OK | os.W_OK):
         raise OSError(f"{device} is missing, or you are not in the group 'video'")
     capture = cv2.VideoCapture(device, cv2.CAP_V4L2)

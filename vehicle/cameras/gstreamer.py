@@ -1,4 +1,4 @@
-"""Pictures from a GStreamer pipeline. It runs as a child process, so OpenCV need not be built with it."""
+"""Images from a GStreamer pipeline. It runs as a child process, so OpenCV need not be built with it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from lapproof.vehicle.cameras.settings import CameraSettings
 from lapproof.vehicle.model.preprocessing import Image
 
 LAUNCH = "gst-launch-1.0"
-STALL_S = 10  # without a picture, after which the pipeline is started again
+STALL_S = 10  # without an image, after which the pipeline is started again
 CLOSE_S = 1
 
 
@@ -41,9 +41,10 @@ def custom_pipeline(text: str) -> list[str]:
         raise InputError(f"gst:{text}: {error}. Correct the pipeline.") from error
 
 
-def gstreamer_pictures(
+def gstreamer_images(
     pipeline: list[str], settings: CameraSettings, closing: threading.Event
 ) -> Generator[Image, None, None]:
+    """The pipeline's images, until `closing` is set. Raises OSError when they cease."""
     if shutil.which(LAUNCH) is None:
         raise OSError(f"{LAUNCH} is not installed (it is in the package gstreamer1.0-tools)")
     # NVIDIA's source prints to standard output, so pixels get their own pipe. BGRx rows have no padding.
@@ -63,9 +64,9 @@ def gstreamer_pictures(
                 stderr=messages,
             )
         try:
-            picture = np.empty((settings.height, settings.width, 4), np.uint8)
-            while _fill(picture.data.cast("B"), pixels, closing):
-                yield np.asarray(cv2.cvtColor(picture, cv2.COLOR_BGRA2BGR), dtype=np.uint8)
+            image = np.empty((settings.height, settings.width, 4), np.uint8)
+            while _fill(image.data.cast("B"), pixels, closing):
+                yield np.asarray(cv2.cvtColor(image, cv2.COLOR_BGRA2BGR), dtype=np.uint8)
         finally:
             pixels.close()
             _end(process)

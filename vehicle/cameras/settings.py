@@ -8,6 +8,8 @@ from lapproof.settings import Settings
 
 
 class CameraSettings(Settings):
+    """Which camera to open, and in what mode."""
+
     source: str = Field(min_length=1)  # csi:N, usb:N, /dev/videoN, gst:PIPELINE, or a recording's path
     width: int = Field(default=640, ge=16, le=4096)
     height: int = Field(default=480, ge=16, le=4096)

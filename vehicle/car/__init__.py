@@ -1,1 +1,1 @@
-"""The commands that need a real car: drive, calibrate-car, doctor and stop."""
+"""The use cases that need a real car: drive, calibrate, doctor and stop. See docs/driving.md."""

@@ -1,20 +1,27 @@
-"""Finding a car's channels, signs, neutral and limits, by moving it briefly and asking what it did."""
+"""Actuator calibration: a car's channels, signs, neutral and limits, found by moving it and asking."""
 
 from __future__ import annotations
 
 import re
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
+from lapproof.serialise import Serialisable
+from lapproof.staging import require_new, write_new
 from lapproof.vehicle.actuators.link import stop_directly
 from lapproof.vehicle.actuators.wiring import CHANNELS, RANGES
-from lapproof.vehicle.car.settings import CarSettings
+from lapproof.vehicle.car.settings import CarSettings, load_car
+from lapproof.vehicle.controls.operator import Deadman
+from lapproof.vehicle.inference.providers import Provider
 from lapproof.vehicle.safety.watchdog import Watchdog
 
 MOVE_S = 0.8
-ORDER_EVERY_S = 0.03
+COMMAND_EVERY_S = 0.03
 STEERING_STEP = {"us": 10, "servo position": 0.01}
 NEUTRAL_STEP_US = 5
 THROTTLE_STEP = 0.01
@@ -24,8 +31,54 @@ Ask = Callable[[str], str]
 Move = Callable[[CarSettings, float, float], None]  # steering and throttle, for a moment
 
 
-class Mover:
-    """Each move has a watchdog of its own, so nothing is being driven while a question waits."""
+@dataclass(frozen=True)
+class CalibratedCar(Serialisable):
+    """The car file that `calibrate_car` wrote."""
+
+    car: Path
+    settings: Mapping[str, Any]  # its tables, with the defaults filled in
+
+
+def calibrate_car(
+    car: PathName,
+    out: PathName,
+    ask: Ask,
+    *,
+    port: PathName | None = None,
+    camera: PathName | None = None,
+    gamepad: PathName | None = None,
+    deadman: Deadman | None = None,
+    provider: Provider | None = None,
+    threads: int | None = None,
+) -> CalibratedCar:
+    """Find a car's channels, signs, neutral and limits, and write them to a new car file.
+
+    The motor runs, so the car must be on a stand. It moves for 0.8 s before each question.
+
+    Args:
+        car: The car file to start from, or a preset's name.
+        out: The new car file.
+        ask: Is given each question, and returns the answer of the person who watches the car.
+        port, camera, gamepad, deadman, provider, threads: Each replaces that setting, in the new file too.
+
+    Returns:
+        The new file's path and its settings.
+
+    Example:
+        calibrate_car("jetracer", "mycar.toml", input, gamepad="/dev/input/js0")
+    """
+    out = as_path(out)
+    require_new(out)
+    start = load_car(
+        car, port=port, camera=camera, gamepad=gamepad, deadman=deadman, provider=provider, threads=threads
+    )
+    settings = ActuatorCalibration(start, ask, _Mover()).run()
+    write_new(out, settings.as_toml().encode())
+    return CalibratedCar(out, settings.model_dump())
+
+
+class _Mover:
+    """Moves the car for a moment, under a watchdog of its own, so that nothing drives during a question."""
 
     def __init__(self) -> None:
         self._esc_armed_on: int | None = None
@@ -38,10 +91,12 @@ class Mover:
             until_s = time.monotonic() + MOVE_S
             while time.monotonic() < until_s:
                 watchdog.drive(1, steering, throttle)
-                time.sleep(ORDER_EVERY_S)
+                time.sleep(COMMAND_EVERY_S)
 
 
 class ActuatorCalibration:
+    """The dialogue, apart from any device: `move` makes each test move, and `ask` puts each question."""
+
     def __init__(self, car: CarSettings, ask: Ask, move: Move) -> None:
         self._car, self._ask, self._move = car, ask, move
         self._remark = ""  # why the last change was refused
@@ -116,7 +171,7 @@ class ActuatorCalibration:
                 self._change({"throttle.forward": throttle.reverse, "throttle.reverse": throttle.forward})
 
     def _adjust(self, key: str, step: float, command: tuple[float, float] | None, aim: str) -> None:
-        """With no command, the value being set is itself the throttle to try."""
+        """Let the person step one setting. With no command, its value is itself the throttle to try."""
         table, name = key.split(".")
         while True:
             value = getattr(getattr(self._car, table), name)
@@ -129,7 +184,8 @@ class ActuatorCalibration:
 
     def _set(self, key: str, value: float) -> None:
         table, name = key.split(".")
-        changes = {key: (value := round(value, 4))}
+        value = round(value, 4)
+        changes = {key: value}
         if table == "safety":  # the other two give way, to stay in order
             for other in THROTTLES:
                 keep = min if THROTTLES.index(other) < THROTTLES.index(name) else max
@@ -148,7 +204,8 @@ class ActuatorCalibration:
 
     def _choose(self, question: str, *choices: str) -> str:
         menu = ", ".join(f"[{choice[0]}]{choice[1:]}" for choice in choices)
-        answer = self._answer(f"{question} {menu}?", "|".join(f"{each[0]}|{each}" for each in choices))
+        pattern = "|".join(f"{choice[0]}|{choice}" for choice in choices)
+        answer = self._answer(f"{question} {menu}?", pattern)
         return next(choice for choice in choices if choice[0] == answer[0])
 
     def _answer(self, question: str, pattern: str) -> str:

@@ -1,76 +1,190 @@
-"""A drive on a real car: the loop, with camera, operator, supervisor and watchdog around it."""
+"""A drive on a real car: checking the request, opening the devices, and running the loop."""
 
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from lapproof.errors import InputError
-from lapproof.monitor.log.records import FAULT
+from lapproof.files import PathName, as_path
+from lapproof.monitor.log.summary import summarise
 from lapproof.staging import require_new
+from lapproof.vehicle.actuators.link import find_keepalives
 from lapproof.vehicle.cameras.camera import Camera
-from lapproof.vehicle.car.settings import CarSettings
-from lapproof.vehicle.controls.operator import Operator
-from lapproof.vehicle.controls.operator_input import OperatorInput
-from lapproof.vehicle.loop import run_loop
+from lapproof.vehicle.car.loop import CarLoop, DriveOptions, DriveStatus
+from lapproof.vehicle.car.settings import CarSettings, load_car
+from lapproof.vehicle.car.stop import hazard_warning, logger
+from lapproof.vehicle.controls.operator import Deadman, OperatorControls
+from lapproof.vehicle.inference.providers import Provider
+from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.model.model import Model
-from lapproof.vehicle.pilot import Pilot, Step
-from lapproof.vehicle.recorder import Recorder, nearest_folder, room_s
-from lapproof.vehicle.recordings import Frame
-from lapproof.vehicle.safety.controller import Controller, Observation, command_fields, unproved
-from lapproof.vehicle.safety.signals import Signals, stopping_on_signals
-from lapproof.vehicle.safety.supervisor import State, Stop
+from lapproof.vehicle.pilot import Pilot
+from lapproof.vehicle.recorder import ImageFormat, KeptImages, Recorder, nearest_folder, next_log, room_s
+from lapproof.vehicle.results import LogResult
+from lapproof.vehicle.safety.controller import unproved
+from lapproof.vehicle.safety.signals import stopping_on_signals
+from lapproof.vehicle.safety.supervisor import IncidentResponse, Stop
 from lapproof.vehicle.safety.watchdog import Watchdog
-from lapproof.vehicle.view.live import LiveView
+from lapproof.vehicle.view.live import live_view
 
-IDLE_S = 0.02  # between looks at the operator, while there is no new frame
 MIN_ROOM_S = 10  # of logging, for a drive to start
-DROPPING_S = 1.0  # after its latest drop, a log counts as sound again
+STATUS_EVERY_S = 0.1
 
 
-@dataclass(frozen=True)
-class DriveOptions:
-    """The log's header records these."""
+def drive_car(
+    model: PathName | None,
+    car: PathName,
+    out: PathName | None = None,
+    *,
+    out_in: PathName | None = None,
+    manual: bool = False,
+    shadow: bool = False,
+    arm: bool = False,
+    no_deadman: bool = False,
+    allow_unproved: bool = False,
+    seconds: float | None = None,
+    port: PathName | None = None,
+    camera: PathName | None = None,
+    gamepad: PathName | None = None,
+    deadman: Deadman | None = None,
+    provider: Provider | None = None,
+    threads: int | None = None,
+    on_incident: IncidentResponse | None = None,
+    record: KeptImages | None = None,
+    image_format: ImageFormat | None = None,
+    view: bool = False,
+    view_on: str | None = None,
+    on_view: Callable[[str], None] | None = None,
+    on_status: Callable[[DriveStatus], None] | None = None,
+    on_hazard: Callable[[str], None] = logger.warning,
+) -> LogResult:
+    """Drive a car under the monitor, the safety controller and the watchdog process, and log the drive.
 
-    arm: bool = False
-    no_deadman: bool = False
-    allow_unproved: bool = False
-    by_hand: bool = False  # a person drives; a model, if there is one, only watches
-    seconds: float | None = None
+    Call it from the main thread. Until it returns it has the terminal's keys and the signals: Ctrl-C,
+    SIGTERM and SIGHUP stop the car and end the drive, and raise nothing.
+
+    Args:
+        model: A model's folder. A manual drive needs none.
+        car: A car file, or a preset's name.
+        out: The new log's folder.
+        out_in: Or a folder in which the log is the next of drive-0001, drive-0002 and so on.
+        manual: A person drives, and every image is kept as an example for training.
+        shadow: A person drives while the model's monitor watches.
+        arm: Arm at the first frame, without waiting for a key or button.
+        no_deadman: Let the car move with nobody holding it.
+        allow_unproved: Let a model that is not proved drive.
+        seconds: End the drive after this long.
+        port, camera, gamepad, deadman, provider, threads, on_incident, record, image_format: Each
+            replaces that setting of the car file.
+        view: Serve the live page at 127.0.0.1:8765.
+        view_on: Or serve it at this HOST:PORT.
+        on_view: Is given the page's address, once it is served.
+        on_status: Is given a `DriveStatus` ten times a second, in a thread for which no tick waits.
+        on_hazard: Is given a warning if, after the drive, the actuator would set off by itself.
+
+    Returns:
+        The log's folder and its summary, whatever stopped the car on the way.
+
+    Example:
+        result = drive_car("m1", "mycar.toml", out_in="logs", gamepad="/dev/input/js0", seconds=60)
+        print(result.log, len(result.summary.incidents))
+    """
+    if threading.current_thread() is not threading.main_thread():
+        raise InputError("a drive must take the signals that stop the car. Start it from the main thread.")
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise InputError(f"seconds is {seconds}. Give a finite number above 0.")
+    _check_driver(model, manual, shadow, record)
+    devices = {"port": port, "camera": camera, "gamepad": gamepad, "deadman": deadman}
+    settings = load_car(
+        car,
+        provider=provider,
+        threads=threads,
+        on_incident=on_incident,
+        record=record,
+        image_format=image_format,
+        **devices,
+    )
+    if manual:
+        settings = _for_manual_drive(settings)
+    log = _log_folder(out, out_in)
+    options = DriveOptions(arm, no_deadman, allow_unproved, manual or shadow, seconds)
+    loaded = None if model is None else load_model(as_path(model))
+    with (
+        live_view(view, view_on, loaded, on_view) as page,
+        _open_loop(settings, loaded, log, options) as loop,
+        _reporting(loop, on_status) if on_status else nullcontext(),
+    ):
+        loop.run(page)
+    if hazard := loop.watchdog.status.hazard:  # before the summary, which takes long for a long log
+        on_hazard(hazard_warning(hazard, max(find_keepalives(settings.actuator.port), default=None)))
+    return LogResult(log, summarise(log))
+
+
+def _check_driver(model: PathName | None, manual: bool, shadow: bool, record: KeptImages | None) -> None:
+    """Refuse options that leave it unclear who drives, or that defeat a manual drive's purpose."""
+    if manual and shadow:
+        raise InputError("a drive is either manual or shadow. Choose one.")
+    if model is None and shadow:
+        raise InputError(
+            "a shadow drive needs a model to watch with. Name one, or drive with none (--manual)."
+        )
+    if model is None and not manual:
+        raise InputError("no model was given. Name a model's folder, or record by hand (--manual).")
+    if manual and record not in (None, "all"):
+        raise InputError(
+            "a manual drive keeps every image, for training. Leave out record, or only watch (--shadow)."
+        )
+
+
+def _for_manual_drive(car: CarSettings) -> CarSettings:
+    """The settings with every image kept, as PNG unless a format was chosen."""
+    if not car.operator.offered():
+        raise InputError(
+            "a manual drive has nothing to steer with. Run it in a terminal, or name a gamepad (--gamepad)."
+        )
+    # A monitor that is calibrated on JPEGs flags the camera's own images.
+    image_format = None if "image_format" in car.log.model_fields_set else "png"
+    return car.changed({"log.record": "all", "log.image_format": image_format}, "a manual drive")
+
+
+def _log_folder(out: PathName | None, out_in: PathName | None) -> Path:
+    if out is not None and out_in is None:
+        return as_path(out)
+    if out is None and out_in is not None:
+        return next_log(as_path(out_in))
+    raise InputError("a drive needs one place for its log. Give either out or out_in.")
 
 
 @contextmanager
-def prepare_drive(car: CarSettings, model: Model | None, out: Path, options: DriveOptions) -> Iterator[Drive]:
-    """Open everything, the log last, so that a failure leaves nothing behind. For the main thread only."""
+def _open_loop(car: CarSettings, model: Model | None, out: Path, options: DriveOptions) -> Iterator[CarLoop]:
+    """The loop with its devices open. The log is opened last, so that a failure leaves nothing behind."""
     require_new(out)
     _require_room(car, out)
-    bar = _bar_to_arming(car, model, options)
-    if bar and options.arm:
-        raise InputError(f"will not arm: {bar.detail}.")
+    inhibit = _arming_inhibit(car, model, options)
+    if inhibit and options.arm:
+        raise InputError(f"will not arm: {inhibit.detail}.")
     camera = Camera(car.camera)
     with ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(car, car.safety.timeout_s))
         pilot = Pilot(model, car.waypoint, car.inference) if model else None
         stack.enter_context(camera)
-        operator = Operator(
+        controls = OperatorControls(
             car.operator, car, lambda: watchdog.status.telemetry, options.by_hand, options.no_deadman
         )
-        stack.enter_context(closing(operator))
+        stack.enter_context(closing(controls))
         signals = stack.enter_context(stopping_on_signals(watchdog))
         about = {
             "source": car.camera.source,
             "car": car.model_dump(),
-            "deadman": operator.deadman,
+            "deadman": controls.deadman,
             **vars(options),
         }
         recorder = stack.enter_context(Recorder(pilot, out, car.log, about))
-        recorder.on_drop = lambda _: None  # the status line shows it; a tick must not wait for a terminal
-        yield Drive(car, options, bar, pilot, camera, operator, watchdog, signals, recorder)
+        recorder.on_drop = lambda _: None  # the status has it; a tick must not wait for a terminal
+        yield CarLoop(car, options, inhibit, pilot, camera, controls, watchdog, signals, recorder)
 
 
 def _require_room(car: CarSettings, out: Path) -> None:
@@ -82,135 +196,31 @@ def _require_room(car: CarSettings, out: Path) -> None:
         )
 
 
-def _bar_to_arming(car: CarSettings, model: Model | None, options: DriveOptions) -> Stop | None:
-    """What rules out arming for the whole drive."""
+def _arming_inhibit(car: CarSettings, model: Model | None, options: DriveOptions) -> Stop | None:
+    """What rules out arming for the whole drive, or None."""
     deadman = car.operator.choose_deadman()
-    if not options.by_hand:
-        if model is None:
-            raise InputError("no MODEL was given. Name a model's folder, or record by hand with --manual.")
-        if not options.allow_unproved and (refusal := unproved(model, "--allow-unproved")):
-            return Stop("barred", refusal)
+    needs_proof = not (options.by_hand or options.allow_unproved)
+    if model and needs_proof and (refusal := unproved(model, "--allow-unproved")):
+        return Stop("inhibited", refusal)
     if deadman is None and not options.no_deadman:
-        return Stop("barred", "there is no dead-man. Use a terminal or --gamepad, or pass --no-deadman")
+        return Stop("inhibited", "there is no dead-man. Use a terminal or --gamepad, or pass --no-deadman")
     return None
 
 
-@dataclass
-class Drive:
-    """Only `run` changes it. Another thread may read `state`, `step`, `frames` and `warnings`."""
+@contextmanager
+def _reporting(loop: CarLoop, on_status: Callable[[DriveStatus], None]) -> Iterator[None]:
+    """Report the status from a thread, since a stalled SSH session must not hold up a tick."""
+    done = threading.Event()
 
-    car: CarSettings
-    options: DriveOptions
-    bar: Stop | None
-    pilot: Pilot | None
-    camera: Camera
-    operator: Operator
-    watchdog: Watchdog
-    signals: Signals
-    recorder: Recorder
+    def report() -> None:
+        while not done.wait(STATUS_EVERY_S):
+            on_status(loop.status())
+        on_status(loop.status(ended=True))
 
-    def __post_init__(self) -> None:
-        self._controller = Controller(self.car.safety, State(stop=self.bar), self.options.by_hand)
-        self.step: Step | None = None
-        self.frames = 0
-        self._started_s = math.inf
-        self._ending: Stop | None = None
-        self._dropped = 0
-        self._view: LiveView | None = None
-
-    @property
-    def state(self) -> State:
-        return self._controller.state
-
-    @property
-    def warnings(self) -> list[str]:
-        """What the operator should know now, beyond the mode and the cause of a stop."""
-        drop, stop = self.recorder.writer.latest_drop, self.state.stop
-        texts = (self.operator.warning, self.watchdog.status.problem, drop and drop.detail)
-        return [text for text in texts if text and not (stop and stop.detail == text)]
-
-    def run(self, view: LiveView | None = None) -> None:
-        """Drive until a signal, the quit key, the end of a recording or the time limit."""
-        self._started_s, self._view = time.monotonic(), view
-        if view:
-            view.mode = self._mode
-        try:
-            watch = view.show if view else None
-            run_loop(self._frames(), self.pilot, self._act, self.recorder, time.monotonic, watch)
-        except BaseException as error:
-            self.watchdog.stop()  # before the log is closed, which may wait for the disk
-            self.recorder.event(FAULT, f"the loop failed: {error!r}")
-            raise
-        self.recorder.event("end", self._ending.detail if self._ending else "")
-
-    def _mode(self) -> tuple[str, str]:
-        state = self.state
-        return state.mode, state.stop.detail if state.stop else "; ".join(self.warnings)
-
-    def _frames(self) -> Iterator[Frame]:
-        while self._ending is None:
-            left_s = self.car.safety.timeout_s - self.camera.silence_s(time.monotonic())
-            if frame := self.camera.take(left_s if 0 < left_s < IDLE_S else IDLE_S):
-                yield frame
-            else:
-                self._tick(None)
-
-    def _act(self, frame: Frame, step: Step | None) -> Mapping[str, Any]:
-        self.step, self.frames = step, self.frames + 1
-        state = self._tick(frame)
-        if self.camera.is_behind(frame):
-            self.recorder.writer.count("late_ticks")
-        if dropped := self.camera.dropped - self._dropped:
-            self._dropped += dropped
-            self.recorder.writer.count("camera_dropped_frames", dropped)
-        sent = command_fields(state.steering, state.throttle, state.mode)
-        return {**sent, "telemetry": self.watchdog.status.telemetry or None}
-
-    def _tick(self, frame: Frame | None) -> State:
-        """Only a new frame renews the watchdog's order. A stop needs none."""
-        now_s = time.monotonic()
-        wishes = self._wishes(now_s)
-        if self.options.arm and frame is not None and self.frames == 1:
-            self._controller.request_arming(now_s)
-        self._ending = self._ending or self._reason_to_end(now_s, wishes)
-        age_s = now_s - frame.time_s if frame else self.camera.silence_s(now_s)
-        seen = Observation(self.step, age_s, frame is not None, self.camera.problem)
-        state, events = self._controller.tick(now_s, seen, wishes, self._stops(now_s))
-        if not state.armed:
-            self.watchdog.stop()
-        elif frame:
-            self.watchdog.drive(state.arming, state.steering, state.throttle)
-        for event in events:
-            self.recorder.event(*event)
-        return state
-
-    def _wishes(self, now_s: float) -> OperatorInput:
-        wishes = self.operator.poll(now_s, self.state.armed)
-        if self._view and self.frames:  # an earlier stop waits for the frame on which --arm would set off
-            return self._view.add_buttons(wishes)
-        return wishes
-
-    def _reason_to_end(self, now_s: float, wishes: OperatorInput) -> Stop | None:
-        if self.signals.ending:
-            return Stop("operator", f"ended by {self.signals.ending}")
-        if wishes.quit:
-            return Stop("operator", "the operator quit")
-        if self.camera.ended:
-            return Stop("end", "the recording ended")
-        if now_s - self._started_s >= (self.options.seconds or math.inf):
-            return Stop("end", "the time was up")
-        return None
-
-    def _stops(self, now_s: float) -> Iterator[Stop]:
-        yield from filter(None, (self._ending, self.bar, self.operator.absence))
-        if self.signals.paused:
-            self.signals.paused = False
-            yield Stop("operator", "lapproof was suspended")
-        status, drop = self.watchdog.status, self.recorder.writer.latest_drop
-        if status.problem:
-            yield Stop("device", status.problem)
-        if self.state.armed and status.ended >= self.state.arming:
-            yield Stop("fault", status.cause)
-        # Laps by hand are driven for the log alone. The network needs no disk to be safe, and drives on.
-        if self.options.by_hand and drop and now_s - drop.time_s < DROPPING_S:
-            yield Stop("device", drop.detail)
+    thread = threading.Thread(target=report, name="drive status", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(1)

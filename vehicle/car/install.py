@@ -1,4 +1,4 @@
-"""Checking the install. This file must load when the libraries that it checks do not."""
+"""The checks of the install. This file must load when the libraries that it checks do not."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
 
 @dataclass(frozen=True)
 class Check:
+    """One finding of `doctor`."""
+
     name: str
     result: Literal["ok", "failed", "note"]
     detail: str  # a failure's ends with its remedy

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
+import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import model_validator
 
 from lapproof.errors import InputError
-from lapproof.settings import load_settings, parse_settings, preset_path
+from lapproof.files import PathName, as_path
+from lapproof.settings import load_settings, preset_path, validate_settings
 from lapproof.vehicle.actuators.wiring import Wiring
 from lapproof.vehicle.cameras.settings import CameraSettings
 from lapproof.vehicle.controls.operator import OperatorSettings
@@ -20,9 +20,22 @@ from lapproof.vehicle.safety.supervisor import SafetySettings
 from lapproof.vehicle.steering import SteeringSettings
 
 PRESETS = ("f1tenth", "jetracer", "jetracer-waveshare", "donkeycar", "donkeycar-mm1", "maestro")
+OVERRIDES = {  # the setting in the car file that each option replaces
+    "port": "actuator.port",
+    "camera": "camera.source",
+    "gamepad": "operator.gamepad.device",
+    "deadman": "operator.deadman",
+    "provider": "inference.provider",
+    "threads": "inference.threads",
+    "on_incident": "safety.on_incident",
+    "record": "log.record",
+    "image_format": "log.image_format",
+}
 
 
 class CarSettings(Wiring):
+    """A whole car file."""
+
     version: Literal[1] = 1
     safety: SafetySettings
     camera: CameraSettings
@@ -38,7 +51,7 @@ class CarSettings(Wiring):
         return self
 
     def changed(self, changes: Mapping[str, Any], source: str) -> CarSettings:
-        """With new values, checked as a file's are. Keys are like "actuator.port"; None changes nothing."""
+        """A copy with new values, checked as a file's are. Keys are like "actuator.port"; None is skipped."""
         tables = self.model_dump(exclude_unset=True)
         for key, value in changes.items():
             if value is not None:
@@ -47,30 +60,30 @@ class CarSettings(Wiring):
                 for part in path:
                     table = table.setdefault(part, {})
                 table[name] = value
-        return parse_settings(_toml(tables), CarSettings, source)
+        return validate_settings(tables, CarSettings, source)
 
     def as_toml(self) -> str:
-        return _toml({"version": self.version, **self.model_dump(exclude_unset=True)})
+        """The file's text, with only the settings that were given."""
+        import tomli_w  # only calibration writes one
+
+        tables = self.model_dump(exclude_unset=True, exclude_none=True)
+        return tomli_w.dumps({"version": self.version, **tables})
 
 
-def load_car(name: str) -> CarSettings:
-    """A car file, or a preset by its name. There is no default: a wrong one sends steering to the motor."""
-    if Path(name).is_file():
-        return load_settings(Path(name), CarSettings)
-    if name in PRESETS:
-        return load_settings(preset_path(name), CarSettings)
-    raise InputError(f"{name}: no such car file or preset. Give a TOML file or one of: {', '.join(PRESETS)}.")
+def load_car(name: PathName, **options: PathName | int | None) -> CarSettings:
+    """A car file or a preset, with the options of `OVERRIDES` applied.
 
-
-def _toml(table: Mapping[str, Any], path: str = "") -> str:
-    """JSON's numbers, booleans and strings are also TOML's."""
-    values = "".join(
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
-        for key, value in table.items()
-        if value is not None and not isinstance(value, dict)
-    )
-    return values + "".join(
-        f"\n[{path}{key}]\n{_toml(value, f'{path}{key}.')}"
-        for key, value in table.items()
-        if isinstance(value, dict)
-    )
+    There is no default car, since a wrong one sends steering to the motor.
+    """
+    path, name = as_path(name), os.fspath(name)
+    if not path.is_file():
+        if name not in PRESETS:
+            presets = ", ".join(PRESETS)
+            raise InputError(f"{name}: no such car file or preset. Give a TOML file or one of: {presets}.")
+        path = preset_path(name)
+    # Not as_path, which would tidy the slashes of a GStreamer pipeline.
+    changes = {
+        OVERRIDES[option]: os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
+        for option, value in options.items()
+    }
+    return load_settings(path, CarSettings).changed(changes, name)

@@ -19,7 +19,7 @@ FULL_SCALE = 32767
 
 
 class GamepadSettings(Settings):
-    """The numbers are those of an Xbox pad, or a Logitech F710 in X mode."""
+    """The [operator.gamepad] table. The defaults are an Xbox pad's, or a Logitech F710's in X mode."""
 
     device: str | None = None
     deadman_button: int = Field(default=5, ge=0)
@@ -35,7 +35,7 @@ class GamepadSettings(Settings):
 
 
 class Gamepad:
-    """It may be switched on late, or unplugged and plugged in again. While it is away, nothing is held.
+    """A gamepad, which may be switched on late or unplugged. While it is away, nothing is held.
 
     Linux reports only changes, so a pad that is held still and one that is out of range look alike.
     """

@@ -13,7 +13,7 @@ from lapproof.errors import InputError
 from lapproof.settings import Settings
 from lapproof.vehicle.actuators.wiring import Wiring
 from lapproof.vehicle.controls.gamepad import Gamepad, GamepadSettings
-from lapproof.vehicle.controls.keys import Keys
+from lapproof.vehicle.controls.keyboard import Keyboard
 from lapproof.vehicle.controls.operator_input import Control, OperatorInput
 from lapproof.vehicle.controls.rc import Rc
 from lapproof.vehicle.safety.supervisor import Stop
@@ -25,9 +25,8 @@ HOW_TO_HOLD: dict[Deadman, str] = {
     "gamepad": "hold the gamepad's dead-man button, and move a stick every few seconds",
     "rc": "switch the transmitter on and hold its trigger, moving it a little every few seconds",
 }
-_SIGNS_OF_LIFE: dict[
-    Deadman, tuple[str, str]
-] = {  # each device's name, and how a person shows that they have it
+# Each device's name, and how a person shows that they have it.
+_SIGNS_OF_LIFE: dict[Deadman, tuple[str, str]] = {
     "key": ("keyboard", "press g"),
     "terminal": ("keyboard", "press g"),
     "gamepad": ("gamepad", "move a stick"),
@@ -38,11 +37,11 @@ STANDARD_INPUT = 0
 
 
 class OperatorSettings(Settings):
+    """The [operator] table of a car file."""
+
     deadman: Deadman | None = None  # by default the gamepad, else RC, else the key
     rc: bool = False
-    idle_timeout_s: float = Field(
-        default=4.0, ge=1, le=30
-    )  # with no change from a device that the car relies on
+    idle_timeout_s: float = Field(default=4.0, ge=1, le=30)  # of silence from a device that the car relies on
     gamepad: GamepadSettings = GamepadSettings()
 
     def offered(self) -> list[Deadman]:
@@ -70,13 +69,16 @@ class OperatorSettings(Settings):
 
 
 def _multiplexed() -> bool:
-    return bool({"TMUX", "STY", "ZELLIJ"} & set(os.environ)) or os.environ.get("TERM", "").startswith(
-        ("screen", "tmux")
-    )
+    """Whether the terminal is one of tmux, screen or zellij."""
+    named = os.environ.get("TERM", "").startswith(("screen", "tmux"))
+    return named or bool({"TMUX", "STY", "ZELLIJ"} & set(os.environ))
 
 
-class Operator:
-    """After each poll, `absence` says why nobody holds the car, and `warning` that this will soon be so."""
+class OperatorControls:
+    """Every control that the set-up has, polled as one.
+
+    After each poll, `absence` says why nobody holds the car, and `warning` that this will soon be so.
+    """
 
     def __init__(
         self,
@@ -98,7 +100,7 @@ class Operator:
             self._controls["rc"] = Rc(telemetry, wiring, by_hand)
         if os.isatty(STANDARD_INPUT):
             heartbeat = chosen == "terminal"
-            self._controls["terminal" if heartbeat else "key"] = Keys(STANDARD_INPUT, heartbeat)
+            self._controls["terminal" if heartbeat else "key"] = Keyboard(STANDARD_INPUT, heartbeat)
 
     def poll(self, now_s: float, armed: bool) -> OperatorInput:
         by_device = {name: control.poll(now_s, armed) for name, control in self._controls.items()}
@@ -118,10 +120,10 @@ class Operator:
             silence = self._silence(driver, now_s, armed)
             self.absence = Stop("device", f"{silence}, with the throttle open") if silence else None
         return OperatorInput(
-            arm=any(wishes.arm for wishes in every),
-            stop=any(wishes.stop for wishes in every),
-            mark=any(wishes.mark for wishes in every),
-            quit=any(wishes.quit for wishes in every),
+            arm=any(device.arm for device in every),
+            stop=any(device.stop for device in every),
+            mark=any(device.mark for device in every),
+            quit=any(device.quit for device in every),
             present=self.deadman is not None and self.absence is None,
             override=hands.override,
             steering=hands.steering,
@@ -140,7 +142,8 @@ class Operator:
 
     def _silence(self, name: Deadman, now_s: float, armed: bool) -> str | None:
         """What to say if this device has been idle for too long, or None. Half-way there, sets `warning`."""
-        (device, remedy), idle_s = _SIGNS_OF_LIFE[name], now_s - self._controls[name].heard_s
+        device, remedy = _SIGNS_OF_LIFE[name]
+        idle_s = now_s - self._controls[name].heard_s
         if not idle_s < self._idle_timeout_s:
             return f"the {device} has been silent for {self._idle_timeout_s:g} s"
         if armed and idle_s >= WARN_AT * self._idle_timeout_s:

@@ -1,4 +1,4 @@
-"""What the operator wants, whichever device it came from."""
+"""Operator input, whichever device it came from."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ LOST_S = 0.5  # of silence, after which the operator counts as gone
 
 @dataclass(frozen=True)
 class OperatorInput:
+    """The buttons and sticks at one poll."""
+
     # Pressed since the last poll:
     arm: bool = False
     stop: bool = False
@@ -23,9 +25,11 @@ class OperatorInput:
 
 
 class Control(Protocol):
+    """A keyboard, a gamepad or an RC transmitter."""
+
     heard_s: float  # when the device last showed that a person can still work it
 
     def poll(self, now_s: float, armed: bool) -> OperatorInput:
-        """Never waits, and never raises because the device has gone."""
+        """The input now. It never waits, and never raises because the device has gone."""
 
     def close(self) -> None: ...

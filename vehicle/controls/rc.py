@@ -14,8 +14,9 @@ DEAD_ZONE = 0.05
 
 
 class Rc:
-    """Under the network, the trigger is the dead-man, the wheel overrides, and the brake stops and marks.
+    """An RC transmitter's wheel and trigger.
 
+    Under the network, the trigger is the dead-man, the wheel overrides, and the brake stops and marks.
     While a person drives, wheel and trigger are theirs. The board repeats a channel's last value when its
     pulses cease, so only a change of the throttle's shows that the trigger is still in a person's hand.
     """
@@ -48,7 +49,7 @@ class Rc:
         )
 
     def close(self) -> None:
-        """The port is the watchdog's."""
+        """Do nothing: the port is the watchdog's."""
 
 
 def _position(axis: SteeringAxis | ThrottleAxis, pulse_us: float) -> float:

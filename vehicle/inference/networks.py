@@ -15,17 +15,19 @@ from lapproof.vehicle.inference.providers import InferenceSettings, open_backbon
 from lapproof.vehicle.inference.sessions import Session, cause_of, open_head
 from lapproof.vehicle.model.preprocessing import Image, Preprocessing
 
-# How far a GPU's tap may be from the CPU's, as a share of the largest change between the two warm-up frames.
-# A GPU that gives one answer for both is at least half of that away on one of them. Rounding every
+# How far a GPU's activations may be from the CPU's, as a fraction of their largest change in the warm-up.
+# A GPU that gives one answer for both frames is at least half of that away on one of them. Rounding every
 # tensor of a ResNet-18 to float16, as a user's network may do in either precision, costs 0.012.
 GPU_TOLERANCE = {"fp32": 0.05, "fp16": 0.2}  # fp16 is then compared more strictly, on a recording
-_ROUNDING = 1e-4  # of the largest activation, for a tap that hardly changes
+_ROUNDING = 1e-4  # of the largest activation, for a layer that hardly changes
 
 
 @dataclass(frozen=True, eq=False)
 class LayerOutputs:
+    """The activations of the monitored layers, for one frame."""
+
     features: Activations  # (Flatten neurons,)
-    early: Activations | None  # (early neurons,), if the backbone has that tap
+    early: Activations | None  # (early neurons,), if the backbone has an early layer
 
 
 class Backbone:
@@ -40,9 +42,8 @@ class Backbone:
         self.preprocessing, self.settings = preprocessing, settings or InferenceSettings()
         frames = warm_up_frames(preprocessing)
         on_cpu = None
-        if (
-            self.settings.provider != "cpu"
-        ):  # first, so that the GPU is not blamed for a file that runs nowhere
+        if self.settings.provider != "cpu":
+            # The CPU goes first, so that the GPU is not blamed for a file that runs nowhere.
             reference = Backbone(onnx_bytes, preprocessing, InferenceSettings(threads=self.settings.threads))
             on_cpu = [reference(frame) for frame in frames]
         self._session, self.placement = open_backbone(onnx_bytes, self.settings, frames[0])
@@ -51,11 +52,11 @@ class Backbone:
         try:
             # The first runs choose kernels and build engines.
             self._binding, self._outputs = _bind(self._session, "frame", frames[0][None], names)
-            taps = [self(frame) for frame in frames]
+            outputs = [self(frame) for frame in frames]
         except Exception as error:  # onnxruntime's errors share no base class
             raise refusal(self.settings, cause_of(error)) from error
         if on_cpu:
-            self._require_close(taps, on_cpu)
+            self._require_close(outputs, on_cpu)
 
     def __call__(self, image: Image) -> LayerOutputs:
         # Binding copies the frame, as uint8, to the device of the node that reads it. A value that is bound
@@ -74,8 +75,9 @@ class Backbone:
         return f"{text}, for {self.placement}; it agrees with the CPU on two frames"
 
     def _require_close(self, ours: Sequence[LayerOutputs], on_cpu: Sequence[LayerOutputs]) -> None:
-        for tap in ("features", "early")[: len(self._outputs)]:
-            got, wanted = (np.array([getattr(each, tap) for each in side]) for side in (ours, on_cpu))
+        for layer in ("features", "early")[: len(self._outputs)]:
+            got = np.array([getattr(outputs, layer) for outputs in ours])  # (frames, neurons)
+            wanted = np.array([getattr(outputs, layer) for outputs in on_cpu])
             gap, change = np.abs(got - wanted).max(), np.ptp(wanted, axis=0).max()
             allowed = GPU_TOLERANCE[self.settings.precision] * change + _ROUNDING * np.abs(wanted).max()
             if not gap <= allowed:  # NaN fails too
@@ -84,14 +86,14 @@ class Backbone:
                     remedy = "Set precision to 'fp32'"
                 raise refusal(
                     self.settings,
-                    f"on two test frames its '{tap}' are up to {gap:.3g} away from the CPU's, which change "
+                    f"on two test frames its '{layer}' are up to {gap:.3g} away from the CPU's, which change "
                     f"by {change:.3g} from one frame to the other",
                     f"{remedy}, or ask for 'cpu'",
                 )
 
 
 def warm_up_frames(size: Preprocessing) -> tuple[Image, Image]:
-    """Two pictures that differ in brightness, colour, layout and texture. Neither is black, or flat."""
+    """Two images that differ in brightness, colour, layout and texture. Neither is black, or flat."""
     rows, columns = np.ogrid[: size.height, : size.width]
     ramp = 10 + 90 * columns // size.width + rows * columns % 23
     squares = 120 + 90 * ((8 * rows // size.height + 8 * columns // size.width) % 2) + (rows + columns) % 5

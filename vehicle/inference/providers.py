@@ -17,17 +17,56 @@ from pydantic import Field, model_validator
 
 from lapproof.errors import InputError
 from lapproof.settings import Settings
-from lapproof.vehicle.inference.sessions import NAMES, Session, cause_of, open_session, runtime, usable_cores
+from lapproof.vehicle.inference.sessions import (
+    NAMES,
+    Providers,
+    Session,
+    cause_of,
+    open_session,
+    runtime,
+    usable_cores,
+)
 from lapproof.vehicle.model.preprocessing import Image
+
+Provider = Literal["cpu", "cuda", "tensorrt"]
 
 # Convolutions and matrix products, in their fused and quantised forms too: nearly all of a network's work.
 _HEAVY = re.compile("Conv|Gemm|MatMul|Einsum|Attention|LSTM|GRU|RNN")
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")  # onnxruntime adds these between devices
+# What names the GPU, its driver and the JetPack release, on a Jetson or a PC.
+PLATFORM_FILES = (
+    "proc/device-tree/compatible",
+    "etc/nv_tegra_release",
+    "proc/driver/nvidia/version",
+    "proc/driver/nvidia/gpus/*/information",
+)
+_CHECK_THE_INSTALL = (
+    "Check the GPU's driver and that onnxruntime-gpu is installed in place of onnxruntime, or ask for 'cpu'"
+)
+
+
+class InferenceSettings(Settings):
+    """The [inference] table of a car file: where and how the backbone runs."""
+
+    provider: Provider = "cpu"
+    threads: int | None = Field(default=None, ge=1, le=256)  # by default, one for each core
+    spinning: bool = False  # idle threads keep their cores: a little faster alone, far slower in company
+    precision: Literal["fp32", "fp16"] = "fp32"  # of the backbone; the head is always float32
+    compare_on: str | None = None  # a recording on which fp16 must match fp32 before it is used
+    engine_cache: str = "~/.cache/lapproof/engines"
+
+    @model_validator(mode="after")
+    def _fp16_is_checked(self) -> InferenceSettings:
+        if self.precision == "fp16" and self.provider != "tensorrt":
+            raise ValueError("fp16 needs provider 'tensorrt'")
+        if self.precision == "fp16" and not self.compare_on:
+            raise ValueError("fp16 needs 'compare_on', a recording on which to compare it with fp32")
+        return self
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The nodes as they run: after fusion, and with each TensorRT engine as one."""
+    """Which provider runs each node, after fusion and with each TensorRT engine as one node."""
 
     provider: str  # the one that was asked for
     taken: int  # how many nodes it runs
@@ -57,40 +96,11 @@ class Placement:
 
 
 def _listed(nodes: Iterable[tuple[str, str]]) -> str:
-    """As in "2 Conv, 1 Gemm on cuda and 1 Cast on cpu"."""
+    """The nodes in words, as in "2 Conv, 1 Gemm on cuda and 1 Cast on cpu"."""
     operators: dict[str, list[str]] = {}
     for (provider, operator), count in Counter(nodes).most_common():
         operators.setdefault(provider, []).append(f"{count} {operator}")
     return " and ".join(f"{', '.join(counted)} on {provider}" for provider, counted in operators.items())
-
-
-# What names the GPU, its driver and the JetPack release, on a Jetson or a PC.
-PLATFORM_FILES = (
-    "proc/device-tree/compatible",
-    "etc/nv_tegra_release",
-    "proc/driver/nvidia/version",
-    "proc/driver/nvidia/gpus/*/information",
-)
-_CHECK_THE_INSTALL = (
-    "Check the GPU's driver and that onnxruntime-gpu is installed in place of onnxruntime, or ask for 'cpu'"
-)
-
-
-class InferenceSettings(Settings):
-    provider: Literal["cpu", "cuda", "tensorrt"] = "cpu"
-    threads: int | None = Field(default=None, ge=1, le=256)  # by default, one for each core
-    spinning: bool = False  # idle threads keep their cores: a little faster alone, far slower in company
-    precision: Literal["fp32", "fp16"] = "fp32"  # of the backbone; the head is always float32
-    compare_on: str | None = None  # a recording on which fp16 must match fp32 before it is used
-    engine_cache: str = "~/.cache/lapproof/engines"
-
-    @model_validator(mode="after")
-    def _fp16_is_checked(self) -> InferenceSettings:
-        if self.precision == "fp16" and self.provider != "tensorrt":
-            raise ValueError("fp16 needs provider 'tensorrt'")
-        if self.precision == "fp16" and not self.compare_on:
-            raise ValueError("fp16 needs 'compare_on', a recording on which to compare it with fp32")
-        return self
 
 
 def open_backbone(
@@ -142,7 +152,7 @@ def _open(onnx_bytes: bytes, settings: InferenceSettings, profile_in: str | None
 
 
 def refusal(settings: InferenceSettings, cause: str, remedy: str = _CHECK_THE_INSTALL) -> InputError:
-    """`remedy` is for a GPU."""
+    """The error for a backbone that does not run as asked. `remedy` is for a GPU."""
     if settings.provider == "cpu":
         return InputError(
             f"The backbone does not run: {cause}. Upgrade onnxruntime, or train or import the model again."
@@ -150,7 +160,8 @@ def refusal(settings: InferenceSettings, cause: str, remedy: str = _CHECK_THE_IN
     return InputError(f"Provider '{settings.provider}' was asked for and is not in use: {cause}. {remedy}.")
 
 
-def provider_options(onnx_bytes: bytes, settings: InferenceSettings) -> list[tuple[str, dict[str, Any]]]:
+def provider_options(onnx_bytes: bytes, settings: InferenceSettings) -> Providers:
+    """The providers for onnxruntime, the preferred one first, each with its options."""
     providers: list[tuple[str, dict[str, Any]]] = [(NAMES["cpu"], {})]
     if settings.provider != "cpu":
         # TF32 keeps 10 bits of mantissa, which would move activations off their calibration.
@@ -171,7 +182,7 @@ def provider_options(onnx_bytes: bytes, settings: InferenceSettings) -> list[tup
 
 
 def engine_key(onnx_bytes: bytes, precision: str, root: Path = Path("/")) -> str:
-    """An engine is stale after any change of model, precision, onnxruntime, TensorRT or GPU."""
+    """The name of a TensorRT engine's cache: a digest of model, precision, onnxruntime, TensorRT and GPU."""
     parts = [onnx_bytes, precision.encode(), runtime().__version__.encode()]
     for pattern in PLATFORM_FILES:
         for file in sorted(root.glob(pattern)):

@@ -17,7 +17,7 @@ Providers = Sequence[tuple[str, dict[str, Any]]]
 
 
 def runtime() -> Any:
-    """The module. Its official builds report to Microsoft, unless told not to before it is imported."""
+    """The onnxruntime module. Its official builds report to Microsoft, unless told not to before import."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -25,6 +25,7 @@ def runtime() -> Any:
 
 
 def usable_cores() -> int:
+    """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -35,7 +36,9 @@ def open_session(
     providers: Providers = ((CPU, {}),),
     profile_in: str | None = None,
 ) -> Session:
-    """`model` is a file's content or its path. onnxruntime's errors share no base class but Exception.
+    """A session of `model`, which is a file's content or its path.
+
+    onnxruntime's errors share no base class but Exception.
 
     With `profile_in`, a folder, every run is recorded until the session's `end_profiling`.
     """
@@ -46,14 +49,14 @@ def open_session(
 
 
 def open_head(content: bytes) -> Session:
-    """A head as it drives and as its proof covers it: on the CPU, node by node, with nothing fused."""
+    """A session of a head as its proof covers it: on the CPU, node by node, with nothing fused."""
     options = _options(content, threads=1, spinning=False)
     options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     return _open(content, options, [(CPU, {})])
 
 
 def cause_of(error: Exception) -> str:
-    """One line. onnxruntime's messages start with its own source lines, and end with the cause."""
+    """An onnxruntime error's cause, in one line. Its messages start with source lines, and end with that."""
     return " ".join(str(error).split())[-300:].rstrip(".")
 
 

@@ -43,24 +43,27 @@ _ENCODINGS = {
 
 
 def bag_parts(path: Path) -> list[Path]:
-    """What there is to open, if `path` is a bag. A power cut leaves a ROS 2 folder with no metadata.yaml."""
+    """The files or folder to open, or none if `path` is no bag. A power cut leaves no metadata.yaml."""
     if not path.is_dir():
-        return [path] * (path.suffix.lower() in SUFFIXES and path.is_file())
+        return [path] if path.suffix.lower() in SUFFIXES and path.is_file() else []
     files = [file for file in path.iterdir() if not file.name.startswith(".") and file.is_file()]
     if (path / "metadata.yaml").is_file() and any(set(file.suffixes) & {".db3", ".mcap"} for file in files):
         return [path]
     return sorted((file for file in files if file.suffix in SUFFIXES), key=natural_order)
 
 
-class Bag(Recording):
+class BagRecording(Recording):
+    """The images of one topic: the one named, or else the busiest that looks like a camera's."""
+
     def __init__(self, path: Path, topic: str | None = None) -> None:
         super().__init__(path, "ROS bag", None)
         self._parts = bag_parts(path)
         counts: Counter[str] = Counter()
         for part in self._parts:
             with _opened(part) as reader:
-                for each in reader.connections:
-                    counts[each.topic] += each.msgcount * (each.msgtype in (RAW, COMPRESSED))
+                for connection in reader.connections:
+                    if connection.msgtype in (RAW, COMPRESSED):
+                        counts[connection.topic] += connection.msgcount
         topics = [name for name in sorted(counts) if counts[name]]
         if not topics:
             raise InputError(f"{path}: no topic holds sensor_msgs images. Record the camera's topic too.")

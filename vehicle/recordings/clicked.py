@@ -21,7 +21,7 @@ UUID_TICKS_PER_S = 10_000_000
 
 
 def is_clicked(files: Sequence[Path]) -> bool:
-    """Most names must fit: a stray picture among the stills does not hide their labels."""
+    """Whether most names hold a click, so that a stray image among the stills does not hide their labels."""
     return 2 * sum(NAME.fullmatch(file.stem) is not None for file in files) > len(files)
 
 

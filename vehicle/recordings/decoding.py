@@ -1,4 +1,7 @@
-"""Pictures from their bytes. One that is damaged gives None, never a picture with a part filled in."""
+"""Decoding image files, and the mark that a generated one carries.
+
+A damaged file gives None, never an image with a part filled in.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,19 @@ import simplejpeg  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from lapproof.vehicle.model.preprocessing import Image
-from lapproof.vehicle.recordings import decoding as jpeg
 from lapproof.vehicle.recordings.recording import MAX_PIXELS
 
+MAX_IMAGE_BYTES = 256 << 20
+SENSOR_BITS = (8, 10, 12, 14, 16)
+
+# The mark of a generated image, in a PNG.
+KEYWORD = b"lapproof\0"
+AFTER_HEADER = 33  # a PNG's signature and its IHDR chunk
+SEARCHED_BYTES = 4096  # a program that keeps the mark may put other chunks before it
+
+# JPEG's markers.
 START, HUFFMAN_TABLES, SCAN, END = b"\xff\xd8", b"\xff\xc4", b"\xff\xda", b"\xff\xd9"
-# What libjpeg says of sound pictures from some cameras. Many a USB camera adds some bytes to the data.
+# What libjpeg says of sound images from some cameras. Many a USB camera adds some bytes to the data.
 # A hundred or more are left over from damage, unless they are all alike.
 HARMLESS = re.compile(
     r"\b\d\d? extraneous|extraneous .* 0x(?!d[0-79])|JFIF revision|Adobe color|SOS parameters|subsampling"
@@ -28,8 +39,75 @@ BEFORE_MARKER = re.compile(rb"(?=\xff[\xd0-\xd7\xd9])")  # a restart marker, or 
 STANDARD_AC_TABLE = bytes.fromhex("100002010303020403050504040000017d")  # its start: ITU-T T.81, K.3.3.2
 ZEROS = bytes(64)  # under that table, whole blocks in which every coefficient is -1
 
+Samples = NDArray[Any]  # (height, width, 3), blue first, of 8 or 16 bits
 
-def is_damaged(content: bytes) -> bool:
+
+def read_image(file: Path) -> Image | None:
+    """The image, or None if the file is missing, empty, damaged or no image."""
+    samples = read_samples(file)
+    return None if samples is None else to_8_bits(samples)
+
+
+def decode_image(content: bytes) -> Image | None:
+    samples = _decode(content)
+    return None if samples is None else to_8_bits(samples)
+
+
+def read_samples(file: Path) -> Samples | None:
+    """The image at the depth at which it is stored."""
+    try:
+        if not file.is_file() or file.stat().st_size > MAX_IMAGE_BYTES:
+            return None
+        return _decode(file.read_bytes())
+    except OSError:
+        return None
+
+
+def bits_used(images: Iterable[Samples]) -> int:
+    """The least depth of a sensor that holds every value. Cameras store 10 or 12 bits unscaled in 16."""
+    largest = 0
+    for samples in images:
+        largest = max(largest, int(samples.max()))
+        if largest >> SENSOR_BITS[-2]:
+            break
+    return next(bits for bits in SENSOR_BITS if not largest >> bits)
+
+
+def to_8_bits(samples: Samples, bits: int = 16) -> Image:
+    return samples if samples.dtype == np.uint8 else (samples >> (bits - 8)).astype(np.uint8)
+
+
+def _decode(content: bytes) -> Samples | None:
+    if content.startswith(START) and _is_damaged_jpeg(content):
+        return None
+    try:  # OpenCV decodes a JPEG too, since it alone obeys the EXIF orientation
+        samples = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    except cv2.error:
+        return None
+    return samples if samples is not None and samples.dtype in (np.uint8, np.uint16) else None
+
+
+def png(image: Image, mark: str | None = None) -> bytes:
+    """The image as a PNG file, with the mark as a text chunk."""
+    content = cv2.imencode(".png", image)[1].tobytes()
+    if mark is None:
+        return content
+    chunk = b"tEXt" + KEYWORD + mark.encode("ascii") + b";"
+    framed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return content[:AFTER_HEADER] + framed + content[AFTER_HEADER:]
+
+
+def mark_of(file: Path | None) -> str | None:
+    """The mark that `png` wrote into the file, or None for a camera's image."""
+    if file is None:
+        return None
+    with file.open("rb") as content:
+        _, found, rest = content.read(SEARCHED_BYTES).partition(b"tEXt" + KEYWORD)
+    return rest.partition(b";")[0].decode("ascii", "replace") if found else None
+
+
+def _is_damaged_jpeg(content: bytes) -> bool:
+    """Whether it looks damaged, even without the padding that some cameras add."""
     if not _looks_damaged(content):
         return False
     at, _ = _find_scan(content)
@@ -44,7 +122,7 @@ def _looks_damaged(content: bytes) -> bool:
 
 
 def _fails_to_decode(content: bytes) -> bool:
-    """Decoding at an eighth of the size still reads all of the data."""
+    """Whether libjpeg finds harm in it. Decoding at an eighth of the size still reads all of the data."""
     try:
         height, width, _, _ = simplejpeg.decode_jpeg_header(content)
         if height * width > MAX_PIXELS:
@@ -61,7 +139,7 @@ def _fails_to_decode(content: bytes) -> bool:
 
 
 def _is_zeroed(content: bytes) -> bool:
-    """Zeros are valid data, so a lost sector can go unnoticed. With optimised tables they may be sound."""
+    """Whether it has the zeros of a lost sector, which decode. With optimised tables they may be sound."""
     at, standard = _find_scan(content)
     return standard and content.find(ZEROS, at, content.find(END, at)) >= 0
 
@@ -74,78 +152,3 @@ def _find_scan(content: bytes) -> tuple[int, bool]:
         standard |= content.startswith(HUFFMAN_TABLES, at) and STANDARD_AC_TABLE in content[at:end]
         at = end
     return at, standard
-
-
-KEYWORD = b"lapproof\0"
-AFTER_HEADER = 33  # a PNG's signature and its IHDR chunk
-SEARCHED_BYTES = 4096  # a program that keeps the mark may put other chunks before it
-
-
-def png(image: Image, mark: str | None = None) -> bytes:
-    """The picture without loss, and the mark as a text chunk."""
-    content = cv2.imencode(".png", image)[1].tobytes()
-    if mark is None:
-        return content
-    chunk = b"tEXt" + KEYWORD + mark.encode("ascii") + b";"
-    framed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-    return content[:AFTER_HEADER] + framed + content[AFTER_HEADER:]
-
-
-def mark_of(file: Path | None) -> str | None:
-    """What `png` wrote there, or None for a camera's picture."""
-    if file is None:
-        return None
-    with file.open("rb") as content:
-        _, found, rest = content.read(SEARCHED_BYTES).partition(b"tEXt" + KEYWORD)
-    return rest.partition(b";")[0].decode("ascii", "replace") if found else None
-
-
-MAX_IMAGE_BYTES = 256 << 20
-SENSOR_BITS = (8, 10, 12, 14, 16)
-
-Samples = NDArray[Any]  # (height, width, 3), blue first, of 8 or 16 bits
-
-
-def read_image(file: Path) -> Image | None:
-    """The picture, or None if the file is missing, empty, damaged or no picture."""
-    samples = read_samples(file)
-    return None if samples is None else to_8_bits(samples)
-
-
-def decode_image(content: bytes) -> Image | None:
-    samples = _decode(content)
-    return None if samples is None else to_8_bits(samples)
-
-
-def read_samples(file: Path) -> Samples | None:
-    """The picture at the depth at which it is stored."""
-    try:
-        if not file.is_file() or file.stat().st_size > MAX_IMAGE_BYTES:
-            return None
-        return _decode(file.read_bytes())
-    except OSError:
-        return None
-
-
-def bits_used(pictures: Iterable[Samples]) -> int:
-    """The least depth of a sensor that holds every value. Cameras store 10 or 12 bits unscaled in 16."""
-    largest = 0
-    for samples in pictures:
-        largest = max(largest, int(samples.max()))
-        if largest >> SENSOR_BITS[-2]:
-            break
-    return next(bits for bits in SENSOR_BITS if not largest >> bits)
-
-
-def to_8_bits(samples: Samples, bits: int = 16) -> Image:
-    return samples if samples.dtype == np.uint8 else (samples >> (bits - 8)).astype(np.uint8)
-
-
-def _decode(content: bytes) -> Samples | None:
-    if content.startswith(jpeg.START) and jpeg.is_damaged(content):
-        return None
-    try:  # OpenCV decodes a JPEG too, since it alone obeys the EXIF orientation
-        samples = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-    except cv2.error:
-        return None
-    return samples if samples is not None and samples.dtype in (np.uint8, np.uint16) else None

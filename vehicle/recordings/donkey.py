@@ -32,7 +32,8 @@ def open_tub_v2(folder: Path) -> ImageFiles:
     index, count = -1, 0
     for catalog in filter(Path.is_file, catalogs):
         for line in _lines(catalog):
-            if (count := count + 1) > MAX_FRAMES:
+            count += 1
+            if count > MAX_FRAMES:
                 raise InputError(f"{folder}: lists more than {MAX_FRAMES:,} records. Split the tub.")
             record = _parse(line) if len(line) <= MAX_RECORD_BYTES else None
             number = _number(record.get("_index")) if isinstance(record, dict) else None
@@ -98,11 +99,9 @@ def open_tub_v1(folder: Path) -> ImageFiles:
 
 
 def _entry(index: int, record: dict[str, Any], images: Path, clock_key: str) -> Entry:
-    name, angle, clock_ms = (
-        record.get(IMAGE_KEY),
-        _number(record.get("user/angle", record.get("user/steering"))),  # so in some builds of 4.4
-        _number(record.get(clock_key)),
-    )
+    name = record.get(IMAGE_KEY)
+    angle = _number(record.get("user/angle", record.get("user/steering")))  # so in some builds of 4.4
+    clock_ms = _number(record.get(clock_key))
     mode = str(record.get("user/mode") or "")
     throttles = _number(record.get("user/throttle")), _number(record.get("pilot/throttle"))
     return Entry(
@@ -116,12 +115,12 @@ def _entry(index: int, record: dict[str, Any], images: Path, clock_key: str) -> 
 
 
 def _file_name(name: str) -> str:
-    """Only the last part: old tubs hold another machine's paths, and none may point outside itself."""
+    """A path's last part. Old tubs hold another machine's paths, and none may point outside itself."""
     return PureWindowsPath(name).name.replace("\0", "")
 
 
 def _number(value: object) -> float | None:
-    """A catalog that went through pandas or a spreadsheet may hold 3.0 or "3" for 3."""
+    """The number, or None. A catalog that went through pandas or a spreadsheet may hold 3.0 or "3" for 3."""
     with suppress(ValueError, OverflowError):
         if isinstance(value, int | float | str) and abs(float(value)) < 2**53:
             return float(value)

@@ -18,9 +18,9 @@ VERSION = 1
 MANIFEST = "explore.json"
 MAX_BYTES = 512 << 20
 
-Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 # No path can lead out of the folder.
-Picture = Annotated[str, pydantic.Field(pattern=r"^(seeds|failures|harmless)/[0-9a-z-]+\.png$")]
+ImagePath = Annotated[str, pydantic.Field(pattern=r"^(seeds|failures|harmless)/[0-9a-z-]+\.png$")]
 
 
 class _Record(pydantic.BaseModel):
@@ -28,12 +28,16 @@ class _Record(pydantic.BaseModel):
 
 
 class Answer(_Record):
+    """What one network gave for one input."""
+
     value: float | None  # v, the output or the class; None if it is not finite
     alarms: tuple[str, ...] | None  # None for a network with no monitor
 
 
 class Made(_Record):
-    file: Picture | None  # None for a row of features
+    """An input that was generated from a seed."""
+
+    file: ImagePath | None  # None for a row of features
     added: tuple[int, ...] = ()  # the features that went from 0 to 1
     constraint: str
     moved: float
@@ -42,10 +46,12 @@ class Made(_Record):
 
 
 class Tried(_Record):
+    """A seed, and the inputs that were generated from it."""
+
     number: int  # of the frame in its recording, or of the row
-    file: Picture | None
-    place: Share  # how far along the recording it is
-    label: Share | None
+    file: ImagePath | None
+    place: Fraction  # how far along the recording it is
+    label: Fraction | None
     label_source: Literal["seed", "vote"] | None
     answers: tuple[Answer, ...]
     constraints: tuple[str, ...]  # those that were tried; none if the networks disagreed already
@@ -59,14 +65,18 @@ class Tried(_Record):
 
 
 class Network(_Record):
+    """A model under test, and its neuron coverage."""
+
     path: str
     digest: str
     neurons: int
-    coverage_before: Share
-    coverage_after: Share
+    coverage_before: Fraction
+    coverage_after: Fraction
 
 
 class Exploration(_Record):
+    """The whole of explore.json."""
+
     format: str = FORMAT
     version: int = VERSION
     kind: Literal["waypoint", "regression", "classifier"]
@@ -75,14 +85,14 @@ class Exploration(_Record):
     source: str
     settings: dict[str, Any]
     models: tuple[Network, ...] = pydantic.Field(min_length=1)
-    coverage_before: Share
-    coverage_after: Share
+    coverage_before: Fraction
+    coverage_after: Fraction
     seeds: tuple[Tried, ...]
 
     @pydantic.model_validator(mode="after")
     def _each_network_answers(self) -> Exploration:
         answers = [seed.answers for seed in self.seeds] + [m.answers for s in self.seeds for m in s.generated]
-        if any(len(each) != len(self.models) for each in answers):
+        if any(len(given) != len(self.models) for given in answers):
             raise ValueError("a frame needs one answer from each network")
         return self
 
@@ -91,7 +101,7 @@ class Exploration(_Record):
         return [(seed, made) for seed in self.seeds for made in seed.failures]
 
     def counts(self, constraint: str | None = None) -> dict[str, int]:
-        """Of all the seeds that were searched, or of those on which this constraint was tried."""
+        """The seeds searched and the failures found and silent: in all, or for this constraint."""
         found = [made for _, made in self.failures if constraint in (None, made.constraint)]
         return {
             "searched": sum(bool(s.constraints) and constraint in (None, *s.constraints) for s in self.seeds),
@@ -101,7 +111,7 @@ class Exploration(_Record):
 
     @property
     def silent_rate(self) -> float:
-        """The share of the searched seeds that have a silent failure; one may have several."""
+        """The fraction of the searched seeds that have a silent failure; one may have several."""
         silent = sum(any(made.silent for made in seed.failures) for seed in self.seeds)
         return silent / max(self.counts()["searched"], 1)
 

@@ -9,11 +9,11 @@ from lapproof.errors import InputError
 from lapproof.files import require_file
 from lapproof.monitor.log.reader import is_log
 from lapproof.vehicle.recordings import clicked, donkey, explored, table
-from lapproof.vehicle.recordings.bag import Bag, bag_parts
+from lapproof.vehicle.recordings.bag import BagRecording, bag_parts
 from lapproof.vehicle.recordings.image_files import Entry, ImageFiles, list_files
 from lapproof.vehicle.recordings.logged import LoggedImages
 from lapproof.vehicle.recordings.recording import Recording
-from lapproof.vehicle.recordings.video import Video
+from lapproof.vehicle.recordings.video import VideoRecording
 
 STILLS_FOLDERS = ("apex", "dataset_xy")  # where JetRacer's and JetBot's notebooks put the pictures
 SELECTION = "selection.json"  # what `export --select` puts beside its pictures
@@ -27,15 +27,15 @@ def open_recording(path: Path) -> Recording:
         require_file(path, sys.maxsize, "")
         if path.suffix.lower() in table.SUFFIXES:
             return table.open_table(path)
-        return Bag(path) if bag_parts(path) else Video(path)
+        return BagRecording(path) if bag_parts(path) else VideoRecording(path)
     bag, _, topic = str(path).rpartition(":")
     if bag and not path.exists() and bag_parts(Path(bag)):
-        return Bag(Path(bag), topic)
+        return BagRecording(Path(bag), topic)
     if not path.is_dir():
         raise InputError(f"{path}: there is no such file or folder. Check the path.")
     recording = _open_folder(path)
     if not len(recording):
-        inside = sorted(each.name for each in path.iterdir() if each.is_dir() and each.name[0] != ".")
+        inside = sorted(child.name for child in path.iterdir() if child.is_dir() and child.name[0] != ".")
         hint = f", perhaps {path / inside[0]}" if inside else ""
         raise InputError(
             f"{path}: holds no frames. Give a tub, a JetRacer folder, a folder of images, "
@@ -60,9 +60,10 @@ def _open_folder(folder: Path) -> Recording:
     elif listing := _table_in(folder):
         return table.open_table(listing)
     elif len(files) <= MAX_MAPS and bag_parts(folder):
-        return Bag(folder)
+        return BagRecording(folder)
     else:
-        recording = ImageFiles(folder, "images", None, [Entry(*each) for each in enumerate(files)])
+        entries = [Entry(number, file) for number, file in enumerate(files)]
+        recording = ImageFiles(folder, "images", None, entries)
     others = [file for file in others if file.name != SELECTION]
     recording.leave_out(others, "lapproof does not read their type as a picture")
     return recording

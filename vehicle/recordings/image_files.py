@@ -23,6 +23,8 @@ MAX_PAUSE_S = 3600.0  # a longer one is a wall clock being set, or another day
 
 @dataclass(frozen=True)
 class Entry:
+    """One frame as its recording lists it, before the file is read."""
+
     number: int
     file: Path | None  # None if the record that should name it is damaged
     clock_s: float | None = None  # the recorder's wall clock, which may jump
@@ -32,6 +34,8 @@ class Entry:
 
 
 class ImageFiles(Recording):
+    """A recording of the entries that a format's reader has listed."""
+
     def __init__(self, path: Path, format_name: str, kind: LabelKind | None, entries: Sequence[Entry]):
         labelled = any(entry.label is not None and not entry.autopilot for entry in entries)
         super().__init__(path, format_name, kind if labelled else None)
@@ -40,7 +44,7 @@ class ImageFiles(Recording):
         self._times_s = list(accumulate(steps_s, initial=0.0))
         if unsteered := sum(entry.autopilot for entry in entries):
             self.notes.append(f"frames that an autopilot steered, which have no label: {unsteered}")
-        first = next(self._pictures_but_jpegs(), None)
+        first = next(self._images_but_jpegs(), None)
         if first is not None and first.itemsize > 1 and self._bits < 16:
             self.notes.append(
                 f"no value in its 16-bit pictures is above {2**self._bits - 1}, "
@@ -63,7 +67,7 @@ class ImageFiles(Recording):
         return self.frames_at(range(len(self)))
 
     def frames_at(self, positions: Iterable[int]) -> Iterator[Frame | None]:
-        """Those frames alone, with None for a damaged one."""
+        """The frames at these positions, with None for a damaged one."""
         for position in positions:
             entry = self._entries[position]
             if entry.file is None or (samples := read_samples(entry.file)) is None:
@@ -80,27 +84,28 @@ class ImageFiles(Recording):
 
     @cached_property
     def _bits(self) -> int:
-        """Of the whole recording. Frame by frame, a dark one would be brightened."""
-        return bits_used(each for each in self._pictures_but_jpegs() if each.itemsize > 1)
+        """The sensor's bit depth, judged on the whole recording so that a dark frame is not brightened."""
+        return bits_used(samples for samples in self._images_but_jpegs() if samples.itemsize > 1)
 
-    def _pictures_but_jpegs(self) -> Iterator[Samples]:
-        files = (each.file for each in self._entries if each.file)
-        pictures = (read_samples(file) for file in files if file.suffix.lower() not in JPEG_SUFFIXES)
-        return (each for each in pictures if each is not None)
+    def _images_but_jpegs(self) -> Iterator[Samples]:
+        files = (entry.file for entry in self._entries if entry.file)
+        images = (read_samples(file) for file in files if file.suffix.lower() not in JPEG_SUFFIXES)
+        return (samples for samples in images if samples is not None)
 
 
-def _clipped(value: float | None, least: float) -> float | None:
-    return None if value is None else min(max(value, least), 1.0)
+def _clipped(value: float | None, lowest: float) -> float | None:
+    return None if value is None else min(max(value, lowest), 1.0)
 
 
 def step_s(before_s: float | None, now_s: float | None, assumed_s: float = ASSUMED_PERIOD_S) -> float:
+    """The time between two frames: `assumed_s` if a clock is missing or runs backwards."""
     if before_s is None or now_s is None or now_s <= before_s:
         return assumed_s
     return min(now_s - before_s, MAX_PAUSE_S)
 
 
 def list_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The pictures, with 2 before 10, and the other files. Hidden ones, such as `._*`, are neither."""
+    """The images, with 2 before 10, and the other files. Hidden ones, such as `._*`, are neither."""
     files = sorted((file for file in folder.iterdir() if not file.name.startswith(".")), key=natural_order)
     return (
         [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES],

@@ -20,6 +20,8 @@ REMEMBERED_LABELS = 1024  # an image follows its frame's record by at most an in
 
 
 class LoggedImages(Recording):
+    """A log as a recording. A frame near a mark, fault, stop or camera alarm loses its label."""
+
     def __init__(self, path: Path) -> None:
         self._log = Log(path)
         self._trouble_ns: list[int] = []  # marks, faults and camera alarms
@@ -30,7 +32,7 @@ class LoggedImages(Recording):
         self._stops_ns.sort()
         if not images:
             raise InputError(f"{path}: this log holds no images. {self._remedy()}")
-        troubled = [self._is_troubled(*each) for each in images]
+        troubled = [self._is_troubled(time_ns, label) for time_ns, label in images]
         labelled = any(
             label is not None and not near for (_, label), near in zip(images, troubled, strict=True)
         )
@@ -52,8 +54,10 @@ class LoggedImages(Recording):
         for record, label in self._images():
             start_ns = record.time_ns if start_ns is None else start_ns
             image = decode_image(record.data)
-            time_s, troubled = (record.time_ns - start_ns) / 1e9, self._is_troubled(record.time_ns, label)
-            label, generated = None if troubled else label, self._generated.get(record.frame)
+            time_s = (record.time_ns - start_ns) / 1e9
+            troubled = self._is_troubled(record.time_ns, label)
+            label = None if troubled else label
+            generated = self._generated.get(record.frame)
             yield None if image is None else Frame(record.frame, image, time_s, label, troubled, generated)
 
     def _remedy(self) -> str:

@@ -14,18 +14,29 @@ from lapproof.vehicle.model.preprocessing import Image
 
 ASSUMED_PERIOD_S = 0.05  # between frames whose times are missing or run backwards
 MAX_FRAMES = 2_000_000  # that a tub or a table may list: 27 hours at 20 a second
-MAX_PIXELS = 1 << 26  # OpenCV takes its cap for pictures from the environment, where the command line puts it
+MAX_PIXELS = 1 << 26  # OpenCV takes its cap for images from the environment, where the command line puts it
+
+# Who drove, by a record's mode. DonkeyCar's are user, local_angle and local; the rest are of other tables.
+PERSON = re.compile(r"user|manual|human|teleop|joystick|rc", re.IGNORECASE)
+AUTOPILOT = re.compile(r"local.*|auto.*|pilot|ai", re.IGNORECASE)
+PILOT_STEERS_ONLY = "local_angle"
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
+    """One image of a camera or a recording, and what was recorded with it."""
+
     number: int  # from 0 in the recording's own order; deleted and damaged frames leave gaps
     image: Image
     time_s: float  # on a clock that never runs backwards; a recording's starts at 0
     label: float | None = None  # v, from 0 (left) to 1 (right)
     troubled: bool = False  # near a fault or the operator's mark, so nothing is to be learnt from it
-    generated: str | None = None  # the mark of a picture that `explore` made
+    generated: str | None = None  # the mark of an image that `explore` made
     throttle: float | None = None  # from -1 to 1, if it was recorded
+
+    @property
+    def time_ns(self) -> int:
+        return round(self.time_s * 1e9)
 
 
 class Recording(ABC):
@@ -62,16 +73,11 @@ class Recording(ABC):
             )
 
 
-# DonkeyCar's modes are user, local_angle and local. The other words are for tables of other origins.
-PERSON = re.compile(r"user|manual|human|teleop|joystick|rc", re.IGNORECASE)
-AUTOPILOT = re.compile(r"local.*|auto.*|pilot|ai", re.IGNORECASE)
-PILOT_STEERS_ONLY = "local_angle"
-
-
 def person_steered(mode: str) -> bool:
-    """A record with no mode is a person's. As in DonkeyCar, a mode that is unknown is an autopilot's."""
+    """Whether the mode is a person's, as an empty one is. As in DonkeyCar, an unknown one is not."""
     return not mode or PERSON.fullmatch(mode) is not None
 
 
 def throttle_sent(mode: str, users: float | None, pilots: float | None) -> float | None:
+    """The throttle that drove the car in this mode: the user's or the autopilot's."""
     return users if person_steered(mode) or mode.lower() == PILOT_STEERS_ONLY else pilots

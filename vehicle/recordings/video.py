@@ -38,7 +38,9 @@ MAX_UNREADABLE_RUN = 1000  # frames; the end of the file looks the same as damag
 MAX_MISSING = 10_000_000  # frames; a damaged header may state any count
 
 
-class Video(Recording):
+class VideoRecording(Recording):
+    """A video's frames. Those that are damaged or cut off are counted, as far as the container allows."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, "video", None)
         if path.suffix.lower() not in SUFFIXES:
@@ -98,12 +100,13 @@ class Video(Recording):
         if self.path.suffix.lower() in COUNTED_SUFFIXES:
             return self._listed - found
         with self.path.open("rb") as file:
-            whole, size = _stated_size(file.read(EDGE_BYTES)), file.seek(0, os.SEEK_END)
+            stated = _stated_size(file.read(EDGE_BYTES))
+            size = file.seek(0, os.SEEK_END)
             file.seek(max(size - EDGE_BYTES, 0))
             is_zeroed = not any(file.read())  # as by a copy that reserved its room and then broke off
-        if whole > size:
-            return max(round((found + 0.5) * whole / size) - found, 1)  # the cut is inside a frame
-        if whole and not is_zeroed:  # the duration takes in the sound, and any time before the first frame
+        if stated > size:
+            return max(round((found + 0.5) * stated / size) - found, 1)  # the cut is inside a frame
+        if stated and not is_zeroed:  # the duration takes in the sound, and any time before the first frame
             return 0
         # OpenCV's count for these is the duration times the rate, pauses included.
         left_s = (self._listed - 1) * self.period_s - last_s

@@ -1,13 +1,17 @@
-"""The safety controller: the rules around the supervisor that every loop shares. No device, no clock."""
+"""The safety controller: the rules around the supervisor. It has no device and no clock.
+
+The car, the DonkeyCar parts, `Guard`, the simulator and replay all decide through it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lapproof.monitor.log.records import FAULT, MARK, STOP
 from lapproof.vehicle.controls.operator_input import LOST_S, OperatorInput
+from lapproof.vehicle.loop import Sent
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.pilot import Step
 from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
@@ -15,17 +19,20 @@ from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, State, St
 BY_OPERATOR = "the operator stopped the car"
 TOOK_OVER = "the operator took over"
 # Of several stops in one tick, the first in this order is the cause. A planned end must hide no trouble.
-_PRECEDENCE = ("operator", "barred", "device", "fault", "deadman", "end")
+_PRECEDENCE = ("operator", "inhibited", "device", "fault", "deadman", "end")
 STALE_TICKS = 2  # may carry input from a hang, since a loop can hang after it has read its controls
-_STALE_REQUEST = Stop("barred", "the request to arm was made while the loop stood still")
-_NO_WISHES, _DISARMED = OperatorInput(), State()
+_STALE_REQUEST = Stop("inhibited", "the request to arm was made while the loop stood still")
+_NO_INPUT, _DISARMED = OperatorInput(), State()
 
 
 class ControlEvent(NamedTuple):
-    """What the log must be told, as the arguments of `Recorder.event`."""
+    """An event for the log, as the arguments of `Recorder.event`."""
 
     kind: str
     detail: str = ""
+
+
+OPERATOR_MARK = ControlEvent(MARK, "by the operator")
 
 
 class Observation(NamedTuple):
@@ -43,7 +50,7 @@ class Controller:
     With `by_hand` a person drives, and the network's output is ignored. For one thread at a time.
 
         controller = Controller(settings)
-        state, events = controller.tick(now_s, Observation(step), Wishes(arm=True))
+        state, events = controller.tick(now_s, Observation(step), OperatorInput(arm=True))
     """
 
     def __init__(self, settings: SafetySettings, state: State = _DISARMED, by_hand: bool = False) -> None:
@@ -55,24 +62,28 @@ class Controller:
         self._logged: set[str] = set()  # the failures since the last tick that had none
 
     def tick(
-        self, now_s: float, seen: Observation, wishes: OperatorInput = _NO_WISHES, stops: Iterable[Stop] = ()
+        self, now_s: float, seen: Observation, operator: OperatorInput = _NO_INPUT, stops: Iterable[Stop] = ()
     ) -> tuple[State, list[ControlEvent]]:
-        """`stops` are those that only the caller can know: of its devices, its dead-man and its end."""
+        """The state after this tick, and the events to log.
+
+        `stops` are those that only the caller can know: of its devices, its dead-man and its end.
+        """
         stops, stale = list(stops), self._stale(seen)
         self.failures = tuple(stop.detail for stop in stops if stop.is_failure)
         if stale:
             stops.append(stale)
             if seen.problem:
                 self.failures += (stale.detail,)
-        still_s, self._ticked_s = 0.0 if self._ticked_s is None else now_s - self._ticked_s, now_s
+        still_s = 0.0 if self._ticked_s is None else now_s - self._ticked_s
+        self._ticked_s = now_s
         self._stale_ticks = STALE_TICKS if still_s >= LOST_S else max(self._stale_ticks - 1, 0)
-        stops += self._own_stops(still_s, seen.step, wishes)
+        stops += self._own_stops(still_s, seen.step, operator)
         stops.sort(key=lambda stop: _PRECEDENCE.index(stop.kind))
-        events = [ControlEvent(MARK, "by the operator")] if wishes.mark else []
-        if wishes.stop and not self._stop_pressed and not self.state.armed:
+        events = [OPERATOR_MARK] if operator.mark else []
+        if operator.stop and not self._stop_pressed and not self.state.armed:
             events.append(ControlEvent(STOP, BY_OPERATOR))  # the monitor was quicker, or somebody else drives
-        self._stop_pressed = wishes.stop
-        inputs = self._inputs(Inputs(now_s, tuple(stops), wishes.arm), seen.step, wishes)
+        self._stop_pressed = operator.stop
+        inputs = self._inputs(Inputs(now_s, tuple(stops), operator.arm), seen.step, operator)
         changes = self._enter(advance(self.state, inputs, self.settings))
         return self.state, events + (changes or self._new_failures())
 
@@ -95,27 +106,28 @@ class Controller:
         cause = seen.problem or ("the loop is too slow" if seen.is_new else "the camera is silent")
         return Stop("device", f"no fresh frame for {self.settings.timeout_s * 1000:.0f} ms: {cause}")
 
-    def _own_stops(self, still_s: float, step: Step | None, wishes: OperatorInput) -> Iterator[Stop]:
-        if wishes.stop:
+    def _own_stops(self, still_s: float, step: Step | None, operator: OperatorInput) -> Iterator[Stop]:
+        if operator.stop:
             yield Stop("operator", BY_OPERATOR)
         if step and not step.finite and not self._by_hand:
             yield Stop("fault", "the network gave NaN or infinity")
         if still_s >= self.settings.timeout_s:
             yield Stop("device", f"the loop stood still for {still_s * 1000:.0f} ms")
-        if wishes.arm and self._stale_ticks and not self.state.armed:
+        if operator.arm and self._stale_ticks and not self.state.armed:
             yield _STALE_REQUEST
 
-    def _inputs(self, inputs: Inputs, step: Step | None, wishes: OperatorInput) -> Inputs:
+    def _inputs(self, inputs: Inputs, step: Step | None, operator: OperatorInput) -> Inputs:
         if self._by_hand:
-            return replace(inputs, steering=wishes.steering, stick=wishes.stick)
-        if wishes.override:  # a trigger held as the dead-man must not make the car go faster
-            stick = wishes.stick * self.settings.throttle / self.settings.max_throttle
-            return replace(inputs, steering=wishes.steering, stick=stick)
+            return replace(inputs, steering=operator.steering, stick=operator.stick)
+        if operator.override:  # a trigger held as the dead-man must not make the car go faster
+            stick = operator.stick * self.settings.throttle / self.settings.max_throttle
+            return replace(inputs, steering=operator.steering, stick=stick)
         if step is None:
             return inputs
         return replace(inputs, steering=step.steering, flagged=step.flagged, blind=step.blind)
 
     def _enter(self, state: State) -> list[ControlEvent]:
+        """Make this the state, and return the events that say what changed."""
         before, self.state = self.state, state
         if before.armed and state.stop:
             self._logged.add(state.stop.detail)
@@ -130,13 +142,19 @@ class Controller:
         return []
 
     def _new_failures(self) -> list[ControlEvent]:
-        """What fails while the car is not armed is logged too, once."""
+        """A fault for each failure that is not logged yet, as while the car is not armed."""
         new = [ControlEvent(FAULT, detail) for detail in self.failures if detail not in self._logged]
         self._logged = self._logged.union(self.failures) if self.failures else set()
         return new
 
 
-def command_fields(steering: float, throttle: float, mode: str) -> dict[str, Any]:
+def watching_settings(timeout_s: float) -> SafetySettings:
+    """The default settings, with any timeout, for a controller whose commands go nowhere."""
+    defaults = SafetySettings(throttle=1, slow_throttle=1, max_throttle=1)
+    return defaults.model_copy(update={"timeout_s": timeout_s})
+
+
+def command_fields(steering: float, throttle: float, mode: str) -> Sent:
     """The fields of a frame's record that say what was sent, and whether it is an example for training."""
     # Steering at a standstill or in reverse is no example to learn from.
     example = steering if mode == "manual" and throttle > 0 else None
@@ -146,6 +164,6 @@ def command_fields(steering: float, throttle: float, mode: str) -> dict[str, Any
 def unproved(model: Model, option: str) -> str | None:
     """Why this model may not drive unless `option` is given, or None if it is proved."""
     problem = model.proof_problem()
-    return (
-        problem and f"the model is not proved, since {problem}. Run 'lapproof verify' on it, or pass {option}"
-    )
+    if not problem:
+        return None
+    return f"the model is not proved, since {problem}. Run 'lapproof verify' on it, or pass {option}"

@@ -1,6 +1,6 @@
-"""The watchdog's messages, and its decision apart from any device or clock: which command is in force.
+"""The gate, which decides which command is in force, and the messages between the loop and the watchdog.
 
-Times are on the monotonic clock, which the loop and the watchdog share.
+It has no device and no clock. Times are on the monotonic clock, which the two processes share.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 PAUSING_SIGNALS = (signal.SIGTSTP, signal.SIGCONT)
-MAX_BYTES = 16384
-ORDER = struct.Struct("=Qddd")
+MAX_BYTES = 16384  # of a message
+COMMAND = struct.Struct("=Qddd")  # a `Command` on the socket
 
 
 class Command(NamedTuple):
-    """To the watchdog. Any message of another length is a signal's number, and stops the car."""
+    """The loop's message to the watchdog. One of another length is a signal's number, and stops the car."""
 
     arming: int  # counts the times that the car was armed; 0 asks for a stop
     issued_s: float
@@ -27,43 +27,43 @@ class Command(NamedTuple):
 
 @dataclass(frozen=True)
 class WatchdogStatus:
-    """From the watchdog, as JSON. Each is complete, so a lost one does no harm."""
+    """The watchdog's message to the loop, as JSON. Each is complete, so a lost one does no harm."""
 
     problem: str | None  # why the car cannot be driven now
-    ended: int = 0  # no order of this arming or an earlier one will be obeyed
+    ended: int = 0  # no command of this arming or an earlier one will be obeyed
     cause: str = ""  # what ended it
     telemetry: dict[str, float] = field(default_factory=dict)
     hazard: str | None = None  # how the device would set the car moving, once left to itself
 
 
 class Gate:
-    """Once an arming has ended, for whatever cause, only a later arming can move the car."""
+    """Holds the command in force. Once an arming has ended, only a later one can move the car."""
 
     def __init__(self, timeout_s: float, ended: int) -> None:
         self._timeout_s = timeout_s
-        self.order: Command | None = None
+        self.command: Command | None = None
         self.ended = ended
         self.cause = "the watchdog was restarted"
 
     @property
     def deadline_s(self) -> float:
-        return self.order.issued_s + self._timeout_s if self.order else float("inf")
+        return self.command.issued_s + self._timeout_s if self.command else float("inf")
 
     def end(self, cause: str) -> None:
-        if self.order:
-            self.ended, self.cause = self.order.arming, cause
-            self.order = None
+        if self.command:
+            self.ended, self.cause = self.command.arming, cause
+            self.command = None
 
     def expire(self, now_s: float) -> None:
-        if self.order and not self.order.issued_s <= now_s < self.deadline_s:
+        if self.command and not self.command.issued_s <= now_s < self.deadline_s:
             self.end(f"no fresh command for {self._timeout_s * 1000:.0f} ms")
 
-    def accept(self, order: Command, now_s: float) -> None:
-        self.expire(now_s)  # a fresh order does not excuse the silence before it
-        if order.arming == 0:
+    def accept(self, command: Command, now_s: float) -> None:
+        self.expire(now_s)  # a fresh command does not excuse the silence before it
+        if command.arming == 0:
             self.end("the loop asked for a stop")
-        elif order.arming > self.ended:
-            self.order = order
-            if not (abs(order.steering) <= 1 and abs(order.throttle) <= 1):
+        elif command.arming > self.ended:
+            self.command = command
+            if not (abs(command.steering) <= 1 and abs(command.throttle) <= 1):
                 self.end("a command was not a number from -1 to 1")
             self.expire(now_s)

@@ -59,7 +59,10 @@ class SignalThread:
         return before == self._writer
 
     def _handle(self, number: int, _: object) -> None:
-        """It takes no lock, since the code that it interrupts may hold it. Only Ctrl-Z could act twice."""
+        """Pass the signal to the thread, with no lock, since the interrupted code may hold it.
+
+        The wake-up descriptor may pass it too. Only Ctrl-Z could act twice, so that is then left out.
+        """
         if not (number == signal.SIGTSTP and self._is_ours(number) and self._claim_wakeup()):
             os.write(self._writer, bytes([number | FROM_HANDLER]))
 
@@ -74,7 +77,7 @@ class SignalThread:
                     _set_action(number, action)  # a suspended program goes on from here
 
     def _block(self) -> None:
-        """A signal to a child that still had our descriptor would end the parent."""
+        """Block signals during a fork: one to a child that still had our descriptor would end the parent."""
         self._masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
     def _unblock(self) -> None:

@@ -16,15 +16,20 @@ INSIST_S = 2  # Ctrl-C again after this long breaks out of a loop that has not e
 
 
 @dataclass
-class Signals:
+class ReceivedSignals:
+    """What the handlers have noted, for the loop to read."""
+
     ending: str | None = None  # the name of the signal that asked for the drive to end
     paused: bool = False  # the process was suspended; the reader clears this
 
 
 @contextmanager
-def stopping_on_signals(watchdog: Watchdog) -> Iterator[Signals]:
-    """Python runs a handler only between bytecodes, but writes to the wake-up descriptor at once."""
-    seen = Signals()
+def stopping_on_signals(watchdog: Watchdog) -> Iterator[ReceivedSignals]:
+    """Within the block, pass each signal straight to the watchdog, and note it for the loop.
+
+    Python runs a handler only between bytecodes, but writes to the wake-up descriptor at once.
+    """
+    seen = ReceivedSignals()
     first_s: dict[int, float] = {}
 
     def note(number: int, _: object) -> None:

@@ -11,14 +11,17 @@ from pydantic import Field, model_validator
 from lapproof.settings import Settings
 
 Mode = Literal["disarmed", "driving", "slow", "manual", "stopped"]
+IncidentResponse = Literal["log", "slow", "stop"]
 DEVICE_WAIT_S = 2.0  # how long a request to arm waits for the camera or the actuator
 
 
 class SafetySettings(Settings):
+    """The [safety] table of a car file: how fast the car may go, and when it stops."""
+
     throttle: float = Field(gt=0, le=1)  # while the network drives
     slow_throttle: float = Field(ge=0, le=1)
     max_throttle: float = Field(gt=0, le=1)  # whoever drives, forward or back
-    on_incident: Literal["log", "slow", "stop"] = "slow"
+    on_incident: IncidentResponse = "slow"
     stop_after_s: float = Field(default=2.0, gt=0)
     blind_after_s: float = Field(default=0.2, gt=0)
     clear_after_s: float = Field(default=0.5, ge=0, le=60)
@@ -33,9 +36,9 @@ class SafetySettings(Settings):
 
 
 class Stop(NamedTuple):
-    """A reason not to move. `end` is the planned end of a drive."""
+    """A reason not to move. `inhibited` rules out arming, and `end` is the planned end of a drive."""
 
-    kind: Literal["fault", "device", "deadman", "operator", "incident", "barred", "end"]
+    kind: Literal["fault", "device", "deadman", "operator", "incident", "inhibited", "end"]
     detail: str
 
     @property
@@ -46,17 +49,21 @@ class Stop(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
+    """What is happening at one tick."""
+
     now_s: float
     stops: tuple[Stop, ...] = ()
     arm: bool = False
     steering: float = 0.0  # of whoever is driving
     stick: float | None = None  # a person's throttle from -1 to 1, or None while the network drives
     flagged: bool = False
-    blind: bool = False  # flagged because the picture itself is in doubt
+    blind: bool = False  # flagged as a camera fault: the image itself is in doubt
 
 
 @dataclass(frozen=True)
 class State:
+    """The supervisor's mode, the command in force, and what it remembers between ticks."""
+
     mode: Mode = "disarmed"
     arming: int = 0  # how many times the car has been armed
     steering: float = 0.0
@@ -90,8 +97,8 @@ def advance(state: State, inputs: Inputs, settings: SafetySettings) -> State:
     incident_s = _incident(state, inputs, settings)
     if incident_s:
         return _respond(state, inputs, settings, incident_s)
-    share = min(1.0, (now_s - state.slow_until_s) / settings.ramp_s)
-    throttle = min(settings.throttle, (1 - share) * settings.slow_throttle + share * settings.throttle)
+    fraction = min(1.0, (now_s - state.slow_until_s) / settings.ramp_s)
+    throttle = min(settings.throttle, (1 - fraction) * settings.slow_throttle + fraction * settings.throttle)
     return State("driving", state.arming, steering, throttle, slow_until_s=state.slow_until_s)
 
 

@@ -1,4 +1,4 @@
-"""The loop's end of the watchdog: it starts the process, sends it orders, and watches it in turn."""
+"""The loop's end of the watchdog: it starts the process, sends it commands, and watches it in turn."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from lapproof.files import IMPORT_ROOT
 from lapproof.vehicle.actuators.holders import find_holders, find_running
 from lapproof.vehicle.actuators.link import ANOTHER_PROGRAM, DirectStop, stop_directly
 from lapproof.vehicle.actuators.wiring import Wiring
-from lapproof.vehicle.safety.gate import MAX_BYTES, ORDER, WatchdogStatus
+from lapproof.vehicle.safety.gate import COMMAND, MAX_BYTES, WatchdogStatus
 
 PROCESS = "lapproof.vehicle.safety.watchdog_process"
 START_S = 30  # for the process to load, on a busy board
@@ -66,14 +66,14 @@ class Watchdog:
             self._far.close()
 
     def fileno(self) -> int:
-        """A byte written here stops the car. It suits `signal.set_wakeup_fd`."""
+        """A descriptor on which any one byte stops the car, for `signal.set_wakeup_fd`."""
         return self._near.fileno()
 
     def drive(self, arming: int, steering: float, throttle: float) -> None:
         """Hold this command for one timeout at most. `arming` counts from 1, and rises at each re-arming."""
         self._arming = max(self._arming, arming)
         with suppress(BlockingIOError):  # a watchdog that does not read is about to be replaced
-            self._near.send(ORDER.pack(arming, time.monotonic(), steering, throttle))
+            self._near.send(COMMAND.pack(arming, time.monotonic(), steering, throttle))
 
     def stop(self) -> None:
         self.drive(0, 0.0, 0.0)
@@ -87,7 +87,7 @@ class Watchdog:
         )
 
     def _keep_one_running(self) -> None:
-        """In a thread, so that it works while inference hangs."""
+        """Start the process, and replace one that fails. In a thread, so it works while inference hangs."""
         while True:
             with self._start() as process:
                 failure = self._listen(process)

@@ -16,9 +16,9 @@ from contextlib import suppress
 from lapproof.vehicle.actuators.link import DRIVERS, HOLD_S, POLL_S, ActuatorLink
 from lapproof.vehicle.actuators.wiring import Wiring
 from lapproof.vehicle.safety.gate import (
+    COMMAND,
     ENDING_SIGNALS,
     MAX_BYTES,
-    ORDER,
     PAUSING_SIGNALS,
     Command,
     Gate,
@@ -28,7 +28,9 @@ from lapproof.vehicle.safety.gate import (
 LINGER_S = 10  # after the loop has gone, for the cut link of a moving car to come back
 
 
-class _Watch:
+class _WatchdogLoop:
+    """Reads the loop's commands into the gate, and writes what the gate allows to the actuator."""
+
     def __init__(self, loop: socket.socket, wiring: Wiring, timeout_s: float, ended: int) -> None:
         self._loop, self._port = loop, wiring.actuator.port
         self._driver = DRIVERS[wiring.actuator.kind]
@@ -53,7 +55,7 @@ class _Watch:
 
     def _turn(self, sources: list[socket.socket]) -> None:
         wake_s = min(self._poll_due_s, self._gate.deadline_s)
-        if self._gate.order is not self._written:
+        if self._gate.command is not self._written:
             wake_s = min(wake_s, self._written_s + self._driver.spacing_s)
         for source in select.select(sources, [], [], max(0.0, wake_s - time.monotonic()))[0]:
             self._receive(source)
@@ -74,8 +76,8 @@ class _Watch:
                 return
             except ConnectionError:
                 message = b""
-            if len(message) == ORDER.size:
-                self._gate.accept(Command(*ORDER.unpack(message)), time.monotonic())
+            if len(message) == COMMAND.size:
+                self._gate.accept(Command(*COMMAND.unpack(message)), time.monotonic())
             elif message:
                 whom = "loop" if source is self._loop else "watchdog"
                 self._gate.end(f"the {whom} got a signal ({signal.strsignal(message[0])})")
@@ -85,20 +87,20 @@ class _Watch:
                 return
 
     def _write(self, repeat_stop: bool) -> None:
-        """An order is written once and never repeated, so the device's own timeout stays of use."""
+        """Write a stop or a new command. A command is never repeated, so the device's timeout still works."""
         now_s = time.monotonic()
         self._gate.expire(now_s)
         if problem := self._problem():
             self._gate.end(problem)
-        order = self._gate.order
+        command = self._gate.command
         spaced = now_s - self._written_s >= self._driver.spacing_s
-        if order is None and (self._written or (repeat_stop and spaced)):
+        if command is None and (self._written or (repeat_stop and spaced)):
             self._link.stop()
-        elif order and order is not self._written and spaced:
-            self._link.drive(order.steering, order.throttle)
+        elif command and command is not self._written and spaced:
+            self._link.drive(command.steering, command.throttle)
         else:
             return
-        self._written, self._written_s = order, now_s
+        self._written, self._written_s = command, now_s
         if problem := self._problem():  # the write failed; the next poll may reopen the link and hide that
             self._gate.end(problem)
 
@@ -120,7 +122,7 @@ def main(descriptor: str, wiring: str, timeout_s: str, ended: str) -> None:
     signal.set_wakeup_fd(wake.fileno())
     for number in (*ENDING_SIGNALS, *PAUSING_SIGNALS):
         signal.signal(number, lambda *_: None)  # the byte written to `wake` does the work
-    _Watch(loop, Wiring.model_validate_json(wiring), float(timeout_s), int(ended)).run(signals)
+    _WatchdogLoop(loop, Wiring.model_validate_json(wiring), float(timeout_s), int(ended)).run(signals)
 
 
 if __name__ == "__main__":

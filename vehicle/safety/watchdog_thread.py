@@ -61,7 +61,7 @@ class WatchdogThread:
             self._due = None
 
     def close(self) -> None:
-        """A stop that is due is still made."""
+        """Give up the signals, once at rest. A stop that is due is still made."""
         _open.discard(self)
         _release_signals()
 
@@ -95,7 +95,7 @@ def _release_signals() -> None:
 
 
 def _ours(watchdogs: set[WatchdogThread]) -> list[WatchdogThread]:
-    """A forked child inherits its parent's, and must leave the parent's car alone."""
+    """Those of this process. A forked child inherits its parent's, and must leave that car alone."""
     return [watchdog for watchdog in tuple(watchdogs) if watchdog._pid == os.getpid()]
 
 

@@ -13,7 +13,7 @@ SPEED_LAG_S = 0.25
 
 @dataclass(frozen=True)
 class CarState:
-    """The middle of the rear axle. The heading is anticlockwise from east."""
+    """The pose and speed of the rear axle's middle. The heading is anticlockwise from east."""
 
     x_m: float
     y_m: float
@@ -22,7 +22,7 @@ class CarState:
 
 
 def advance(car: CarState, steering: float, throttle: float, duration_s: float) -> CarState:
-    """Roll along the exact arc. Both commands saturate at -1 and +1; positive steering is to the right."""
+    """The car after rolling along the exact arc. Commands saturate at -1 and +1; positive steers right."""
     if not (math.isfinite(steering) and math.isfinite(throttle)):
         raise ValueError("steering and throttle must be finite")
     target = TOP_SPEED_M_S * min(1.0, max(-1.0, throttle))

@@ -21,6 +21,28 @@ HEIGHT_M = 0.22
 PITCH_RAD = 0.654  # puts the horizon at row 40
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """The light and the lens of a `Simulation`. A value out of range raises `ValueError`.
+
+    Example:
+        dusk = Conditions(brightness=0.35, warmth=0.7)
+    """
+
+    brightness: float = 1.0  # a factor on every channel
+    warmth: float = 0.0  # from -1 (blue) to +1 (orange)
+    shadows: float = 0.0  # the fraction of the light that shadows on the floor take away
+    glare: float = 0.0  # from 0 to 1: a lamp shining into the lens; at 1 its middle is white
+    occlusion: float = 0.0  # the fraction of the frame that a dark square covers
+
+    def __post_init__(self) -> None:
+        limits = {"brightness": (0, 4), "warmth": (-1, 1)}
+        for name, value in vars(self).items():
+            low, high = limits.get(name, (0, 1))
+            if not low <= value <= high:
+                raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+
+
 def floor_to_image(car: CarState) -> NDArray[np.float64]:
     """The homography from (x, y, 1) on the floor to (column, row, 1) times depth.
 
@@ -53,22 +75,6 @@ def waypoint_label(track: Track, car: CarState) -> float:
     pair = [crossings[0] + 1, crossings[0]]
     column_px = np.interp(0, short[pair], column[pair]) / np.interp(0, short[pair], depth[pair])
     return float(np.clip((column_px + 0.5) / SIZE_PX, 0, 1))
-
-
-@dataclass(frozen=True)
-class Conditions:
-    brightness: float = 1.0  # a factor on every channel
-    warmth: float = 0.0  # from -1 (blue) to +1 (orange)
-    shadows: float = 0.0  # the share of the light that shadows on the floor take away
-    glare: float = 0.0  # from 0 to 1: a lamp shining into the lens; at 1 its middle is white
-    occlusion: float = 0.0  # the share of the frame that a dark square covers
-
-    def __post_init__(self) -> None:
-        limits = {"brightness": (0, 4), "warmth": (-1, 1)}
-        for name, value in vars(self).items():
-            low, high = limits.get(name, (0, 1))
-            if not low <= value <= high:
-                raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
 
 def through_lens(scene: Image, conditions: Conditions) -> Image:

@@ -22,6 +22,8 @@ CARPET, ROAD, EDGE, DASH = (96, 122, 104), (72, 68, 66), (232, 232, 232), (40, 1
 
 
 class Scenery:
+    """A track's floor, shadows and walls, painted once."""
+
     def __init__(self, track: Track, random: np.random.Generator) -> None:
         self._floor = _paint_floor(track, random)
         self._shade = _paint_shade(track, random)

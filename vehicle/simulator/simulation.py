@@ -18,10 +18,19 @@ RATE_HZ = 20
 
 
 class Simulation:
-    """A car at rest on the centre line. Time passes only in `step`, so equal commands give equal frames.
+    """A simulated car, at first at rest on the centre line. Assign `car` to put it elsewhere.
 
-    `track` seeds the layout and the room, and `seed` the sensor's noise. `schedule` maps times in
-    seconds to the conditions that hold from then on. `car` may be assigned, to put the car elsewhere.
+    Time passes only in `step`, so equal commands give equal frames.
+
+    Args:
+        track: Seeds the layout and the room.
+        seed: Seeds the sensor's noise.
+        schedule: Maps times in seconds to the `Conditions` that hold from then on.
+
+    Example:
+        simulation = Simulation(schedule={5.0: Conditions(brightness=0.4)})
+        while simulation.laps < 1:
+            simulation.step(steering=0.75 * (2 * simulation.label - 1), throttle=0.15)
     """
 
     def __init__(
@@ -45,7 +54,7 @@ class Simulation:
 
     @property
     def conditions(self) -> Conditions:
-        return next(each for start_s, each in reversed(self._schedule) if start_s <= self.time_s)
+        return next(held for start_s, held in reversed(self._schedule) if start_s <= self.time_s)
 
     @property
     def laps(self) -> float:

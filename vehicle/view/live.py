@@ -11,13 +11,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, cast
 
 from lapproof.files import IMPORT_ROOT
 from lapproof.monitor.monitor import Monitor
 from lapproof.vehicle.controls.operator_input import OperatorInput
+from lapproof.vehicle.loop import Sent
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.pilot import Step
 from lapproof.vehicle.recordings import Frame
@@ -32,44 +33,60 @@ QUALITY = 70
 PIPE_BYTES = 1 << 16
 
 
+@contextmanager
+def live_view(
+    view: bool, view_on: str | None, model: Model | None, on_view: Callable[[str], None] | None
+) -> Iterator[LiveView | None]:
+    """The live page if `view` or an address asks for one, and otherwise None. `on_view` is given its URL."""
+    if not view and view_on is None:
+        yield None
+        return
+    with closing(LiveView(view_on, model)) as page:
+        if on_view:
+            on_view(page.url)
+        yield page
+
+
 class LiveView:
-    """Serves until it is closed. `mode` may be replaced, to give the mode and why the car is stopped."""
+    """The live page, served until it is closed. Replace `mode` to show the car's mode and why it stands."""
 
     def __init__(self, address: str | None, model: Model | None) -> None:
         self.mode: Callable[[], tuple[str, str]] = lambda: ("starting", "")
         self._monitor = Monitor(model.bounds) if model else None
-        self._latest: tuple[Frame, Step | None, Mapping[str, Any], float] | None = None
+        self._latest: tuple[Frame, Step | None, Sent, float] | None = None
         self._flagged = self._marks = 0
         self._closing = threading.Event()
-        door = open_listener(address, PORT)
-        self.url = door.url
-        with door.socket:
+        listener = open_listener(address, PORT)
+        self.url = listener.url
+        with listener.socket:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", live_process.__name__, str(door.socket.fileno())],
+                [sys.executable, "-m", live_process.__name__, str(listener.socket.fileno())],
                 cwd=IMPORT_ROOT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                pass_fds=[door.socket.fileno()],
+                pass_fds=[listener.socket.fileno()],
             )
         self._states = cast(IO[bytes], self._process.stdin)
         self._buttons = cast(IO[bytes], self._process.stdout)
         os.set_blocking(self._buttons.fileno(), False)
-        self._thread = threading.Thread(target=self._feed, args=(door.token,), name="live view", daemon=True)
+        self._thread = threading.Thread(
+            target=self._feed, args=(listener.token,), name="live view", daemon=True
+        )
         self._thread.start()
 
-    def show(self, frame: Frame, step: Step | None, sent: Mapping[str, Any]) -> None:
+    def show(self, frame: Frame, step: Step | None, sent: Sent) -> None:
         self._flagged += bool(step and step.flagged)
         self._latest = frame, step, sent, time.monotonic()
 
-    def add_buttons(self, wishes: OperatorInput) -> OperatorInput:
-        """The wishes, with any stop or mark pressed since the last call. The page can add nothing else."""
+    def add_buttons(self, operator: OperatorInput) -> OperatorInput:
+        """The operator's input, with any stop or mark since the last call. The page adds nothing else."""
         try:
             pressed = os.read(self._buttons.fileno(), PIPE_BYTES)
         except BlockingIOError:
-            return wishes
+            return operator
         stop, mark = live_process.STOP in pressed, live_process.MARK in pressed
         self._marks += mark
-        return dataclasses.replace(wishes, stop=wishes.stop or stop, mark=wishes.mark or mark)
+        return dataclasses.replace(operator, stop=operator.stop or stop, mark=operator.mark or mark)
 
     def close(self) -> None:
         self._closing.set()
@@ -89,15 +106,13 @@ class LiveView:
         self._states.write(json.dumps(value).encode() + b"\n")
         self._states.flush()
 
-    def _state(
-        self, frame: Frame, step: Step | None, sent: Mapping[str, Any], seen_s: float
-    ) -> dict[str, Any]:
+    def _state(self, frame: Frame, step: Step | None, sent: Sent, seen_s: float) -> dict[str, Any]:
         height, width = frame.image.shape[:2]
         size = max(1, round(HEIGHT_PX * min(width / height, 2))), HEIGHT_PX
-        picture = with_waypoint(frame.image, step.v if step else None, size)
+        image = with_waypoint(frame.image, step.v if step else None, size)
         mode, detail = self.mode()
         state = {
-            "image": base64.b64encode(jpeg(picture, QUALITY)).decode(),
+            "image": base64.b64encode(jpeg(image, QUALITY)).decode(),
             "frame": frame.number,
             "seen_s": seen_s,
             "mode": mode,

@@ -21,7 +21,7 @@ STOP, MARK = b"s", b"m"  # all that the page can say
 
 
 def serve(descriptor: int) -> None:
-    door = Listener(socket.socket(fileno=descriptor), json.loads(sys.stdin.readline()))
+    listener = Listener(socket.socket(fileno=descriptor), json.loads(sys.stdin.readline()))
     latest: dict[str, Any] = {"mode": "starting", "seen_s": time.monotonic()}
 
     def state(query: Mapping[str, str]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def serve(descriptor: int) -> None:
 
     page = (resources.files("lapproof.vehicle.view") / "live.html").read_text("utf-8")
     routes = {"GET /state": state, "POST /stop": button(STOP), "POST /mark": button(MARK)}
-    threading.Thread(target=PageServer(door, page, routes).serve_forever, daemon=True).start()
+    threading.Thread(target=PageServer(listener, page, routes).serve_forever, daemon=True).start()
     for line in sys.stdin:  # ends with the drive, however that ends
         if line.endswith("\n"):
             latest = json.loads(line)

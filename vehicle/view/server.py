@@ -50,13 +50,14 @@ class Listener:
         host, port = self.socket.getsockname()[:2]
         if ipaddress.ip_address(host).is_unspecified:
             host = socket.gethostname()
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}/" + (
-            f"?token={self.token}" if self.token else ""
-        )
+        if ":" in host:
+            host = f"[{host}]"
+        query = f"?token={self.token}" if self.token else ""
+        return f"http://{host}:{port}/{query}"
 
 
 def open_listener(address: str | None, default_port: int) -> Listener:
-    """`address` is PORT, HOST or HOST:PORT. The host is loopback unless it is given."""
+    """A listener at PORT, HOST or HOST:PORT. The host is loopback unless it is given."""
     parts = ADDRESS.fullmatch(address or "")
     port = int((parts["port_only"] or parts["port"] or str(default_port))[:9]) if parts else -1
     if not parts or port > 65535:
@@ -71,7 +72,7 @@ def open_listener(address: str | None, default_port: int) -> Listener:
 
 
 def token_for(ip: str) -> str | None:
-    """Only on loopback may there be none."""
+    """The token for a page at this address: the user's, or else a random one. Loopback needs none."""
     if (chosen := os.environ.get(TOKEN_VARIABLE)) is None:
         return None if ipaddress.ip_address(ip).is_loopback else secrets.token_urlsafe(12)
     if not re.fullmatch(r"[A-Za-z0-9_-]{16,200}", chosen):
@@ -86,10 +87,10 @@ class PageServer(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, door: Listener, page: str, routes: Mapping[str, Route]) -> None:
-        super().__init__(door.socket.getsockname(), _Handler, bind_and_activate=False)
+    def __init__(self, listener: Listener, page: str, routes: Mapping[str, Route]) -> None:
+        super().__init__(listener.socket.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.token, self.page, self.routes = door.socket, door.token, page, routes
+        self.socket, self.token, self.page, self.routes = listener.socket, listener.token, page, routes
         script = page.partition("<script>")[2].partition("</script>")[0]
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         self.policy = (
@@ -100,7 +101,7 @@ class PageServer(socketserver.ThreadingTCPServer):
         self._changed = threading.Condition()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        """When full, the oldest connection makes room, so that idle ones cannot shut out a Stop."""
+        """Admit a connection. When full, the oldest makes room, so that idle ones cannot shut out a Stop."""
         with self._changed:
             if len(self._connections) == MAX_CONNECTIONS:
                 with suppress(OSError):
@@ -112,7 +113,7 @@ class PageServer(socketserver.ThreadingTCPServer):
     def shutdown_request(self, request: Any) -> None:
         with self._changed:
             super().shutdown_request(request)
-            self._connections = [each for each in self._connections if each is not request]
+            self._connections = [other for other in self._connections if other is not request]
             self._changed.notify()
 
 
@@ -178,4 +179,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The terminal belongs to the drive."""
+        """Log nothing: the terminal belongs to the drive."""

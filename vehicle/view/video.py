@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -15,7 +14,7 @@ import numpy as np
 from lapproof.errors import InputError
 from lapproof.monitor.monitor import Monitor
 from lapproof.staging import staged_file
-from lapproof.vehicle.loop import Watch
+from lapproof.vehicle.loop import Observer, Sent
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.model.preprocessing import Image
 from lapproof.vehicle.pilot import Step
@@ -29,24 +28,26 @@ RATES_HZ = (2, 60)
 
 
 @contextmanager
-def video_file(path: Path, model: Model) -> Iterator[Watch]:
-    """One video frame for each frame shown, at the rate of the first few."""
+def video_file(path: Path, model: Model) -> Iterator[Observer[Frame]]:
+    """An observer that writes each frame it is shown to a new MP4 file, at the rate of the first few."""
     if path.suffix.lower() != ".mp4":
         raise InputError(f"{path}: the video is an MP4 file. End the name with .mp4.")
     with staged_file(path) as draft:
-        film = _Film(draft, Monitor(model.bounds))
+        encoder = _VideoEncoder(draft, Monitor(model.bounds))
         try:
-            yield film.show
+            yield encoder.show
         finally:
-            film.close()
-        if not film.frames:
+            encoder.close()
+        if not encoder.frames:
             raise InputError(f"{path}: not written, since the source has no images. The log is complete.")
         # OpenCV reports neither a missing encoder nor a full disk.
-        if cv2.VideoCapture(str(draft)).get(cv2.CAP_PROP_FRAME_COUNT) != film.frames:
+        if cv2.VideoCapture(str(draft)).get(cv2.CAP_PROP_FRAME_COUNT) != encoder.frames:
             raise InputError(f"{path}: OpenCV could not write it. The log is complete. Check the free space.")
 
 
-class _Film:
+class _VideoEncoder:
+    """Draws each frame, and holds the first few back until their rate is known."""
+
     def __init__(self, path: Path, monitor: Monitor) -> None:
         self.frames = 0
         self._path, self._monitor = path, monitor
@@ -54,7 +55,7 @@ class _Film:
         self._waiting: list[tuple[float, Image]] = []
         self._writer: cv2.VideoWriter | None = None
 
-    def show(self, frame: Frame, step: Step | None, sent: Mapping[str, Any]) -> None:
+    def show(self, frame: Frame, step: Step | None, sent: Sent) -> None:
         if step:
             self._waiting.append((frame.time_s, self._draw(frame, step, known_throttle(sent))))
             self.frames += 1
@@ -80,11 +81,11 @@ class _Film:
         return np.vstack([with_waypoint(frame.image, step.v if step.finite else None, self._size), bar])
 
     def _flush(self) -> None:
-        for _, picture in self._waiting:
+        for _, image in self._waiting:
             if self._writer is None:
                 periods = [after[0] - before[0] for before, after in pairwise(self._waiting)]
                 rate_hz = np.clip(1 / max(statistics.median(periods or [ASSUMED_PERIOD_S]), 1e-3), *RATES_HZ)
                 codec = cv2.VideoWriter.fourcc(*"mp4v")  # OpenCV's wheels have no H.264 encoder
-                self._writer = cv2.VideoWriter(str(self._path), codec, round(rate_hz), picture.shape[1::-1])
-            self._writer.write(picture)
+                self._writer = cv2.VideoWriter(str(self._path), codec, round(rate_hz), image.shape[1::-1])
+            self._writer.write(image)
         self._waiting.clear()

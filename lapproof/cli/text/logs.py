@@ -9,18 +9,25 @@ from pathlib import Path
 from lapproof.cli.command import Output
 from lapproof.monitor.log.records import STOP, TROUBLE
 from lapproof.monitor.log.summary import Summary
+from lapproof.vehicle.results import LogResult
 
 SHOWN = 20  # incidents, events or losses; --json has them all
 
 
 def summary_output(summary: Summary, folder: Path) -> Output:
-    # The header is free-form, and JSON has no bytes, NaN or infinity.
-    text = json.dumps(dataclasses.asdict(summary), default=repr, skipkeys=True)
-    data = {"log": str(folder), **json.loads(text, parse_constant=lambda _: None)}
-    return Output(data, "\n".join(map(_printable, _lines(summary, folder))))
+    """The output for anyone's log. Its header is free-form, and JSON has no bytes, NaN or infinity."""
+    header = json.dumps(summary.header, default=repr, skipkeys=True)
+    summary = dataclasses.replace(summary, header=json.loads(header, parse_constant=lambda _: None))
+    result = LogResult(folder, summary)
+    return Output(result, log_text(result))
 
 
-def _lines(summary: Summary, folder: Path) -> list[str]:
+def log_text(result: LogResult) -> str:
+    lines = _overview(result.summary, result.log) + _lists(result.summary)
+    return "\n".join(map(_printable, lines))
+
+
+def _overview(summary: Summary, folder: Path) -> list[str]:
     state = "complete" if summary.complete else "INCOMPLETE"
     lines = [
         f"{folder}: {summary.frames} frames in {summary.duration_s:.1f} s, {summary.images} images, {state}"
@@ -43,23 +50,28 @@ def _lines(summary: Summary, folder: Path) -> list[str]:
     counts = [f"{name.replace('_', ' ')} {count}" for name, count in sorted(summary.counts.items()) if count]
     if counts or not summary.losses:
         lines.append(f"Counted: {', '.join(counts)}" if counts else "Nothing was dropped or skipped")
+    return lines
+
+
+def _lists(summary: Summary) -> list[str]:
     losses = [
         f"{'at the start' if loss.after_frame is None else f'after frame {loss.after_frame}'}: {loss.cause}"
         + ("" if loss.frames is None else f" ({loss.frames} frames)")
         for loss in summary.losses
     ]
-    largest = sorted(summary.incidents, key=lambda each: -each.flagged)
+    largest = sorted(summary.incidents, key=lambda incident: -incident.flagged)
     incidents = [
-        f"{each.id:<13} frames {f'{each.first}-{each.last}':<13} {each.flagged:>5} flagged  "
-        + ", ".join(each.causes)
-        for each in (largest if len(largest) > SHOWN else summary.incidents)
+        f"{incident.id:<13} frames {f'{incident.first}-{incident.last}':<13} {incident.flagged:>5} flagged  "
+        + ", ".join(incident.causes)
+        for incident in (largest if len(largest) > SHOWN else summary.incidents)
     ]
+    stops = [f"frame {event.frame}: {event.detail}" for event in summary.events if event.kind == "would stop"]
     listed = [event for event in summary.events if event.kind in (*TROUBLE, STOP)]
     events = [f"frame {event.frame}: {event.kind} {event.detail}".rstrip() for event in listed]
     return (
-        lines
-        + _section("Lost", losses)
+        _section("Lost", losses)
         + _section("Incidents", incidents)
+        + _section("The car would have stopped at", stops)
         + _section("Faults, stops and marks", events)
     )
 
@@ -70,5 +82,5 @@ def _section(title: str, rows: list[str]) -> list[str]:
 
 
 def _printable(line: str) -> str:
-    """A log's text must not reach the terminal as control codes."""
+    """The line without control codes, which a log's text must not bring to the terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in line)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lapproof.vehicle.actuators import holders
 from lapproof.vehicle.actuators.link import DRIVERS, ActuatorLink
-from lapproof.vehicle.actuators.vesc import Id, packet, read_values, split_packets
+from lapproof.vehicle.actuators.vesc import PacketId, packet, read_values, split_packets
 from lapproof.vehicle.car.settings import PRESETS, load_car
 
 
@@ -46,14 +46,14 @@ def problem_becomes(link, words=None):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ((Id.FW_VERSION,), "02 01 00 00 00 03"),
-        ((Id.GET_VALUES,), "02 01 04 40 84 03"),
-        ((Id.SET_DUTY, "i", 10_000), "02 05 05 00 00 27 10 AE 17 03"),
-        ((Id.SET_DUTY, "i", -5000), "02 05 05 FF FF EC 78 0D D7 03"),
-        ((Id.SET_CURRENT_BRAKE, "i", 10_000), "02 05 07 00 00 27 10 EA 94 03"),
-        ((Id.SET_RPM, "i", 4614), "02 05 08 00 00 12 06 07 FA 03"),
-        ((Id.SET_RPM, "i", -3000), "02 05 08 FF FF F4 48 90 24 03"),
-        ((Id.SET_SERVO_POS, "h", 150), "02 03 0C 00 96 96 1E 03"),
+        ((PacketId.FW_VERSION,), "02 01 00 00 00 03"),
+        ((PacketId.GET_VALUES,), "02 01 04 40 84 03"),
+        ((PacketId.SET_DUTY, "i", 10_000), "02 05 05 00 00 27 10 AE 17 03"),
+        ((PacketId.SET_DUTY, "i", -5000), "02 05 05 FF FF EC 78 0D D7 03"),
+        ((PacketId.SET_CURRENT_BRAKE, "i", 10_000), "02 05 07 00 00 27 10 EA 94 03"),
+        ((PacketId.SET_RPM, "i", 4614), "02 05 08 00 00 12 06 07 FA 03"),
+        ((PacketId.SET_RPM, "i", -3000), "02 05 08 FF FF F4 48 90 24 03"),
+        ((PacketId.SET_SERVO_POS, "h", 150), "02 03 0C 00 96 96 1E 03"),
     ],
 )
 def test_vesc_packets_equal_the_published_vectors(arguments, expected):

@@ -65,7 +65,7 @@ def test_a_missing_usb_camera_is_named():
         pass
 
 
-def test_usb_pictures_can_be_turned_upright_and_unplugging_is_reported(monkeypatch):
+def test_usb_images_can_be_turned_upright_and_unplugging_is_reported(monkeypatch):
     class Capture:
         plugged, count = True, itertools.count(1)
 

@@ -8,8 +8,8 @@ import pytest
 from lapproof.errors import InputError
 from lapproof.vehicle.car.settings import load_car
 from lapproof.vehicle.controls.gamepad import Gamepad, GamepadSettings
-from lapproof.vehicle.controls.keys import Keys
-from lapproof.vehicle.controls.operator import Operator, OperatorSettings
+from lapproof.vehicle.controls.keyboard import Keyboard
+from lapproof.vehicle.controls.operator import OperatorControls, OperatorSettings
 from lapproof.vehicle.controls.operator_input import OperatorInput
 from lapproof.vehicle.controls.rc import Rc
 
@@ -18,7 +18,7 @@ class Terminal:
     def __init__(self, heartbeat=False):
         self.master, self.slave = os.openpty()
         self.before = termios.tcgetattr(self.slave)
-        self.keys = Keys(self.slave, heartbeat)
+        self.keys = Keyboard(self.slave, heartbeat)
         self.keys.poll(0.0, False)
 
     def type(self, text, now_s, armed=True):
@@ -65,17 +65,17 @@ def test_the_terminals_replies_are_a_heartbeat_and_keys_are_not():
     terminal = Terminal(heartbeat=True)
     for now_s in (0.05, 0.2, 0.35):
         assert os.read(terminal.master, 99) == b"\x1b[5n"
-        wishes = terminal.type(b"\x1b[0n", now_s)
+        inputs = terminal.type(b"\x1b[0n", now_s)
         terminal.type(b"", now_s + 0.11)
-    assert wishes == OperatorInput(present=True)
+    assert inputs == OperatorInput(present=True)
     assert not terminal.type(b"g", 0.86).present
 
 
 def test_a_key_that_an_outage_delayed_does_not_arm_when_the_heartbeat_returns():
     terminal, reply = Terminal(heartbeat=True), b"\x1b[0n"
     script = [(b"a" + reply, 60.0), (reply, 60.15), (reply, 60.3), (b"a", 60.35)]
-    wishes = [terminal.type(*each, armed=False) for each in script]
-    assert wishes == [
+    inputs = [terminal.type(*each, armed=False) for each in script]
+    assert inputs == [
         OperatorInput(),
         OperatorInput(),
         OperatorInput(present=True),
@@ -154,7 +154,7 @@ def pad(tmp_path):
     settings = OperatorSettings(gamepad=GamepadSettings(device=str(tmp_path / "js0")))
 
     def connect(by_hand=False, no_deadman=False):
-        operator = Operator(settings, load_car("f1tenth"), dict, by_hand, no_deadman)
+        operator = OperatorControls(settings, load_car("f1tenth"), dict, by_hand, no_deadman)
 
         def at(now_s, *events):
             os.write(device, b"".join(struct.pack("IhBB", 0, value, *what) for *what, value in events))
@@ -198,7 +198,7 @@ def test_a_button_that_the_kernel_remembers_as_held_is_no_person(pad):
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_only_a_trigger_that_changes_shows_a_person_on_rc(by_hand):
     report, car = {}, load_car("donkeycar-mm1")
-    operator = Operator(car.operator, car, lambda: report, by_hand)
+    operator = OperatorControls(car.operator, car, lambda: report, by_hand)
 
     def present(now_s, steering_us, throttle_us):
         report.update(rc_steering_us=steering_us, rc_throttle_us=throttle_us, rc_heard_s=now_s)
@@ -226,7 +226,7 @@ def test_a_person_who_drives_by_gamepad_may_pause_with_the_throttle_closed(pad):
 
 def test_a_person_who_drives_by_rc_may_pause_with_the_trigger_released():
     report, car = {"rc_steering_us": 1500}, load_car("donkeycar-mm1")
-    operator = Operator(car.operator, car, lambda: report, by_hand=True)
+    operator = OperatorControls(car.operator, car, lambda: report, by_hand=True)
 
     def present(now_s, throttle_us):
         report.update(rc_throttle_us=throttle_us, rc_heard_s=now_s)
@@ -241,7 +241,9 @@ def test_a_terminal_s_replies_keep_no_throttle_open(monkeypatch, key, stopped):
     master, slave = os.openpty()
     monkeypatch.setattr("lapproof.vehicle.controls.operator.STANDARD_INPUT", slave)
     monkeypatch.setattr(os, "environ", {"TERM": "xterm"})
-    operator = Operator(OperatorSettings(deadman="terminal"), load_car("f1tenth"), dict, by_hand=bool(key))
+    operator = OperatorControls(
+        OperatorSettings(deadman="terminal"), load_car("f1tenth"), dict, by_hand=bool(key)
+    )
     operator.poll(0, True)
     absences = []
     for tick in range(1, 24):

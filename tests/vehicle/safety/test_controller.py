@@ -32,7 +32,7 @@ def driving(by_hand=False):
         ({"now_s": 0.2}, ("fault", "the loop stood still for 200 ms")),
         ({"seen": Observation(FLAGGED)}, ("stop", "the monitor flagged a frame")),
         ({"stops": [END]}, ("stop", "the time was up")),
-        ({"stops": [END], "wishes": OperatorInput(stop=True)}, ("stop", "the operator stopped the car")),
+        ({"stops": [END], "operator": OperatorInput(stop=True)}, ("stop", "the operator stopped the car")),
         ({"stops": [END, Stop("deadman", "let go")]}, ("stop", "let go")),
         ({"stops": [END, Stop("device", "unplugged")]}, ("fault", "unplugged")),
     ],

@@ -9,20 +9,20 @@ from lapproof.vehicle.safety.gate import Command, Gate
 def gate():
     gate = Gate(0.15, ended=0)
     gate.accept(Command(1, 10.0, 0.0, 0.2), 10.0)
-    assert gate.order
+    assert gate.command
     return gate
 
 
-def test_an_order_lasts_for_one_timeout_from_when_it_was_issued(gate):
+def test_a_command_lasts_for_one_timeout_from_when_it_was_issued(gate):
     gate.accept(Command(1, 10.01, 0.0, 0.2), 10.14)
     gate.expire(10.159)
-    assert gate.order
+    assert gate.command
     gate.expire(10.161)
-    assert gate.order is None
+    assert gate.command is None
 
 
 @pytest.mark.parametrize(
-    ("order", "now_s"),
+    ("command", "now_s"),
     [
         pytest.param(Command(1, 10.2, 0.0, 0.2), 10.2, id="fresh, but after a silence"),
         pytest.param(Command(1, 9.0, 0.0, 0.2), 10.1, id="long in the queue"),
@@ -34,16 +34,16 @@ def test_an_order_lasts_for_one_timeout_from_when_it_was_issued(gate):
         pytest.param(Command(0, 10.1, 0.0, 0.2), 10.1, id="a stop"),
     ],
 )
-def test_a_bad_order_latches_until_the_next_arming(gate, order, now_s):
-    gate.accept(order, now_s)
-    assert gate.order is None
+def test_a_bad_command_latches_until_the_next_arming(gate, command, now_s):
+    gate.accept(command, now_s)
+    assert gate.command is None
     gate.accept(Command(1, now_s, 0.0, 0.2), now_s)
-    assert gate.order is None
+    assert gate.command is None
     gate.accept(Command(2, now_s, 0.0, 0.2), now_s)
-    assert gate.order.arming == 2
+    assert gate.command.arming == 2
 
 
 def test_a_new_watchdog_ignores_the_arming_that_the_old_one_had():
     gate = Gate(0.15, ended=3)
     gate.accept(Command(3, 1.0, 0.0, 0.2), 1.0)
-    assert gate.order is None
+    assert gate.command is None

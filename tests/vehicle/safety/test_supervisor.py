@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
 
 SETTINGS = SafetySettings(throttle=0.2, slow_throttle=0.1, max_throttle=0.3)
-KINDS = ("fault", "device", "deadman", "operator", "barred")
+KINDS = ("fault", "device", "deadman", "operator", "inhibited")
 
 
 def run(*ticks, settings=SETTINGS):

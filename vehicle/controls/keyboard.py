@@ -20,8 +20,8 @@ _TOKEN = re.compile(rb"\x1b\[0n|\x1b[\[O][A-D]|\x1b[\[O][0-9;]*.|.", re.DOTALL)
 _IFLAG, _LFLAG, _CC = 0, 3, 6
 
 
-class Keys:
-    """The dead-man is the repeat of a held key or, with `heartbeat`, the terminal's reply to a question."""
+class Keyboard:
+    """The terminal's keys. The dead-man is a held key's repeat or, with `heartbeat`, the terminal's reply."""
 
     def __init__(self, descriptor: int, heartbeat: bool) -> None:
         self._descriptor = descriptor
@@ -46,7 +46,8 @@ class Keys:
         self._override ^= tokens.count(b"o") % 2 == 1
         if not armed:  # the car must not set off with the throttle it was stopped at
             self._override, self._steering, self._stick = False, 0.0, 0.0
-        if (STATUS_REPLY in tokens) if self._asking is not None else (b"g" in tokens or arrows):
+        is_beat = STATUS_REPLY in tokens if self._asking is not None else bool(b"g" in tokens or arrows)
+        if is_beat:
             self._beat(now_s)
         present = now_s - self._last_beat_s < LOST_S and self._last_beat_s - self._first_beat_s >= STEADY_S
         return OperatorInput(
@@ -87,14 +88,14 @@ class Keys:
         return b""
 
     def _is_ours(self) -> bool:
-        """A background job that touches its terminal is suspended."""
+        """Whether we are in the foreground. A background job that touches its terminal is suspended."""
         try:
             return os.tcgetpgrp(self._descriptor) == os.getpgrp()
         except OSError as error:
             return error.errno == errno.ENOTTY  # not our controlling terminal, so it has no job control
 
     def _take_single_keys(self) -> None:
-        """Checked at every poll, because a shell takes the mode back at Ctrl-Z."""
+        """Turn off line editing and echo. Done at every poll, since a shell turns them on at Ctrl-Z."""
         mode = termios.tcgetattr(self._descriptor)
         if mode[_LFLAG] & termios.ICANON or mode[_CC][termios.VMIN] != 0:
             mode[_IFLAG] &= ~termios.IXON
