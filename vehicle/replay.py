@@ -1,6 +1,6 @@
 """Replay: making a log without a car, from a recording, another log or the simulator.
 
-Every source goes through the car's loop, with the safety controller beside it as a dry run. The log loses
+Every source goes through the car's loop, with the safety controller running beside it. The log loses
 nothing, and appears whole or not at all. With a live page it is written in place, as a drive's is, since a
 person's marks cannot be replayed.
 """
@@ -30,7 +30,7 @@ from lapproof.vehicle.recordings import Frame, Recording, open_recording
 from lapproof.vehicle.recordings.decoding import decode_image
 from lapproof.vehicle.results import LogResult
 from lapproof.vehicle.safety.controller import Controller, Observation
-from lapproof.vehicle.safety.dry_run import DryRun
+from lapproof.vehicle.safety.replay_controller import ReplayController
 from lapproof.vehicle.safety.supervisor import SafetySettings, State
 from lapproof.vehicle.simulator import RATE_HZ, Simulation
 from lapproof.vehicle.view.live import live_view
@@ -282,12 +282,12 @@ def _run(
     observers: Observers,
     show: Observer[AnyFrame],
 ) -> None:
-    """The loop, with the controller's dry run and the observers after each frame's record."""
-    dry_run = DryRun()
+    """The loop, with the safety controller and the observers after each frame's record."""
+    controller = ReplayController()
 
     def observe(frame: AnyFrame, step: Step | None, sent: Sent) -> None:
         assert step is not None  # a replay always has a pilot
-        if cause := dry_run.tick(frame.time_ns, step):
+        if cause := controller.tick(frame.time_ns, step):
             recorder.event(WOULD_STOP, cause, frame.time_ns)
         if observers.on_step:
             observers.on_step(frame.number, step)

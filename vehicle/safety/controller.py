@@ -83,7 +83,7 @@ class Controller:
         if operator.stop and not self._stop_pressed and not self.state.armed:
             events.append(ControlEvent(STOP, BY_OPERATOR))  # the monitor was quicker, or somebody else drives
         self._stop_pressed = operator.stop
-        inputs = self._inputs(Inputs(now_s, tuple(stops), operator.arm), seen.step, operator)
+        inputs = self._inputs(now_s, tuple(stops), seen.step, operator)
         changes = self._enter(advance(self.state, inputs, self.settings))
         return self.state, events + (changes or self._new_failures())
 
@@ -116,15 +116,18 @@ class Controller:
         if operator.arm and self._stale_ticks and not self.state.armed:
             yield _STALE_REQUEST
 
-    def _inputs(self, inputs: Inputs, step: Step | None, operator: OperatorInput) -> Inputs:
+    def _inputs(
+        self, now_s: float, stops: tuple[Stop, ...], step: Step | None, operator: OperatorInput
+    ) -> Inputs:
+        """The supervisor's inputs, with the command of whoever is driving."""
         if self._by_hand:
-            return replace(inputs, steering=operator.steering, stick=operator.stick)
+            return Inputs(now_s, stops, operator.arm, operator.steering, operator.stick)
         if operator.override:  # a trigger held as the dead-man must not make the car go faster
             stick = operator.stick * self.settings.throttle / self.settings.max_throttle
-            return replace(inputs, steering=operator.steering, stick=stick)
+            return Inputs(now_s, stops, operator.arm, operator.steering, stick)
         if step is None:
-            return inputs
-        return replace(inputs, steering=step.steering, flagged=step.flagged, blind=step.blind)
+            return Inputs(now_s, stops, operator.arm)
+        return Inputs(now_s, stops, operator.arm, step.steering, flagged=step.flagged, blind=step.blind)
 
     def _enter(self, state: State) -> list[ControlEvent]:
         """Make this the state, and return the events that say what changed."""

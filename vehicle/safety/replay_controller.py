@@ -16,7 +16,7 @@ _PAUSE_NS = round(ASSUMED_PERIOD_S * 1e9)  # what a pause counts as
 _SETTINGS = watching_settings(timeout_s=math.inf)
 
 
-class DryRun:
+class ReplayController:
     """A controller with the default safety settings, which starts armed and is armed again after an incident.
 
     An incident ends here as it does in a log's summary, so each one listed there gives one stop at most.

@@ -7,7 +7,7 @@ from tiny_model import grey, spotted, tiny_model
 
 from lapproof.monitor.incidents import IncidentTracker
 from lapproof.vehicle.pilot import Pilot
-from lapproof.vehicle.safety.dry_run import DryRun
+from lapproof.vehicle.safety.replay_controller import ReplayController
 
 STEPS = {
     ".": Pilot(tiny_model()).step(grey()),
@@ -21,8 +21,8 @@ NAN = "the network gave NaN or infinity"
 
 def stops(script, period_s=1 / 16):
     """The cause at each frame that has one. A sixteenth of a second is exact in binary."""
-    dry_run = DryRun()
-    causes = [dry_run.tick(round(n * period_s * 1e9), STEPS[letter]) for n, letter in enumerate(script)]
+    controller = ReplayController()
+    causes = [controller.tick(round(n * period_s * 1e9), STEPS[letter]) for n, letter in enumerate(script)]
     return {number: cause for number, cause in enumerate(causes) if cause}
 
 
@@ -57,11 +57,11 @@ def test_a_slow_recording_keeps_its_times_but_a_pause_does_not_make_an_incident_
 
 @given(st.lists(st.tuples(st.sampled_from("...fbn"), st.sampled_from([0, 50, 400, 1000, 5000])), max_size=80))
 def test_each_incident_of_the_log_has_one_stop_at_most_and_has_one_if_it_holds_a_nan(script):
-    dry_run, tracker, time_ns, stopped = DryRun(), IncidentTracker("log"), 0, []
+    controller, tracker, time_ns, stopped = ReplayController(), IncidentTracker("log"), 0, []
     for number, (letter, period_ms) in enumerate(script):
         time_ns += period_ms * 10**6
         tracker.frame(number, time_ns, STEPS[letter].alarms)
-        if dry_run.tick(time_ns, STEPS[letter]):
+        if controller.tick(time_ns, STEPS[letter]):
             stopped.append(tracker.incidents[-1].id)
     assert len(stopped) == len(set(stopped))
     assert {incident.id for incident in tracker.incidents if "nan" in incident.causes} <= set(stopped)
