@@ -66,14 +66,14 @@ def _measure(shape: Shape, batches: Iterable[Array], count: int) -> tuple[Array,
 
 
 def _from_file(arguments: argparse.Namespace, target: Target) -> Drawn:
-    from lapproof.offline_verify.testing.sampling.table import read_table
+    from lapproof.offline_verify.testing.sampling.outputs import read_outputs
 
     # Unnamed columns must match the set exactly, or a column of run numbers could pass for an output.
     width = None if getattr(arguments, "class") is not None else _shape(arguments, 0).dimensions or 1
     assumed: list[str] = []
     with progress_bars() as progress:
         progress("Reading", 0, None)
-        rows = read_table(arguments.outputs, arguments.column or (), width, assumed.append)
+        rows = read_outputs(arguments.outputs, arguments.column or (), width, assumed.append)
     count = target.count(len(rows) if arguments.samples is None else arguments.samples)
     if count > len(rows):
         raise InputError(f"{arguments.outputs}: it has only {len(rows):,} samples. Lower --samples.")

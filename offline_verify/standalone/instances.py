@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import csv
 import math
+import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from lapproof.errors import InputError
 from lapproof.files import read_file
 from lapproof.monitor.folders import what_was_given
+from lapproof.tables import NumberReader, open_csv, split_heading, trimmed
 
 MAX_BYTES = 16 << 20
 MAX_INSTANCES = 100_000
 NO_PROOF = "no-proof.txt"  # beside the instances of an export: why they cannot prove their model
-_FORM = "Write each row as NETWORK,PROPERTY,SECONDS"
+_TIME_LIMIT = "Give a number of seconds above 0"
 
 
 @dataclass(frozen=True)
 class Instance:
+    """One row of a suite."""
+
     network: Path
     property: Path
     timeout_s: float
@@ -34,66 +38,64 @@ def why_no_proof(path: Path) -> str | None:
 
 
 def read_instances(path: Path, timeout_s: float | None, default_s: float) -> list[Instance]:
-    """`timeout_s` overrules each row's limit, and `default_s` is for a row without one."""
+    """The instances of a suite, given as its file or its folder.
+
+    `timeout_s` overrules each row's limit, and `default_s` is for a row without one. No row that could be an
+    instance is skipped, since the suite might then pass for proved.
+    """
     if path.is_dir():
         if not (path / "instances.csv").exists():
             cause = what_was_given(path, "it has no instances.csv")
             raise InputError(f"{path}: not a suite: {cause}. A model is proved by 'lapproof verify'.")
         path /= "instances.csv"
-    rows = _rows(path)
-    if rows and _is_header(rows[0][1], path.parent):
-        del rows[0]
-    if len(rows) > MAX_INSTANCES or not (rows or why_no_proof(path)):
-        raise InputError(f"{path}: has {len(rows):,} instances. Give from 1 to {MAX_INSTANCES:,}.")
-    instances = []
-    for line, cells in rows:
-        place = f"{path}, line {line}"
-        if len(cells) not in (2, 3):
-            raise InputError(
-                f"{place}: has {len(cells)} cell{'s' * (len(cells) > 1)}. {_FORM}, with no title."
-            )
-        network, vnnlib = (_find(path.parent, name, place) for name in cells[:2])
-        own_s = _seconds(cells[2], place) if cells[2:] else default_s
-        instances.append(Instance(network, vnnlib, timeout_s or own_s, (cells[0], cells[1])))
+    folder = path.parent
+    with open_csv(
+        path, MAX_BYTES, "Split the suite.", is_data=partial(_is_instance, folder), strict_quotes=False
+    ) as file:
+        rows = list(split_heading(file.rows, partial(_may_name_files, folder)).body)
+        if len(rows) > MAX_INSTANCES or not (rows or (folder / NO_PROOF).exists()):
+            raise InputError(f"has {len(rows):,} instances. Give from 1 to {MAX_INSTANCES:,}")
+        instances, numbers = [], NumberReader(file.separator, _TIME_LIMIT)
+        for line, padded in rows:
+            cells = trimmed(padded)
+            if len(cells) not in (2, 3):
+                count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
+                raise InputError(f"line {line}: has {count}. Write each row as NETWORK,PROPERTY,SECONDS")
+            network, vnnlib = (_require_found(folder, name, line) for name in cells[:2])
+            own_s = _seconds(numbers, cells[2], line) if cells[2:] else default_s
+            instances.append(Instance(network, vnnlib, timeout_s or own_s, (cells[0], cells[1])))
+        numbers.require_certain()
     return instances
 
 
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    content = read_file(path, MAX_BYTES, "Split the suite.")
-    try:
-        lines = content.decode("utf-8-sig").splitlines()
-        first = next((line for line in lines if line.strip()), "")
-        reader = csv.reader(
-            lines, delimiter=next((d for d in "\t;" if d in first), ","), skipinitialspace=True
-        )
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except (UnicodeDecodeError, csv.Error):
-        content = b"\0"
-    if b"\0" in content:
-        raise InputError(f"{path}: is no CSV file in UTF-8. {_FORM}.")
-    for _, cells in rows:
-        while cells and not cells[-1]:
-            cells.pop()
-    return [row for row in rows if row[1]]
+def _is_instance(folder: Path, cells: list[str]) -> bool:
+    names = trimmed(cells)[:2]
+    return len(names) == 2 and all(_find(folder, name) for name in names)
 
 
-def _is_header(cells: list[str], folder: Path) -> bool:
-    return len(cells) > 1 and not any("." in cell or (folder / cell).exists() for cell in cells[:2])
+def _may_name_files(folder: Path, cells: list[str]) -> bool:
+    return any("." in name or os.path.exists(folder / name) for name in trimmed(cells)[:2])
 
 
-def _find(folder: Path, name: str, place: str) -> Path:
-    """VNN-COMP's suites list x.onnx, and hold x.onnx.gz."""
-    for path in (folder / name, folder / f"{name}.gz"):
-        if path.is_file():
+def _find(folder: Path, name: str) -> Path | None:
+    """The file of this name, or its packed form: VNN-COMP's suites list x.onnx, and hold x.onnx.gz."""
+    for candidate in (name, f"{name}.gz"):
+        if os.path.isfile(path := folder / candidate):
             return path
-    raise InputError(f"{place}: there is no file {folder / name}. Paths start from this file's folder.")
+    return None
 
 
-def _seconds(cell: str, place: str) -> float:
-    try:
-        seconds = float(cell)
-    except ValueError:
-        seconds = math.nan
+def _require_found(folder: Path, name: str, line: int) -> Path:
+    path = _find(folder, name)
+    if path is None:
+        raise InputError(
+            f"line {line}: there is no file {folder / name}. Paths start from this file's folder"
+        )
+    return path
+
+
+def _seconds(numbers: NumberReader, cell: str, line: int) -> float:
+    (seconds,) = numbers.read(line, [cell])
     if not 0 < seconds < math.inf:
-        raise InputError(f"{place}: the time limit is {cell[:40]!r}. Give a number of seconds above 0.")
+        raise InputError(f"line {line}: the time limit is {cell[:40]!r}. {_TIME_LIMIT}")
     return seconds

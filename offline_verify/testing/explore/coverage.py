@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from lapproof.offline_verify.testing.explore.features import read_features
 from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker, Covered, covered_by
-from lapproof.offline_verify.testing.explore.seeds import read_rows
 from lapproof.offline_verify.workers import Workers
 from lapproof.progress import Progress, silent
 from lapproof.vehicle.recordings import open_recording
@@ -32,7 +32,7 @@ def measure_coverage(
         total = sum(map(len, recordings))
         items: Iterator[Item] = (steps.resize(frame.image) for each in recordings for frame in each)
     else:
-        tables = [read_rows(path, subject) for path in paths]
+        tables = [read_features(path, subject) for path in paths]
         total, items = sum(map(len, tables)), itertools.chain.from_iterable(tables)
     meter, done = CoverageTracker(subject), 0
     covered = np.zeros(meter.size, np.bool_)

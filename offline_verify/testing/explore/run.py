@@ -15,15 +15,14 @@ import numpy as np
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.testing.explore.batch import Batch, Outcome, Searcher, search_batch
+from lapproof.offline_verify.testing.explore.features import addable_columns, read_features
 from lapproof.offline_verify.testing.explore.models import ModelUnderTest
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker
 from lapproof.offline_verify.testing.explore.oracle import choose_oracle
 from lapproof.offline_verify.testing.explore.patches import Album, needs_scout
 from lapproof.offline_verify.testing.explore.seeds import (
     Seed,
-    addable_columns,
     frame_seeds,
-    read_rows,
     row_seeds,
 )
 from lapproof.offline_verify.testing.explore.settings import FEATURE_CONSTRAINT, PICTURE_CONSTRAINTS, Search
@@ -128,7 +127,7 @@ def _open_seeds(
     )
     if subject.preprocessing:
         return frame_seeds(source, subject, search.seed, budget.started_s + budget.seconds, progress), search
-    rows = read_rows(source, subject)
+    rows = read_features(source, subject)
     addable = addable_columns(rows, search.addable, source)
     return row_seeds(rows, search.seed), dataclasses.replace(search, addable=addable)
 

@@ -24,6 +24,8 @@ def read(tmp_path):
         "a b.onnx,p.vnnlib,5\na b.onnx,p.vnnlib",
         "\ufeffOnnx;Vnnlib;Timeout\r\n\r\na b.onnx;p.vnnlib;5.0\r\na b.onnx;p.vnnlib;\r\n;;\r\n",
         '"a b.onnx"\t./p.vnnlib\t5\n a b.onnx \t p.vnnlib\n\n',
+        "My suite\nsep=|\nOnnx|Vnnlib|Timeout\na b.onnx|p.vnnlib|5,0\na b.onnx|p.vnnlib",
+        "My suite; May\nby Kim\na b.onnx,p.vnnlib,5\na b.onnx,p.vnnlib",
     ],
 )
 def test_a_suite_as_people_save_it(read, text):
@@ -35,10 +37,13 @@ def test_a_suite_as_people_save_it(read, text):
     ("text", "cause"),
     [
         ("", "has 0 instances"),
-        ("My suite\na b.onnx,p.vnnlib,5", "line 1: has 1 cell.*no title"),
+        ("gone.onnx\na b.onnx,p.vnnlib,5", "line 1: has 1 cell"),
+        ("Onnx,Vnnlib\ngone,lost\na b.onnx,p.vnnlib,5", "line 2: there is no file"),
+        ("a b.onnx,p.vnnlib,5\n\0\0\0\na b.onnx,p.vnnlib,5", "damaged"),
         ("gone.onnx,p.vnnlib,5\na b.onnx,p.vnnlib,5", "line 1: there is no file"),
         ("a b.onnx,p.vnnlib,nan", "time limit is 'nan'"),
-        ("a b.onnx;p.vnnlib;0,5", "time limit is '0,5'"),
+        ("a b.onnx,p.vnnlib,soon", "line 1 has 'soon'.*seconds"),
+        ('a b.onnx,p.vnnlib,"1,200"', "'1,200'.*thousands"),
     ],
 )
 def test_a_bad_row_is_named(read, text, cause):

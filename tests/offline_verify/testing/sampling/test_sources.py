@@ -13,14 +13,14 @@ from lapproof.offline_verify.testing.sampling.camera import Disturbance, sample_
 from lapproof.offline_verify.testing.sampling.drives import read_drives
 from lapproof.offline_verify.testing.sampling.laps import Course, drive_once
 from lapproof.offline_verify.testing.sampling.networks import Distribution, open_network
-from lapproof.offline_verify.testing.sampling.table import read_table
+from lapproof.offline_verify.testing.sampling.outputs import read_outputs
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recordings import open_recording
 
 
 def table(tmp_path, text, *arguments):
     (tmp_path / "t.csv").write_bytes(text.encode())
-    return read_table(tmp_path / "t.csv", *arguments).tolist()
+    return read_outputs(tmp_path / "t.csv", *arguments).tolist()
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,8 @@ def test_the_header_is_optional_and_no_first_sample_is_lost(tmp_path):
         ("0,5\n0,25\n", (), "Name the columns"),
         ("1,9\nrun,error\n2,0\n", ["error"], "line 1 has a number above"),
         ('error\n1\n""\n2\n', (), "line 3"),
+        ("error,note\n0.5,dry\0\0\0\0et\n", ["error"], "zero bytes"),
+        ('error,note\n0.5,"dry\n9,wet\n', ["error"], "line 3 cannot be read"),
         ("error\n", (), "no samples"),
         ("\n", (), "empty"),
     ],
