@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import math
-import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import (
@@ -15,27 +12,30 @@ from lapproof.cli.options import (
     add_workers,
     allow_negative_lists,
     finite,
-    number,
     numbers,
     open_workers,
     use_one_blas_thread,
     whole,
 )
-from lapproof.cli.replay import MAX_LAPS
 from lapproof.cli.terminal import progress_bars
 from lapproof.errors import InputError
 
 if TYPE_CHECKING:
-    from lapproof.offline_verify.testing.sampling.guarantee import Assessment, Target
+    from lapproof.offline_verify.testing.sampling.result import SampleResult
+    from lapproof.offline_verify.testing.sampling.sets import SafeSet, WinningClass
 
 EXIT_CODES = {"satisfied": 0, "not_satisfied": 10, "inconclusive": 11}
 _SOURCES = ("outputs", "network", "frames", "simulate", "logs")
-_POINTS = _SOURCES[:4]
+_POINTS = _SOURCES[:4]  # whose samples are points, and so have a set
+_DISTRIBUTIONS: Final = ("normal", "uniform", "cauchy")
+_DISTURBANCES = ("brightness", "warmth", "noise")
+_COURSE = ("track", "laps", "response")
+_GUARANTEE = ("samples", "delta", "beta", "method", "epsilon")
 _BELONGS_TO = {
     "column": ("outputs",),
-    **dict.fromkeys(("normal", "uniform", "cauchy", "no_normalise"), ("network",)),
-    **dict.fromkeys(("brightness", "warmth", "noise"), ("frames", "simulate")),
-    **dict.fromkeys(("track", "laps", "response"), ("simulate",)),
+    **dict.fromkeys((*_DISTRIBUTIONS, "no_normalise"), ("network",)),
+    **dict.fromkeys(_DISTURBANCES, ("frames", "simulate")),
+    **dict.fromkeys(_COURSE, ("simulate",)),
     **dict.fromkeys(("ball", "norm", "set", "samples", "method", "epsilon"), _POINTS),
     "class": ("outputs", "network"),
     **dict.fromkeys(("model", "workers", "cluster"), ("frames", "simulate", "logs")),
@@ -61,8 +61,8 @@ def register(commands: Commands) -> None:
     add("--set", type=Path, metavar="FILE", help="balls, polytopes and their combinations, in TOML")
     shapes.add_argument("--norm", type=float, metavar="P", help="of the ball: 1, 2 (default) or inf")
     add = parser.add_argument_group("the guarantee").add_argument
-    add("--delta", type=float, default=0.01, metavar="D", help="the chance of being outside (default: 0.01)")
-    add("--beta", type=float, default=0.001, metavar="B", help="the risk of a wrong verdict (default: 0.001)")
+    add("--delta", type=float, metavar="D", help="the chance of being outside (default: 0.01)")
+    add("--beta", type=float, metavar="B", help="the risk of a wrong verdict (default: 0.001)")
     add("--method", choices=("exact", "dkw", "scenario"), help="default: exact, which needs fewest samples")
     add("--epsilon", type=float, metavar="E", help="the error that dkw allows for (default: delta)")
     add(
@@ -104,107 +104,115 @@ def _add_sources(parser: argparse.ArgumentParser) -> None:
     add("--brightness", nargs=2, type=float, metavar=("LOW", "HIGH"), help="factors (--frames: 0.8 1.2)")
     add("--warmth", type=finite, metavar="W", help="the strongest tint, from 0 to 1 (--frames: 0.1)")
     add("--noise", type=finite, metavar="SD", help="on each pixel, in grey levels (--frames: 4)")
-    laps = number(lambda value: 0 < value <= MAX_LAPS, f"a number above 0, and at most {MAX_LAPS}")
     add("--track", type=whole(), metavar="N", help="the simulator's layout (default: 0)")
-    add("--laps", type=laps, metavar="L", help="of each run (default: 1)")
+    add("--laps", type=finite, metavar="L", help="of each run (default: 1)")
     add("--response", choices=("log", "slow", "stop"), help="to a flagged frame (default: slow; log is none)")
 
 
 def _sample(arguments: argparse.Namespace) -> Output:
-    started = time.perf_counter()
     source = next(name for name in _SOURCES if getattr(arguments, name) is not None)
+    _refuse_stray_flags(arguments, source)
+    use_one_blas_thread()
+    sample = {
+        "outputs": _outputs,
+        "network": _network,
+        "frames": _frames,
+        "simulate": _laps,
+        "logs": _logs,
+    }[source]
+    result = sample(arguments)
+    lines = [f"{result.verdict.replace('_', ' ')}: {result.question}", *result.findings]
+    return Output(result, "\n".join(lines), EXIT_CODES[result.verdict])
+
+
+def _refuse_stray_flags(arguments: argparse.Namespace, source: str) -> None:
     for option, sources in _BELONGS_TO.items():
         if getattr(arguments, option) is not None and source not in sources:
             raise InputError(f"--{option.replace('_', '-')} does not go with --{source}. Leave it out.")
-    use_one_blas_thread()
-    from dataclasses import asdict
-
-    from lapproof.offline_verify.testing.sampling.guarantee import Target
-
-    target = Target(arguments.delta, arguments.beta, arguments.method or "exact", arguments.epsilon)
-    found, facts = _of_logs(arguments, target) if source == "logs" else _of_points(arguments, source, target)
-    data = {
-        "command": "sample",
-        **asdict(found),
-        **asdict(target),
-        "epsilon": target.error if target.method == "dkw" else None,
-        "samples_needed": target.samples_needed,
-        **facts,
-        "seconds": time.perf_counter() - started,
-    }
-    data |= {"question": _question(data), "findings": _findings(data)}
-    lines = [f"{found.verdict.replace('_', ' ')}: {data['question']}", *data["findings"]]
-    return Output(data, "\n".join(lines), EXIT_CODES[found.verdict])
+    if arguments.norm is not None and not arguments.ball:
+        raise InputError("--norm is the norm of --ball. Leave it out.")
+    if source == "network" and len(_given(arguments, *_DISTRIBUTIONS)) != 1:
+        raise InputError("give the inputs' distribution with one of --normal, --uniform and --cauchy.")
+    if source in ("frames", "simulate") and not arguments.model:
+        raise InputError("name the model that is to be sampled, with --model MODEL.")
 
 
-def _of_points(
-    arguments: argparse.Namespace, source: str, target: Target
-) -> tuple[Assessment, dict[str, Any]]:
-    import numpy as np
-
-    from lapproof.cli.sample_sources import draw
-    from lapproof.offline_verify.testing.sampling.guarantee import assess
-    from lapproof.offline_verify.testing.sampling.sets import caveats
-
-    drawn = draw(arguments, source, target)
-    quantiles = np.quantile(drawn.distances, np.linspace(0, 1, 21), method="inverted_cdf")
-    return assess(drawn.distances, target), {
-        "set": str(drawn.shape),
-        "source": drawn.source,
-        "notes": [*drawn.notes, *caveats(drawn.shape)],
-        "distance_quantiles": [value if math.isfinite(value) else None for value in quantiles.tolist()],
-        **drawn.facts,
-    }
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these flags that were typed, as keywords. The functions hold the defaults."""
+    return {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
 
 
-def _of_logs(arguments: argparse.Namespace, target: Target) -> tuple[Assessment, dict[str, Any]]:
-    from dataclasses import asdict
+def _set(arguments: argparse.Namespace) -> SafeSet:
+    if arguments.set:
+        from lapproof.offline_verify.testing.sampling.set_file import read_set
 
-    from lapproof.offline_verify.testing.sampling.drives import assess_drives, read_drives
-    from lapproof.offline_verify.workers.logs import LogReading
-    from lapproof.vehicle.model.folder import load_model
+        return read_set(arguments.set)
+    if not arguments.ball or len(arguments.ball[1]) != 1:
+        raise InputError("give the set: --ball CENTRE RADIUS with one radius, --class K or --set FILE.")
+    from lapproof.offline_verify.testing.sampling.sets import Ball
 
-    model = arguments.model and load_model(arguments.model)
-    with open_workers(arguments) as workers, progress_bars() as progress:
-        drives = read_drives(arguments.logs, model, LogReading(workers, progress))
-    notes = [
-        f"{each.log}: {each.share_inside:.2%} of {each.frames:,} frames"
-        + " (the log is incomplete, and what it lost is not counted)" * (not each.complete)
-        for each in drives
-    ]
-    notes.append("The bounds hold if the drives are independent, and like those to come.")
-    if model and (problem := model.proof_problem()):
-        notes.append(f"Nothing is known to hold in this domain: {problem}.")
-    return assess_drives([each.share_inside for each in drives], target), {
-        "method": "hoeffding",
-        "set": f"inside the domain of {arguments.model or 'the model that drove'}",
-        "source": "whole drives",
-        "notes": notes,
-        "distance_quantiles": None,
-        "logs": [asdict(each) for each in drives],
-    }
+    centre, (radius,) = arguments.ball
+    return Ball(centre, radius, **_given(arguments, "norm"))
 
 
-def _question(data: Mapping[str, Any]) -> str:
-    stopped = data.get("stopped_runs")
-    return (
-        f"{data['set']} with probability {1 - data['delta']:.15g}, at confidence {1 - data['beta']:.15g}"
-        + (f"; {stopped:,} of {data['samples']:,} runs were STOPPED early" if stopped else "")
+def _set_or_class(arguments: argparse.Namespace) -> SafeSet | WinningClass:
+    from lapproof.offline_verify.testing.sampling.sets import WinningClass
+
+    index = getattr(arguments, "class")
+    return _set(arguments) if index is None else WinningClass(index)
+
+
+def _outputs(arguments: argparse.Namespace) -> SampleResult:
+    from lapproof.offline_verify.testing.sampling.outputs import sample_outputs
+
+    with progress_bars() as progress:
+        return sample_outputs(
+            arguments.outputs,
+            _set_or_class(arguments),
+            columns=arguments.column or (),
+            progress=progress,
+            **_given(arguments, *_GUARANTEE),
+        )
+
+
+def _network(arguments: argparse.Namespace) -> SampleResult:
+    from lapproof.offline_verify.testing.sampling.networks import Distribution, sample_network
+
+    (inputs,) = (
+        Distribution(kind, *getattr(arguments, kind)) for kind in _DISTRIBUTIONS if getattr(arguments, kind)
     )
+    with progress_bars() as progress:
+        return sample_network(
+            arguments.network,
+            inputs,
+            _set_or_class(arguments),
+            normalise=not arguments.no_normalise,
+            progress=progress,
+            **_given(arguments, *_GUARANTEE, "seed"),
+        )
 
 
-def _findings(data: Mapping[str, Any]) -> list[str]:
-    (low, high), theta = data["probability"], data["theta"]
-    counted = "on average" if data["inside"] is None else f"({data['inside']:,})"
-    lines = [
-        f"Samples: {data['samples']:,}, of {data['source']}.",
-        f"Inside: {100 * data['share_inside']:.6g}% {counted}.",
-        f"The probability is at least {math.floor(1e6 * low) / 1e6:g} and at most "
-        f"{math.ceil(1e6 * high) / 1e6:g} ({data['method']}). This is an estimate, and no proof.",
-    ]
-    if data["reason"]:
-        lines.append(data["reason"][0].upper() + data["reason"][1:] + ".")
-    if theta is not None:
-        change = "grown by that, the set meets the target" if theta > 0 else "the set may shrink by that much"
-        lines.append(f"theta = {theta:.6g}: {change}.")
-    return [*lines, *data["notes"]]
+def _frames(arguments: argparse.Namespace) -> SampleResult:
+    from lapproof.offline_verify.testing.sampling.frames import sample_frames
+
+    safe_set, options = _set(arguments), _given(arguments, *_DISTURBANCES, *_GUARANTEE, "seed")
+    with open_workers(arguments, fresh=True) as workers, progress_bars() as progress:
+        return sample_frames(
+            arguments.model, arguments.frames, safe_set, workers=workers, progress=progress, **options
+        )
+
+
+def _laps(arguments: argparse.Namespace) -> SampleResult:
+    from lapproof.offline_verify.testing.sampling.laps import sample_laps
+
+    safe_set, options = _set(arguments), _given(arguments, *_COURSE, *_DISTURBANCES, *_GUARANTEE, "seed")
+    with open_workers(arguments, fresh=True) as workers, progress_bars() as progress:
+        return sample_laps(arguments.model, safe_set, workers=workers, progress=progress, **options)
+
+
+def _logs(arguments: argparse.Namespace) -> SampleResult:
+    from lapproof.offline_verify.testing.sampling.logs import sample_logs
+
+    options = _given(arguments, "model", "delta", "beta")
+    with open_workers(arguments) as workers, progress_bars() as progress:
+        return sample_logs(arguments.logs, workers=workers, progress=progress, **options)

@@ -1,4 +1,7 @@
-"""What independent samples of a signed distance show, after the SAVER toolbox.
+"""What independent samples of a signed distance show, as in the SAVER toolbox.
+
+The paper is "SAVER: A Toolbox for Sampling-Based, Probabilistic Verification of Neural Networks". Its methods
+are the Dvoretzky-Kiefer-Wolfowitz (DKW) bound and the scenario approach; `exact` is the binomial test.
 
 Every method comes down to how many samples may lie outside a set that is still accepted. Theta is the
 distance of the furthest sample once those are left out, so the set is accepted just when theta <= 0.
@@ -13,25 +16,38 @@ from fractions import Fraction
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.testing.option_checks import checked_int
 
 Method = Literal["exact", "dkw", "scenario"]
-Verdict = Literal["satisfied", "not_satisfied", "inconclusive"]
+SampleVerdict = Literal["satisfied", "not_satisfied", "inconclusive"]
 
+DELTA, BETA = 0.01, 0.001  # by default
 MAX_SAMPLES = 50_000_000  # their distances take 400 MB
 MIN_RISK = 1e-15
 
 
 @dataclass(frozen=True)
 class Target:
-    """To be inside with probability at least `1 - delta`, shown at confidence `1 - beta`."""
+    """The guarantee that is sought: inside with probability at least `1 - delta`, at confidence `1 - beta`.
 
-    delta: float
-    beta: float
+    Args:
+        delta: the chance of a sample's being outside the set.
+        beta: the risk of a wrong verdict.
+        method: "exact", which needs fewest samples, "dkw" or "scenario".
+        epsilon: the error in the distribution function that "dkw" allows for; by default delta.
+
+    Example:
+        >>> Target(delta=0.1).samples_needed
+        66
+    """
+
+    delta: float = DELTA
+    beta: float = BETA
     method: Method = "exact"
-    epsilon: float | None = None  # DKW's error in the distribution function; delta if left out
+    epsilon: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in (("delta", self.delta), ("beta", self.beta), ("epsilon", self.error)):
@@ -42,6 +58,7 @@ class Target:
 
     @property
     def error(self) -> float:
+        """Epsilon, with its default filled in."""
         return self.delta if self.epsilon is None else self.epsilon
 
     @property
@@ -55,8 +72,8 @@ class Target:
 
     def count(self, asked: int | None = None) -> int:
         """How many samples to draw. Fix it first: drawing until the answer is good voids the guarantee."""
-        count = self.samples_needed if asked is None else asked
-        if not 1 <= count <= MAX_SAMPLES:
+        count = self.samples_needed if asked is None else checked_int("samples", asked, 1)
+        if count > MAX_SAMPLES:
             raise InputError(
                 f"that takes {count:,} samples, and the limits are 1 and {MAX_SAMPLES:,}. "
                 "Change the count, or raise delta or epsilon."
@@ -94,22 +111,38 @@ class Target:
 
 @dataclass(frozen=True)
 class Assessment:
-    verdict: Verdict
+    """What the samples show about a target."""
+
+    verdict: SampleVerdict
     samples: int
     inside: int | None  # None where a sample is a share and not a point
     share_inside: float
-    probability: tuple[float, float]
+    probability: tuple[float, float]  # of being inside: a lower and an upper confidence bound
     theta: float | None  # grow the set by this to meet the target; if negative, it may shrink by as much
     reason: str | None  # why it is inconclusive, or why there is no theta
 
 
-def assess(distances: Array, target: Target) -> Assessment:
-    """`distances` are signed distances of independent, identically distributed samples. NaN is outside."""
+def assess(distances: ArrayLike, target: Target) -> Assessment:
+    """Whether samples of your own meet a target, and by how much their set must grow or may shrink.
+
+    Args:
+        distances: the signed distance of each sample from the set. NaN is outside. The samples must be
+            independent and identically distributed.
+        target: the guarantee that is sought.
+
+    Example:
+        >>> assess([-0.5] * 66, Target(delta=0.1)).verdict
+        'satisfied'
+    """
+    distances = np.asarray(distances, np.float64)
+    if distances.ndim != 1:
+        raise InputError(f"the distances have shape {distances.shape}. Give one number for each sample.")
     samples, inside = len(distances), int(np.count_nonzero(distances <= 0))
     if not samples:
         raise InputError("there are no samples. Give at least one.")
-    allowed, probability = target.may_lie_outside(samples), target.probability(inside, samples)
-    verdict: Verdict = "not_satisfied" if probability[1] < 1 - target.delta else "inconclusive"
+    allowed = target.may_lie_outside(samples)
+    probability = target.probability(inside, samples)
+    verdict: SampleVerdict = "not_satisfied" if probability[1] < 1 - target.delta else "inconclusive"
     theta = reason = None
     if allowed is None:
         reason = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
 from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.testing.sampling.guarantee import BETA, DELTA, Method, Target
+from lapproof.offline_verify.testing.sampling.result import SampleResult, conclude, measure
+from lapproof.offline_verify.testing.sampling.sets import SafeSet, WinningClass, for_outputs
+from lapproof.progress import Progress, silent
 from lapproof.tables import (
     FIRST_ROWS,
     CsvRow,
@@ -43,6 +49,51 @@ _NO_LOGIT = re.compile(  # a header's name for a row's number or its answer
 )
 _BY_NAME = "columns by name (--column)"
 _COUNTING_ROWS = 3  # in fewer, a column may count by chance
+
+
+def sample_outputs(
+    file: PathName,
+    safe_set: SafeSet | WinningClass,
+    *,
+    columns: str | Sequence[str] = (),
+    samples: int | None = None,
+    delta: float = DELTA,
+    beta: float = BETA,
+    method: Method = "exact",
+    epsilon: float | None = None,
+    progress: Progress = silent,
+) -> SampleResult:
+    """Estimate how likely an output is to lie in a set, from a CSV file with a sample in each row.
+
+    Args:
+        file: the samples, which must be independent. Write nan for a run that failed.
+        safe_set: where a sample should lie.
+        columns: the names of those that make up a sample; by default, all.
+        samples: how many of the first rows to use; by default, all.
+        delta, beta, method, epsilon: the guarantee, as for `Target`.
+        progress: is called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The verdict, the bounds on the probability, and notes on what was assumed about the file.
+
+    Example:
+        >>> sample_outputs("runs.csv", Ball(0, 1), columns="error", delta=0.1).verdict
+        'satisfied'
+    """
+    started_s = time.perf_counter()
+    path, target = as_path(file), Target(delta, beta, method, epsilon)
+    # Unnamed columns must match the set exactly, or a column of run numbers could pass for an output.
+    width = None if isinstance(safe_set, WinningClass) else safe_set.dimensions or 1
+    assumed: list[str] = []
+    progress("Reading", 0, None)
+    rows = read_outputs(path, [columns] if isinstance(columns, str) else columns, width, assumed.append)
+    count = target.count(len(rows) if samples is None else samples)
+    if count > len(rows):
+        raise InputError(f"{path}: it has only {len(rows):,} samples. Ask for fewer (--samples).")
+    safe_set = for_outputs(safe_set, rows.shape[1])
+    distances, notes = measure(safe_set, np.array_split(rows[:count], 1 + count // 10_000), count, progress)
+    notes.append("This holds if the rows are independent draws, and their number was fixed beforehand.")
+    return conclude(distances, safe_set, target, str(path), [*assumed, *notes], started_s)
 
 
 def read_outputs(

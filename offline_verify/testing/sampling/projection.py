@@ -18,7 +18,10 @@ _BATCH_NUMBERS = 200_000
 
 
 def distances_outside(normals: Array, excess: Array) -> Array:
-    """`normals` has a unit row for each face; `excess[p, f]` is how far point p is beyond face f."""
+    """Each point's distance from the polytope, which it lies outside.
+
+    `normals` has a unit row for each face, and `excess[p, f]` is how far point p is beyond face f.
+    """
     faces, dimensions = normals.shape
     rows = max(_BATCH_NUMBERS // max(faces, min(faces, dimensions) ** 2), 16)
     batches = (_project(normals, excess[start : start + rows]) for start in range(0, len(excess), rows))
@@ -37,7 +40,7 @@ def _project(normals: Array, excess: Array) -> Array:
     joining, joining_weight = excess.argmax(axis=1), np.zeros(len(point))
     beyond = excess.max(axis=1)  # how far each point still is beyond the face that is joining
     for _ in range(20 * faces + 100):
-        each, free = np.arange(len(point)), active == faces
+        row, free = np.arange(len(point)), active == faces
         if not free.any(axis=1).all():
             active = np.column_stack([active, np.full(len(point), faces)])
             weights = np.column_stack([weights, np.zeros(len(point))])
@@ -46,17 +49,20 @@ def _project(normals: Array, excess: Array) -> Array:
         to_face = np.divide(beyond, length, out=np.full(len(point), np.inf), where=length > _PARALLEL)
         to_zero = np.divide(weights, shift, out=np.full(shift.shape, np.inf), where=shift > 1e-12)
         leaving = to_zero.argmin(axis=1)
-        step = np.minimum(to_face, to_zero[each, leaving])
+        step = np.minimum(to_face, to_zero[row, leaving])
         if np.isinf(step).any():
             raise InputError("the polytope is empty: its rows contradict each other. Check their signs.")
         moved += step[:, None] * direction
-        weights, joining_weight = np.maximum(weights - step[:, None] * shift, 0), joining_weight + step
+        weights = np.maximum(weights - step[:, None] * shift, 0)
+        joining_weight = joining_weight + step
         joined = to_face <= step
         slot = np.where(joined, (active == faces).argmax(axis=1), leaving)
-        active[each, slot], weights[each, slot] = np.where(joined, joining, faces), joined * joining_weight
+        active[row, slot] = np.where(joined, joining, faces)
+        weights[row, slot] = joined * joining_weight
         left = excess - moved @ normals.T
-        joining, joining_weight = np.where(joined, left.argmax(axis=1), joining), ~joined * joining_weight
-        beyond = left[each, joining]
+        joining = np.where(joined, left.argmax(axis=1), joining)
+        joining_weight = ~joined * joining_weight
+        beyond = left[row, joining]
         done = joined & (beyond <= _TOLERANCE * (1 + np.abs(moved).sum(axis=1)))
         result[point[done]] = np.linalg.norm(moved[done], axis=1)
         if done.all():
@@ -73,7 +79,8 @@ def _step_direction(padded: Array, gram: Array, active: Indices, joining: Indice
     """The joining normal as a combination of the active ones, and the part of it that they leave over."""
     free = len(padded) - 1
     shift, direction = np.zeros(active.shape), padded[joining]
-    if width := int(np.flatnonzero((active != free).any(axis=0)).max(initial=-1)) + 1:
+    width = int(np.flatnonzero((active != free).any(axis=0)).max(initial=-1)) + 1  # of the slots in use
+    if width:
         used, slots = active[:, :width], np.arange(width)
         matrix = gram[used[:, :, None], used[:, None, :]]
         matrix[:, slots, slots] = 1

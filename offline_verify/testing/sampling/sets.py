@@ -1,27 +1,27 @@
-"""Sets as signed distance functions, negative inside and positive outside, and their form in TOML."""
+"""Sets as signed distance functions, negative inside and positive outside."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import pydantic
 from numpy.typing import ArrayLike
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.network import Array
 from lapproof.offline_verify.testing.sampling.projection import distances_outside
-from lapproof.settings import Settings, load_settings
 
 MAX_FACES = 2000
 
 
 class Ball:
-    """Distances are in the ball's own norm. A centre of one number stands for that number on every axis."""
+    """The points within `radius` of `centre`. Distances are in the ball's own `norm`: 1, 2, `math.inf`...
+
+    A centre of one number stands for that number on every axis, so `Ball(0, 0.1)` suits any samples.
+    """
 
     def __init__(self, centre: ArrayLike, radius: float, norm: float = 2) -> None:
         self.centre, self.radius, self.norm = np.array(centre, np.float64, ndmin=1), radius, norm
@@ -30,8 +30,10 @@ class Ball:
         self.dimensions = len(self.centre) if len(self.centre) > 1 else None
 
     def __str__(self) -> str:
-        centre = ", ".join(f"{value:g}" for value in self.centre[:6]) + ", ..." * (len(self.centre) > 6)
-        return f"within {self.radius:g} of {centre}" + f" in the {self.norm:g}-norm" * (self.norm != 2)
+        centre = ", ".join(f"{value:g}" for value in self.centre[:6])
+        more = ", ..." if len(self.centre) > 6 else ""
+        norm = "" if self.norm == 2 else f" in the {self.norm:g}-norm"
+        return f"within {self.radius:g} of {centre}{more}{norm}"
 
     def distance(self, points: Array) -> Array:
         offsets = np.abs(points - self.centre)
@@ -41,7 +43,10 @@ class Ball:
 
 
 class Polytope:
-    """`rows @ y <= limits`. Distances are Euclidean: outside, to the nearest point of the whole polytope."""
+    """The points y with `rows @ y <= limits`: `Polytope([[1], [-1]], [2, 0])` runs from 0 to 2.
+
+    Distances are Euclidean: outside, to the nearest point of the whole polytope.
+    """
 
     def __init__(self, rows: ArrayLike, limits: ArrayLike, name: str | None = None) -> None:
         self.rows, self.limits = np.array(rows, np.float64, ndmin=2), np.array(limits, np.float64, ndmin=1)
@@ -75,7 +80,7 @@ class Polytope:
         return result
 
 
-Operation = Literal["union", "intersection", "difference"]
+SetOperation = Literal["union", "intersection", "difference"]
 
 _ONLY_A_BOUND = {
     "union": "Inside a union the depth is only a lower bound, so a negative theta shrinks each part.",
@@ -88,12 +93,18 @@ _ONLY_A_BOUND = {
 
 @dataclass(frozen=True, eq=False)
 class Combination:
-    """A difference is its first part without the others. The sign is always right; see `caveats`."""
+    """A union, intersection or difference of sets: `Combination("difference", [Ball(0, 2), Ball(0, 1)])`.
 
-    operation: Operation
-    parts: Sequence[Shape]
+    A difference is its first part without the others. A distance always has the right sign, but its size may
+    be only a bound; see `caveats`.
+    """
+
+    operation: SetOperation
+    parts: Sequence[SafeSet]
 
     def __post_init__(self) -> None:
+        if self.operation not in _ONLY_A_BOUND:
+            raise InputError(f"there is no operation {self.operation!r}. Give {', '.join(_ONLY_A_BOUND)}.")
         if len(self.parts) < 2 or len({part.dimensions for part in self.parts} - {None}) > 1:
             raise InputError(f"a {self.operation} needs two or more sets of one dimension.")
 
@@ -106,80 +117,57 @@ class Combination:
         return word.join(f"({part})" for part in self.parts)
 
     def distance(self, points: Array) -> Array:
-        each = np.array([part.distance(points) for part in self.parts])
+        distances = np.array([part.distance(points) for part in self.parts])
         if self.operation == "difference":  # what is taken away includes its boundary
-            each[1:] = np.where(each[1:] == 0, np.finfo(np.float64).tiny, -each[1:])
-        return np.asarray(each.min(axis=0) if self.operation == "union" else each.max(axis=0))
+            distances[1:] = np.where(distances[1:] == 0, np.finfo(np.float64).tiny, -distances[1:])
+        return np.asarray(distances.min(axis=0) if self.operation == "union" else distances.max(axis=0))
 
 
-Shape = Ball | Polytope | Combination
+SafeSet = Ball | Polytope | Combination
 
 
-def signed_distances(shape: Shape, points: Array) -> Array:
-    """For each row of `points`. One that is not finite is infinitely far outside."""
-    if shape.dimensions not in (None, points.shape[1]):
+@dataclass(frozen=True)
+class WinningClass:
+    """The logits in which no class beats class `index`, counted from 0, however many classes there are."""
+
+    index: int
+
+
+def for_outputs(safe_set: SafeSet | WinningClass, outputs: int) -> SafeSet:
+    """The set for samples of so many numbers. One that does not suit them is refused before the long work."""
+    if isinstance(safe_set, WinningClass):
+        return Polytope.of_class(safe_set.index, outputs)
+    signed_distances(safe_set, np.zeros((1, outputs)))
+    return safe_set
+
+
+def signed_distances(safe_set: SafeSet, points: ArrayLike) -> Array:
+    """How far each point is outside the set; inside, the distance is negative.
+
+    Args:
+        safe_set: a `Ball`, `Polytope` or `Combination`.
+        points: a sample in each row. One that is not finite is infinitely far outside.
+
+    Example:
+        >>> signed_distances(Ball(0, 1), [[0, 0], [3, 4]]).tolist()
+        [-1.0, 4.0]
+    """
+    points = np.asarray(points, np.float64)
+    if points.ndim != 2:
+        raise InputError(f"the points have shape {points.shape}. Give a row for each sample.")
+    if safe_set.dimensions not in (None, points.shape[1]):
         raise InputError(
-            f"the set has {shape.dimensions} dimensions and each sample {points.shape[1]}. Make them agree."
+            f"the set has {safe_set.dimensions} dimensions and each sample {points.shape[1]}. "
+            "Make them agree."
         )
     with np.errstate(all="ignore"):
-        distances = shape.distance(points)
+        distances = safe_set.distance(points)
     return np.where(np.isfinite(points).all(axis=1) & np.isfinite(distances), distances, np.inf)
 
 
-def caveats(shape: Shape) -> list[str]:
-    """Where the shape's distance is only a bound on the true one."""
-    if not isinstance(shape, Combination):
+def caveats(safe_set: SafeSet) -> list[str]:
+    """Sentences on where the set's distance is only a bound on the true one."""
+    if not isinstance(safe_set, Combination):
         return []
-    inner = (caveat for part in shape.parts for caveat in caveats(part))
-    return list(dict.fromkeys([_ONLY_A_BOUND[shape.operation], *inner]))
-
-
-class _Ball(Settings):
-    centre: list[float] | float
-    radius: float
-    norm: float = pydantic.Field(default=2, allow_inf_nan=True)
-
-
-class _Polytope(Settings):
-    rows: list[list[float]]
-    limits: list[float]
-
-    @pydantic.model_validator(mode="after")
-    def _rectangular(self) -> _Polytope:
-        if len({len(row) for row in self.rows}) != 1:
-            raise ValueError("give one or more rows, all of one length")
-        return self
-
-
-class _Set(Settings):
-    ball: _Ball | None = None
-    polytope: _Polytope | None = None
-    union: list[_Set] | None = None
-    intersection: list[_Set] | None = None
-    difference: list[_Set] | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _only_one(self) -> _Set:
-        if len(self.model_fields_set - {"version"}) != 1:
-            raise ValueError("give exactly one of ball, polytope, union, intersection and difference")
-        return self
-
-    def shape(self) -> Shape:
-        if self.ball:
-            return Ball(self.ball.centre, self.ball.radius, self.ball.norm)
-        if self.polytope:
-            return Polytope(self.polytope.rows, self.polytope.limits)
-        (operation,) = self.model_fields_set - {"version"}
-        return Combination(operation, [part.shape() for part in getattr(self, operation)])  # type: ignore[arg-type]
-
-
-class _SetFile(_Set):
-    version: Literal[1] = 1
-
-
-def read_set(path: Path) -> Shape:
-    described = load_settings(path, _SetFile)
-    try:
-        return described.shape()
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    inner = (caveat for part in safe_set.parts for caveat in caveats(part))
+    return list(dict.fromkeys([_ONLY_A_BOUND[safe_set.operation], *inner]))

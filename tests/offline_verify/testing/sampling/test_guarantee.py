@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.testing.sampling.drives import assess_drives
 from lapproof.offline_verify.testing.sampling.guarantee import Target, assess
+from lapproof.offline_verify.testing.sampling.logs import assess_drives
 
 METHODS = ("dkw", "scenario", "exact")
 

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.testing.sampling.set_file import read_set
 from lapproof.offline_verify.testing.sampling.sets import (
     Ball,
     Combination,
     Polytope,
     caveats,
-    read_set,
     signed_distances,
 )
 

@@ -9,9 +9,9 @@ from tiny_model import grey, tiny_model
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
-from lapproof.offline_verify.testing.sampling.camera import Disturbance, sample_frames
-from lapproof.offline_verify.testing.sampling.drives import read_drives
+from lapproof.offline_verify.testing.sampling.frames import Disturbance, draw_shifts
 from lapproof.offline_verify.testing.sampling.laps import Course, drive_once
+from lapproof.offline_verify.testing.sampling.logs import read_drives
 from lapproof.offline_verify.testing.sampling.networks import Distribution, open_network
 from lapproof.offline_verify.testing.sampling.outputs import read_outputs
 from lapproof.vehicle.pilot import Pilot
@@ -169,7 +169,7 @@ def test_frames_are_drawn_evenly_and_compared_with_their_own_clean_run(tmp_path)
     for number, image in enumerate([grey(), grey(), grey(), halves]):
         cv2.imwrite(str(tmp_path / f"{number}.png"), image)
     dim, random = Disturbance((0.5, 0.5)), np.random.default_rng(0)
-    shifts = sample_frames(Pilot(tiny_model()), open_recording(tmp_path), dim, 600, random)
+    shifts = draw_shifts(Pilot(tiny_model()), open_recording(tmp_path), dim, 600, random)
     moved = np.abs(shifts.pixels) > 0.01
     assert shifts.pixels[moved] == pytest.approx(-224 * 25 / 255, abs=0.01)
     assert (moved.mean(), shifts.flagged_share) == (pytest.approx(0.25, abs=0.06), 1)

@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
 from lapproof.offline_verify.spec.network import Array
+from lapproof.offline_verify.testing.option_checks import checked_int
+from lapproof.offline_verify.testing.sampling.guarantee import BETA, DELTA, Method, Target
+from lapproof.offline_verify.testing.sampling.result import SampleResult, conclude, measure
+from lapproof.offline_verify.testing.sampling.sets import SafeSet, for_outputs
 from lapproof.offline_verify.workers import Shared, Workers
 from lapproof.progress import Progress, silent
 from lapproof.vehicle.inference.providers import InferenceSettings
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 from lapproof.vehicle.model.preprocessing import Image
 from lapproof.vehicle.pilot import Pilot
-from lapproof.vehicle.recordings import Recording
+from lapproof.vehicle.recordings import Recording, open_recording
 from lapproof.vehicle.simulator.camera import Conditions, through_lens
 
 ONE_CORE = InferenceSettings(threads=1)
-_BATCH = 32  # samples in a task
-_Batch = tuple[tuple[int, int], list[tuple[Image, int]]]  # a seed, and frames with how often each was drawn
+_SAMPLES_PER_TASK = 32  # samples in a task
+# A random seed, and frames with how often each was drawn.
+_FrameBatch = tuple[tuple[int, int], list[tuple[Image, int]]]
 
 
 @dataclass(frozen=True)
 class Disturbance:
+    """The range of the random light and noise under which the camera's frames are seen."""
+
     brightness: tuple[float, float] = (1.0, 1.0)  # a factor on every channel, uniform between these
     warmth: float = 0.0  # a blue or orange tint, uniform up to this either way
     noise: float = 0.0  # the standard deviation, in grey levels, on each pixel that the network sees
@@ -56,11 +65,68 @@ EVERYDAY = Disturbance((0.8, 1.2), 0.1, 4.0)
 
 @dataclass(frozen=True, eq=False)
 class Shifts:
+    """What the disturbances did to the frames that were drawn."""
+
     pixels: Array  # how far each disturbance moved the waypoint to the right; NaN if the network gave NaN
     flagged_share: float  # of the disturbed frames
 
 
 def sample_frames(
+    model: PathName,
+    recording: PathName,
+    safe_set: SafeSet,
+    *,
+    brightness: tuple[float, float] = EVERYDAY.brightness,
+    warmth: float = EVERYDAY.warmth,
+    noise: float = EVERYDAY.noise,
+    samples: int | None = None,
+    delta: float = DELTA,
+    beta: float = BETA,
+    method: Method = "exact",
+    epsilon: float | None = None,
+    seed: int = 0,
+    workers: int | Workers | None = 1,
+    cluster: str | None = None,
+    progress: Progress = silent,
+) -> SampleResult:
+    """Estimate how likely the waypoint's shift is to lie in a set, when a recorded frame is disturbed.
+
+    Args:
+        model: a model's folder.
+        recording: the frames to draw from, in any format of docs/recordings.md.
+        safe_set: where the shift should lie, in pixels to the right.
+        brightness: the least and the greatest factor on every channel.
+        warmth: the strongest blue or orange tint, from 0 to 1.
+        noise: the standard deviation on each pixel, in grey levels.
+        samples: how many to draw; by default the fewest with which the method can accept.
+        delta, beta, method, epsilon: the guarantee, as for `Target`.
+        seed: of the draws, which are the same with any workers.
+        workers, cluster: a number of processes, None for one a core; or a Dask scheduler's address.
+        progress: is called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The verdict, the bounds on the probability, and the monitor's `flagged_share`.
+
+    Example:
+        >>> sample_frames("m1", "mycar/data", Ball(0, 10), noise=8).verdict
+        'satisfied'
+    """
+    started_s = time.perf_counter()
+    path, target = as_path(recording), Target(delta, beta, method, epsilon)
+    count, random = target.count(samples), np.random.default_rng(checked_int("seed", seed))
+    safe_set, disturbance = for_outputs(safe_set, 1), Disturbance(brightness, warmth, noise)
+    pilot, frames = Pilot.load(model, inference=ONE_CORE), open_recording(path)
+    with Workers.given(workers, cluster, fresh=True) as pool:
+        shifts = draw_shifts(pilot, frames, disturbance, count, random, progress, pool)
+    distances, notes = measure(safe_set, [shifts.pixels[:, None]], count, progress)
+    notes.append(f"The monitor flagged {shifts.flagged_share:.1%} of the disturbed frames.")
+    notes.append("Frames were drawn at random, so this is about that recording and not about other drives.")
+    source = f"the waypoint's shift in pixels on {path}, with {disturbance}"
+    result = conclude(distances, safe_set, target, source, notes, started_s)
+    return replace(result, flagged_share=shifts.flagged_share)
+
+
+def draw_shifts(
     pilot: Pilot,
     recording: Recording,
     disturbance: Disturbance,
@@ -69,7 +135,7 @@ def sample_frames(
     progress: Progress = silent,
     workers: Workers | None = None,
 ) -> Shifts:
-    """Each sample is a frame drawn at random, with replacement, under a disturbance of its own.
+    """The shifts of `count` frames drawn at random, with replacement, each under a disturbance of its own.
 
     That makes the samples independent although neighbouring frames are alike. What they show is about
     this recording, and not about drives to come.
@@ -97,9 +163,9 @@ def pilot_for(workers: Workers, pilot: Pilot) -> Shared[Pilot]:
     return workers.prepare(Pilot, pilot.model, pilot.steering_settings, ONE_CORE)
 
 
-def _batches(pilot: Pilot, recording: Recording, draws: list[int], seed: int) -> Iterator[_Batch]:
-    """Cut the same way for any number of workers, and each with a seed of its own."""
-    images, room, number = [], _BATCH, 0
+def _batches(pilot: Pilot, recording: Recording, draws: list[int], seed: int) -> Iterator[_FrameBatch]:
+    """The drawn frames in tasks, which are cut and seeded the same way for any number of workers."""
+    images, room, number = [], _SAMPLES_PER_TASK, 0
     for frame, left in zip(recording, draws, strict=False):
         while left:
             times = min(left, room)
@@ -107,15 +173,17 @@ def _batches(pilot: Pilot, recording: Recording, draws: list[int], seed: int) ->
             left, room = left - times, room - times
             if not room:
                 yield (seed, number), images
-                images, room, number = [], _BATCH, number + 1
+                images, room, number = [], _SAMPLES_PER_TASK, number + 1
     if images:
         yield (seed, number), images
 
 
-def _disturb(batch: _Batch, pilot: Pilot, disturbance: Disturbance) -> tuple[list[float], int]:
+def _disturb(batch: _FrameBatch, pilot: Pilot, disturbance: Disturbance) -> tuple[list[float], int]:
     """The shifts, and how many were flagged. No time passes, so a frame drawn twice is no frozen camera."""
-    random, pixels, flagged = np.random.default_rng(batch[0]), [], 0
-    for image, times in batch[1]:
+    seed, images = batch
+    random = np.random.default_rng(seed)
+    pixels, flagged = [], 0
+    for image, times in images:
         clean = pilot.step(image, 0.0, colours="bgr")
         for _ in range(times):
             lit = through_lens(image.copy(), disturbance.light(random))
