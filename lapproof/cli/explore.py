@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import argparse
-import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import (
     add_model,
     add_seed,
     add_workers,
-    number,
+    finite,
     open_workers,
-    positive,
     seconds,
     use_one_blas_thread,
     whole,
 )
-from lapproof.cli.train import require_training_extra
+from lapproof.cli.terminal import progress_bars
 
-DEFAULT_SECONDS = 60.0
+if TYPE_CHECKING:
+    from lapproof.offline_verify.testing.explore.coverage import CoverageResult
+    from lapproof.offline_verify.testing.explore.run import ExploreResult
+
 NETWORK = "a model's folder, or a plain ONNX file"
 SEEDS = "a recording, or a CSV file for a network on features"
-
-_share = number(lambda value: 0 < value <= 1, "a share above 0, and at most 1")
-_weight = number(lambda value: 0 <= value <= 1e6, "a number from 0 to 1e6")
-_threshold = number(lambda value: 0 <= value < 1, "a number from 0, and below 1")
 
 
 def register(commands: Commands) -> None:
@@ -44,7 +41,11 @@ def register(commands: Commands) -> None:
     )
     add = explore.add_argument
     add(
-        "models", type=Path, nargs="+", metavar="MODEL", help=f"{NETWORK}; several are set against each other"
+        "models",
+        type=Path,
+        nargs="+",
+        metavar="MODEL",
+        help=f"{NETWORK}; several are set against number other",
     )
     add("--seeds", type=Path, required=True, metavar="DATA", help=SEEDS)
     add("--out", type=Path, required=True, metavar="DIR", help="the folder to create")
@@ -54,12 +55,7 @@ def register(commands: Commands) -> None:
         metavar="S",
         help="stop after this long (default: 60, unless --count is given)",
     )
-    add(
-        "--count",
-        type=whole(1, 100_000),
-        metavar="N",
-        help="stop after this many seeds, so that a run repeats",
-    )
+    add("--count", type=whole(), metavar="N", help="stop after this many seeds, so that a run repeats")
     add_seed(explore)
     _add_changes(explore)
     _add_search(explore)
@@ -78,7 +74,7 @@ def register(commands: Commands) -> None:
 
 def _add_common(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--threshold", type=_threshold, metavar="T", help="a neuron is on above this (default: 0.25)")
+    add("--threshold", type=finite, metavar="T", help="a neuron is on above this (default: 0.25)")
     add(
         "--preset",
         choices=("rgb", "donkey", "jetracer", "jetbot"),
@@ -100,13 +96,13 @@ def _add_changes(explore: argparse.ArgumentParser) -> None:
     add(
         "--levels",
         dest="brightness",
-        type=whole(1, 255),
+        type=whole(),
         metavar="N",
         help="of brightness, up or down (default: 40)",
     )
-    add("--rectangle", type=_share, metavar="SHARE", help="of the frame, at most (default: 0.05)")
-    add("--dirt", type=_share, metavar="SHARE", help="of the frame, at most (default: 0.01)")
-    add("--added", type=whole(1, 10_000), metavar="N", help="features that may go from 0 to 1 (default: 10)")
+    add("--rectangle", type=finite, metavar="SHARE", help="of the frame, at most (default: 0.05)")
+    add("--dirt", type=finite, metavar="SHARE", help="of the frame, at most (default: 0.01)")
+    add("--added", type=whole(), metavar="N", help="features that may go from 0 to 1 (default: 10)")
     add(
         "--addable",
         type=whole(),
@@ -116,106 +112,109 @@ def _add_changes(explore: argparse.ArgumentParser) -> None:
         help="the features that may, counted from 0 (default: all that are binary)",
     )
     add = explore.add_argument_group("what is a failure").add_argument
-    add("--failure-px", type=whole(1, 223), metavar="PX", help="a waypoint that moves further (default: 20)")
-    add("--harmless-px", type=whole(0, 223), metavar="PX", help="up to this a frame is harmless (default: 5)")
+    add("--failure-px", type=whole(), metavar="PX", help="a waypoint that moves further (default: 20)")
+    add("--harmless-px", type=whole(), metavar="PX", help="up to this a frame is harmless (default: 5)")
     add("--task", choices=("regression", "classifier"), help="of plain files (default: by their outputs)")
     add("--output-index", type=whole(), metavar="N", help="the output of a plain regression (default: 0)")
-    add("--tolerance", type=positive, metavar="X", help="how far that output may move (default: 0.2)")
+    add("--tolerance", type=finite, metavar="X", help="how far that output may move (default: 0.2)")
 
 
 def _add_search(explore: argparse.ArgumentParser) -> None:
     add = explore.add_argument_group("the search").add_argument
-    add("--difference-weight", type=_weight, metavar="W", help="on moving one network's answer (default: 1)")
-    add("--coverage-weight", type=_weight, metavar="W", help="on neurons not yet covered (default: 1)")
-    add("--monitor-weight", type=_weight, metavar="W", help="on keeping the monitor quiet (default: 4)")
-    add("--step", type=whole(1, 255), metavar="LEVELS", help="of lighting and rectangles (default: 25)")
-    add("--steps", type=whole(1, 10_000), metavar="N", help="for each seed and constraint (default: 12)")
-    add("--worst", action="store_true", help="use every step, and keep each seed's largest failure")
+    add("--difference-weight", type=finite, metavar="W", help="on moving one network's answer (default: 1)")
+    add("--coverage-weight", type=finite, metavar="W", help="on neurons not yet covered (default: 1)")
+    add("--monitor-weight", type=finite, metavar="W", help="on keeping the monitor quiet (default: 4)")
+    add("--step", type=whole(), metavar="LEVELS", help="of lighting and rectangles (default: 25)")
+    add("--steps", type=whole(), metavar="N", help="for number seed and constraint (default: 12)")
+    add("--worst", action="store_true", help="use every step, and keep number seed's largest failure")
     add("--fresh", action="store_true", help="search every seed by itself, and copy no rectangle")
-    add("--batch", type=whole(1, 256), metavar="N", help="seeds that are searched together (default: 4)")
+    add("--batch", type=whole(), metavar="N", help="seeds that are searched together (default: 4)")
 
 
 def _explore(arguments: argparse.Namespace) -> Output:
     started_s = time.monotonic()
     use_one_blas_thread()
-    if not arguments.cluster:
-        require_training_extra("Exploring", ("torch",))
     from dataclasses import fields
 
-    from lapproof.cli.terminal import progress_bars
-    from lapproof.offline_verify.testing.explore.models import load_models
-    from lapproof.offline_verify.testing.explore.run import MAX_SEEDS, Budget, explore
-    from lapproof.offline_verify.testing.explore.settings import Search
+    from lapproof.offline_verify.testing.explore.options import ExploreOptions
+    from lapproof.offline_verify.testing.explore.run import explore_models
 
-    given = {
-        each.name: value for each in fields(Search) if (value := getattr(arguments, each.name)) is not None
-    }
-    limit_s = arguments.seconds or (math.inf if arguments.count else DEFAULT_SECONDS)
-    budget = Budget(limit_s, arguments.count or MAX_SEEDS, started_s)
-    subjects = load_models(arguments.models, arguments.preset)
-    source, out, search = arguments.seeds, arguments.out, Search(**given)
+    flags = {field.name: getattr(arguments, field.name) for field in fields(ExploreOptions)}
+    options = ExploreOptions(**{name: value for name, value in flags.items() if value is not None})
     with open_workers(arguments, fresh=True) as workers, progress_bars() as progress, _one_stop() as hold:
-        explored = explore(subjects, source, out, search, budget, workers, progress, before_writing=hold)
-    data = explored.as_json() | {"out": str(arguments.out)}
-    return Output(data, "\n".join([*_summary(data, explored.stored.limit), *_next_steps(data, arguments)]))
+        result = explore_models(
+            arguments.models,
+            arguments.seeds,
+            arguments.out,
+            options=options,
+            preset=arguments.preset,
+            seconds=arguments.seconds,
+            count=arguments.count,
+            workers=workers,
+            progress=progress,
+            started_s=started_s,
+            before_writing=hold,
+        )
+    return Output(result, "\n".join([*_summary(result), *_next_steps(result, arguments.models[0])]))
 
 
 @contextmanager
 def _one_stop() -> Iterator[Callable[[], None]]:
-    """SIGTERM and SIGHUP act as Ctrl-C. All are ignored after the first, or a call of what is yielded."""
+    """Make SIGTERM and SIGHUP act as Ctrl-C. All are ignored after one, or a call of what is yielded."""
     stops = [
-        each
-        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(each) != signal.SIG_IGN
+        number
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN
     ]
 
     def hold() -> None:
-        for each in stops:
-            signal.signal(each, signal.SIG_IGN)
+        for number in stops:
+            signal.signal(number, signal.SIG_IGN)
 
     def stop(*_: object) -> None:
         hold()
         raise KeyboardInterrupt
 
-    earlier = {each: signal.signal(each, stop) for each in stops}
+    earlier = {number: signal.signal(number, stop) for number in stops}
     try:
         yield hold
     finally:
-        for each, handler in earlier.items():
-            signal.signal(each, handler)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
-def _summary(data: Mapping[str, Any], limit: float) -> list[str]:
+def _summary(result: ExploreResult) -> list[str]:
     from lapproof.offline_verify.review.report.advice import count
 
-    monitored = data["kind"] == "waypoint"
+    monitored = result.kind == "waypoint"
     failure = {
-        "waypoint": f"the waypoint moves by more than {limit:g} px",
-        "regression": f"the output moves by more than {limit:g}",
+        "waypoint": f"the waypoint moves by more than {result.limit:g} px",
+        "regression": f"the output moves by more than {result.limit:g}",
         "classifier": "the class changes",
-    }[data["kind"]] + ", and the networks disagree" * (len(data["models"]) > 1)
+    }[result.kind]
+    if len(result.models) > 1:
+        failure += ", and the networks disagree"
+    opening = "Interrupted. " if result.stopped_by == "interrupt" else ""
     lines = [
-        "Interrupted. " * (data["stopped_by"] == "interrupt")
-        + f"Searched {count(data['searched'], 'seed')} in {data['seconds']:.1f} s, "
-        + f"and found {count(data['found'], 'failure')} on {data['failing_seeds']:,} of them: {failure}."
+        f"{opening}Searched {count(result.searched, 'seed')} in {result.seconds:.1f} s, "
+        f"and found {count(result.found, 'failure')} on {result.failing_seeds:,} of them: {failure}."
     ]
-    if not data["seeds"] and data["stopped_by"] == "seconds":
+    if not result.seeds and result.stopped_by == "seconds":
         lines.append("The time ran out before any seed was done. Give more --seconds.")
-    if data["disagreed"]:
-        lines.append(f"Passed over {count(data['disagreed'], 'seed')} with no agreed answer to begin with.")
-    if monitored and data["found"]:
+    if result.disagreed:
+        lines.append(f"Passed over {count(result.disagreed, 'seed')} with no agreed answer to begin with.")
+    if monitored and result.found:
         lines.append(
-            f"Silent, with the monitor quiet: {data['silent']:,}, on {data['silent_rate']:.0%} of the seeds."
+            f"Silent, with the monitor quiet: {result.silent:,}, on {result.silent_rate:.0%} of the seeds."
         )
-    if data["copied"]:
-        lines.append(f"With a rectangle copied from another seed: {data['copied']:,}. --fresh copies none.")
-    if data["constraints"]:
-        lines += ["", "Constraint    seeds   failures" + "   silent" * monitored]
-    for name, counts in data["constraints"].items():
-        lines.append(
-            f"  {name:<10}{counts['searched']:>7}{counts['found']:>11}" + f"{counts['silent']:>9}" * monitored
-        )
-    before, after = data["coverage_before"], data["coverage_after"]
+    if result.copied:
+        lines.append(f"With a rectangle copied from another seed: {result.copied:,}. --fresh copies none.")
+    if result.constraints:
+        lines += ["", "Constraint    seeds   failures" + ("   silent" if monitored else "")]
+    for name, counts in result.constraints.items():
+        silent = f"{counts.silent:>9}" if monitored else ""
+        lines.append(f"  {name:<10}{counts.searched:>7}{counts.found:>11}{silent}")
+    before, after = result.coverage_before, result.coverage_after
     return [
         *lines,
         "",
@@ -223,33 +222,40 @@ def _summary(data: Mapping[str, Any], limit: float) -> list[str]:
     ]
 
 
-def _next_steps(data: Mapping[str, Any], arguments: argparse.Namespace) -> list[str]:
+def _next_steps(result: ExploreResult, model: Path) -> list[str]:
     from lapproof.offline_verify.review.report.commands import gallery_command, tuning_command
 
-    lines = [f"Wrote {arguments.out}"]
-    if data["found"] and data["kind"] == "waypoint":
-        lines.append(f"To see the failures: {gallery_command(arguments.out)}")
-        lines.append(f"To tune a fitted head on them: {tuning_command(arguments.models[0], arguments.out)}")
+    lines = [f"Wrote {result.out}"]
+    if result.found and result.kind == "waypoint":
+        lines.append(f"To see the failures: {gallery_command(result.out)}")
+        lines.append(f"To tune a fitted head on them: {tuning_command(model, result.out)}")
     return lines
 
 
 def _coverage(arguments: argparse.Namespace) -> Output:
     use_one_blas_thread()
-    from lapproof.cli.terminal import progress_bars
     from lapproof.offline_verify.testing.explore.coverage import measure_coverage
-    from lapproof.offline_verify.testing.explore.models import load_models
-    from lapproof.offline_verify.testing.explore.settings import Search
+    from lapproof.offline_verify.testing.explore.options import ExploreOptions
 
-    (subject,) = load_models([arguments.model], arguments.preset)
-    threshold = Search.threshold if arguments.threshold is None else arguments.threshold
     with open_workers(arguments, fresh=True) as workers, progress_bars() as progress:
-        data = measure_coverage(subject, arguments.data, threshold, workers, progress)
-    width = max(len(layer["name"]) for layer in data["layers"])
+        result = measure_coverage(
+            arguments.model,
+            arguments.data,
+            threshold=ExploreOptions.threshold if arguments.threshold is None else arguments.threshold,
+            preset=arguments.preset,
+            workers=workers,
+            progress=progress,
+        )
+    return Output(result, "\n".join(_coverage_lines(result)))
+
+
+def _coverage_lines(result: CoverageResult) -> list[str]:
     lines = [
-        f"Neuron coverage is {data['coverage']:.1%}: {data['covered']} of {data['neurons']} neurons are "
-        f"above {threshold:g} on at least one of {data['frames']} inputs.",
-        *[f"Damaged frames that were skipped: {data['damaged_frames']}."] * bool(data["damaged_frames"]),
-        "",
-        *(f"  {each['name']:<{width}}{each['covered']:>6} of {each['neurons']}" for each in data["layers"]),
+        f"Neuron coverage is {result.coverage:.1%}: {result.covered} of {result.neurons} neurons are "
+        f"above {result.threshold:g} on at least one of {result.frames} inputs."
     ]
-    return Output(data, "\n".join(lines))
+    if result.damaged_frames:
+        lines.append(f"Damaged frames that were skipped: {result.damaged_frames}.")
+    width = max(len(layer.name) for layer in result.layers)
+    rows = [f"  {layer.name:<{width}}{layer.covered:>6} of {layer.neurons}" for layer in result.layers]
+    return [*lines, "", *rows]

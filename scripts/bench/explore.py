@@ -28,7 +28,7 @@ import numpy as np
 from explore_peers import ORACLE, Forward, covering_peer, random_change, random_search
 
 from lapproof.offline_verify.continuous.prove_model import prove_model
-from lapproof.offline_verify.testing.explore.settings import PICTURE_CONSTRAINTS
+from lapproof.offline_verify.testing.explore.options import PICTURE_CONSTRAINTS
 from lapproof.vehicle.model.folder import load_model, save_model
 from lapproof.vehicle.recordings import open_recording
 from lapproof.vehicle.recordings.explored import read_exploration

@@ -10,18 +10,18 @@ import onnx
 
 from lapproof.monitor.monitor import Monitor
 from lapproof.offline_verify.testing.explore.constraints import rectangle_size, specks
-from lapproof.offline_verify.testing.explore.models import Deployed, Reading, load_models
+from lapproof.offline_verify.testing.explore.models import DeployedModel, Reading, load_models
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker
+from lapproof.offline_verify.testing.explore.options import PICTURE_CONSTRAINTS, ExploreOptions
 from lapproof.offline_verify.testing.explore.oracle import Oracle
-from lapproof.offline_verify.testing.explore.run import Budget, explore
-from lapproof.offline_verify.testing.explore.settings import PICTURE_CONSTRAINTS, Search
-from lapproof.offline_verify.workers import Workers
+from lapproof.offline_verify.testing.explore.run import MAX_SEEDS, explore_models
 from lapproof.vehicle.inference.networks import HeadSession
 from lapproof.vehicle.inference.sessions import open_session
 from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.recordings import open_recording
+from lapproof.vehicle.recordings.explored import read_exploration
 
-LIMITS = Search()
+LIMITS = ExploreOptions()
 ORACLE = Oracle("waypoint", LIMITS.failure_px)
 FGSM_LEVELS = 8
 WEIGHTS = {
@@ -118,19 +118,19 @@ def covering_peer(method, model, folder, drive, seconds, scratch):
     """The coverage of the seeds and of what a method makes of them, in `seconds` or else in one round."""
     import torch  # noqa: F401  # before the clock starts
 
-    (subject,) = load_models([model])
-    meter, deployed, seeds = (
-        CoverageTracker(subject),
-        Deployed(subject),
+    (tested,) = load_models([model])
+    tracker, deployed, seeds = (
+        CoverageTracker(tested),
+        DeployedModel(tested),
         [frame.image for frame in open_recording(folder)],
     )
     random = np.random.default_rng(0)
     if method in WEIGHTS:
-        made, seconds = _explored(subject, folder, scratch / method, seconds, WEIGHTS[method])
+        made, seconds = _explored(model, folder, scratch / method, seconds, WEIGHTS[method])
     else:
-        made = _timed(method, subject, meter, deployed, seeds, drive, seconds, random)
+        made = _timed(method, tested, tracker, deployed, seeds, drive, seconds, random)
     on = np.array(
-        [meter.levels(image) > LIMITS.threshold for image in [*seeds, *(image for _, image in made)]]
+        [tracker.levels(image) > LIMITS.threshold for image in [*seeds, *(image for _, image in made)]]
     )
     sample = [
         made[row] for row in random.permutation(len(made))[: 3 * len(seeds)] if made[row][0] is not None
@@ -140,7 +140,7 @@ def covering_peer(method, model, folder, drive, seconds, scratch):
         "method": method,
         "s": seconds,
         "frames": len(made),
-        "neurons": meter.size,
+        "neurons": tracker.size,
         "by_seeds": on[: len(seeds)].any(axis=0).sum(),
         "covered": on.any(axis=0).sum(),
         "covered_alike": on[: 3 * len(seeds)].any(axis=0).sum(),  # explore keeps about two frames a seed
@@ -148,30 +148,31 @@ def covering_peer(method, model, folder, drive, seconds, scratch):
     }
 
 
-def _explored(subject, folder, out, seconds, weights):
+def _explored(model, folder, out, seconds, weights):
     made, started = [], time.monotonic()
     for turn in itertools.count():
-        budget = Budget(seconds, started_s=started) if seconds else Budget()
-        search, place = Search(seed=turn, **weights), out / str(turn)
-        stored = explore([subject], folder, place, search, budget, Workers(1)).stored
+        options, place = ExploreOptions(seed=turn, **weights), out / str(turn)
+        explore_models(
+            model, folder, place, options=options, seconds=seconds or None, count=MAX_SEEDS, started_s=started
+        )
         made += [
-            (cv2.imread(str(place / each.file)), cv2.imread(str(place / part.file)))
-            for each in stored.seeds
-            for part in each.generated
+            (cv2.imread(str(place / seed.file)), cv2.imread(str(place / part.file)))
+            for seed in read_exploration(place).seeds
+            for part in seed.generated
         ]
-        if not seconds or budget.left_s <= 0:
+        if not seconds or time.monotonic() - started >= seconds:
             return made, time.monotonic() - started
 
 
-def _timed(method, subject, meter, deployed, seeds, drive, seconds, random):
+def _timed(method, tested, tracker, deployed, seeds, drive, seconds, random):
     """Each frame costs one run of the deployed model, which is what testing on it takes."""
     import torch
 
     from lapproof.offline_verify.testing.explore.surrogate import Surrogate
 
     torch.set_num_threads(1)
-    twin, frames = (
-        Surrogate(subject, meter.layers, torch.device("cpu")),
+    surrogate, frames = (
+        Surrogate(tested, tracker.layers, torch.device("cpu")),
         [f.image for f in open_recording(drive)],
     )
     made, started = [], time.monotonic()
@@ -180,7 +181,7 @@ def _timed(method, subject, meter, deployed, seeds, drive, seconds, random):
             return made
         if method == "FGSM":
             leaf = torch.tensor(seed, dtype=torch.float32, requires_grad=True)
-            slope = torch.autograd.grad(twin([seed], [leaf]).scores.sum(), leaf)[0].sign().numpy()
+            slope = torch.autograd.grad(surrogate([seed], [leaf]).scores.sum(), leaf)[0].sign().numpy()
             size = random.choice([-1, 1]) * random.integers(1, FGSM_LEVELS + 1)
             made.append((seed, np.clip(seed + size * slope, 0, 255).astype(np.uint8)))
         elif method == "random changes":

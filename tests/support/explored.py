@@ -5,10 +5,8 @@ import json
 import cv2
 import numpy as np
 
-from lapproof.offline_verify.testing.explore.models import load_models
-from lapproof.offline_verify.testing.explore.run import Budget, explore
-from lapproof.offline_verify.testing.explore.settings import Search
-from lapproof.offline_verify.workers import Workers
+from lapproof.offline_verify.testing.explore.options import ExploreOptions
+from lapproof.offline_verify.testing.explore.run import explore_models
 from lapproof.vehicle.simulator import Simulation
 
 
@@ -27,9 +25,7 @@ def save_laps(folder, count=40):
 
 def run(models, seeds, out, count=8, **settings):
     """In this process. Returns what --json would print."""
-    return explore(
-        load_models(models), seeds, out, Search(**settings), Budget(count=count), Workers(1)
-    ).as_json()
+    return explore_models(models, seeds, out, count=count, options=ExploreOptions(**settings)).facts
 
 
 def stored(folder):

@@ -1,4 +1,8 @@
-"""Gradient ascent on a batch of seeds. The objective is difference + coverage - the monitor's notice."""
+"""Gradient ascent on a batch of seeds, with DeepXplore's joint objective (Pei et al., 2017).
+
+The objective is the networks' difference, plus neuron coverage, minus the monitor penalty. Its gradient
+comes from each network's differentiable surrogate, and every finding is confirmed on the deployed network.
+"""
 
 from __future__ import annotations
 
@@ -13,95 +17,108 @@ from torch import Tensor
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.formats.reading import reading
-from lapproof.offline_verify.testing.explore.batch import Batch, Outcome
-from lapproof.offline_verify.testing.explore.models import Deployed, Item, ModelUnderTest, Reading
+from lapproof.offline_verify.testing.explore.batch import SeedBatch, SeedResult
+from lapproof.offline_verify.testing.explore.models import DeployedModel, Item, ModelUnderTest, Reading
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker, Covered, Levels, covered_by
+from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.offline_verify.testing.explore.oracle import Oracle
 from lapproof.offline_verify.testing.explore.seed_search import SeedSearch
-from lapproof.offline_verify.testing.explore.settings import Search
 from lapproof.offline_verify.testing.explore.surrogate import Response, Surrogate
 
-ROUNDING = 1e-3  # by which a twin's outputs and scaled neurons may differ from onnxruntime's
-HALF_ROUNDING = 0.02  # for a network in float16
+ROUNDING = 1e-3  # by which a surrogate's outputs and scaled neurons may differ from onnxruntime's
+FLOAT16_ROUNDING = 0.02
 TARGETS = 4  # neurons that a seed tries to switch on
 NEAREST = 8  # they are drawn from this many of those not covered, the nearest to the threshold
 
-# By the id of each item that may be saved: the item, so that its id stays its own, and its twins' neurons.
-_Seen = dict[int, tuple[Item, Levels]]
+# By the id of each item that may be saved: the item, so that its id stays its own, and its neurons in torch.
+_LevelsById = dict[int, tuple[Item, Levels]]
 
 
-class Ascent:
+class GradientAscent:
+    """Searches batches of seeds. `sample` is an input on which torch must agree with onnxruntime."""
+
     def __init__(
-        self, subjects: Sequence[ModelUnderTest], oracle: Oracle, search: Search, sample: Item
+        self, models: Sequence[ModelUnderTest], oracle: Oracle, options: ExploreOptions, sample: Item
     ) -> None:
         torch.set_num_threads(1)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-        self._oracle, self._search = oracle, search
-        self._deployed, self._meters = (
-            [Deployed(each) for each in subjects],
-            [CoverageTracker(each) for each in subjects],
-        )
-        self._rounding = HALF_ROUNDING if any(map(_has_halves, subjects)) else ROUNDING
-        self._twins: list[Surrogate] = []
-        for subject, deployed, meter in zip(subjects, self._deployed, self._meters, strict=True):
-            with reading(subject.path):
-                self._twins.append(self._checked_twin(subject, deployed, meter, sample))
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.deterministic = True
+        self._oracle, self._options = oracle, options
+        self._deployed = [DeployedModel(tested) for tested in models]
+        self._trackers = [CoverageTracker(tested) for tested in models]
+        self._rounding = FLOAT16_ROUNDING if any(map(_has_float16, models)) else ROUNDING
+        self._surrogates: list[Surrogate] = []
+        for tested, deployed, tracker in zip(models, self._deployed, self._trackers, strict=True):
+            with reading(tested.path):
+                self._surrogates.append(self._checked_surrogate(tested, deployed, tracker, sample))
 
-    def __call__(self, batch: Batch, deadline: float) -> list[Outcome]:
-        seen, given = _Seen(), (self._oracle, self._search, self._confirm)
-        scouts = [SeedSearch(seed, *given, scout=True) for seed in batch.seeds[: batch.scout]]
-        self._climb(scouts, batch, deadline, seen)
-        if not all(scout.done for scout in scouts):
-            return []  # without its sticker, the rest would end otherwise than in a longer run
-        for scout in scouts:
-            scout.make_sticker()
-        stickers = [*(scout.sticker for scout in scouts if scout.sticker), *batch.stickers]
-        rest = [SeedSearch(seed, *given) for seed in batch.seeds[batch.scout :]]
-        for each in rest:
-            each.try_on(stickers)
-        self._climb([each for each in rest if not each.sticker], batch, deadline, seen)
-        return [self._outcome(each, batch, seen) for each in (*scouts, *rest) if each.done]
+    def search(self, batch: SeedBatch, deadline: float) -> list[SeedResult]:
+        """The results of the seeds that are done by the deadline, a reading of `time.monotonic`."""
+        seen = _LevelsById()
+        searches, seeds, patches = [], list(batch.seeds), list(batch.patches)
+        if batch.has_patch_seed:
+            first = SeedSearch(seeds.pop(0), self._oracle, self._options, self._confirm, is_patch_seed=True)
+            self._climb([first], batch, deadline, seen)
+            if not first.done:
+                return []  # without its patch, the rest would end otherwise than in a longer run
+            first.make_patch()
+            if first.patch:
+                patches.insert(0, first.patch)
+            searches.append(first)
+        rest = [SeedSearch(seed, self._oracle, self._options, self._confirm) for seed in seeds]
+        for search in rest:
+            search.try_patches(patches)
+        self._climb([search for search in rest if not search.patch], batch, deadline, seen)
+        return [self._result(search, batch, seen) for search in searches + rest if search.done]
 
-    def _climb(self, active: Sequence[SeedSearch], batch: Batch, deadline: float, seen: _Seen) -> None:
+    def _climb(
+        self, active: Sequence[SeedSearch], batch: SeedBatch, deadline: float, seen: _LevelsById
+    ) -> None:
+        """Step these searches together until all are done, or the time is up and they have had one step."""
+        threshold = self._options.threshold
         targets = dict[SeedSearch, Levels]()
         while active and (not targets or time.monotonic() < deadline):
-            items = [each.item for each in active]
+            items = [search.item for search in active]
             leaves = [self._tensor(item).requires_grad_() for item in items]
-            responses = [twin(items, leaves) for twin in self._twins]
-            levels = torch.cat([each.levels for each in responses], dim=1)
+            responses = [surrogate(items, leaves) for surrogate in self._surrogates]
+            levels = torch.cat([response.levels for response in responses], dim=1)  # (searches, neurons)
             rows = dict(zip(active, levels.detach().cpu().numpy(), strict=True))
             if not targets:
-                covered = batch.by_any | (np.max(list(rows.values()), axis=0) > self._search.threshold)
-                targets = {each: self._targets(row, covered, each.random) for each, row in rows.items()}
-            for row, each in enumerate(active):
-                gained = (rows[each] > self._search.threshold) & ~covered & (self._search.coverage_weight > 0)
-                self._show(each, responses, row, int(gained.sum()))
-                if each.keeps_item:
-                    seen[id(each.item)] = each.item, rows[each]
-            if not all(each.done for each in active):
-                wanted = np.array([targets[each] * each.is_covering for each in active])
+                covered = batch.covered_by_any | (np.max(list(rows.values()), axis=0) > threshold)
+                targets = {search: self._targets(row, covered, search.random) for search, row in rows.items()}
+            for row, search in enumerate(active):
+                gained = (rows[search] > threshold) & ~covered & (self._options.coverage_weight > 0)
+                self._observe(search, responses, row, int(gained.sum()))
+                if search.keeps_item:
+                    seen[id(search.item)] = search.item, rows[search]
+            if not all(search.done for search in active):
+                wanted = np.array([targets[search] * search.is_covering for search in active])
                 gradients = torch.autograd.grad(self._objective(active, responses, levels, wanted), leaves)
-                for each, gradient in zip(active, gradients, strict=True):
-                    each.advance(gradient.cpu().numpy())
-            active = [each for each in active if not each.done]
+                for search, gradient in zip(active, gradients, strict=True):
+                    search.advance(gradient.cpu().numpy())
+            active = [search for search in active if not search.done]
 
-    def _show(self, pursuit: SeedSearch, responses: Sequence[Response], row: int, gained: int) -> None:
-        readings = [twin.reading(each, row) for twin, each in zip(self._twins, responses, strict=True)]
-        pursuit.observe(readings, min(each.strangeness[row].item() for each in responses), gained)
+    def _observe(self, search: SeedSearch, responses: Sequence[Response], row: int, gained: int) -> None:
+        readings = [
+            surrogate.reading(response, row)
+            for surrogate, response in zip(self._surrogates, responses, strict=True)
+        ]
+        monitor_penalty = min(response.strangeness[row].item() for response in responses)
+        search.observe(readings, monitor_penalty, gained)
 
     def _objective(
         self, active: Sequence[SeedSearch], responses: Sequence[Response], levels: Tensor, wanted: Levels
     ) -> Tensor:
-        """Summed over the batch, in which no seed affects another."""
-        wariness = self._tensor(np.array([each.monitor_weight for each in active]))
-        terms = [-(wariness * each.strangeness).sum() for each in responses]
+        """The objective, summed over the batch, in which no seed affects another."""
+        monitor_weights = self._tensor(np.array([search.monitor_weight for search in active]))
+        terms = [-(monitor_weights * response.strangeness).sum() for response in responses]
         for network, response in enumerate(responses):
             rows = zip(active, response.scores.detach().cpu().numpy(), strict=True)
-            weights = [0 * row if each.done else each.weights(network, row) for each, row in rows]
+            weights = [0 * row if search.done else search.score_weights(network, row) for search, row in rows]
             terms.append((response.scores * self._tensor(np.array(weights))).sum())
         if wanted.any():
-            well_on = 1.1 * self._search.threshold + self._rounding  # such a neuron has nothing more to give
+            well_on = 1.1 * self._options.threshold + self._rounding  # such a neuron has nothing more to give
             terms.append((levels.clamp(max=well_on) * self._tensor(wanted)).sum())
         return torch.stack(terms).sum()
 
@@ -110,49 +127,53 @@ class Ascent:
         order = np.argsort(-levels, kind="stable")
         chosen = random.permutation(order[~covered[order]][:NEAREST])[:TARGETS]
         weights = np.zeros_like(levels)
-        weights[chosen] = self._search.coverage_weight / max(self._search.threshold, 0.05)
+        weights[chosen] = self._options.coverage_weight / max(self._options.threshold, 0.05)
         return weights
 
-    def _outcome(self, pursuit: SeedSearch, batch: Batch, seen: _Seen) -> Outcome:
+    def _result(self, search: SeedSearch, batch: SeedBatch, seen: _LevelsById) -> SeedResult:
         def covered(items: Sequence[Item], known: Covered) -> Covered:
-            """onnxruntime decides. The twins only say which items cannot hold anything new."""
-            floor = self._search.threshold - self._rounding
-            new = [x for x in items if id(x) not in seen or not (seen[id(x)][1] <= floor)[~known].all()]
-            return covered_by(self._meters, new, self._search.threshold)
+            """What they cover in onnxruntime. The surrogates only say which cannot cover anything new."""
+            floor = self._options.threshold - self._rounding
+            promising = [
+                item
+                for item in items
+                if id(item) not in seen or not (seen[id(item)][1] <= floor)[~known].all()
+            ]
+            return covered_by(self._trackers, promising, self._options.threshold)
 
-        seed, failures, harmless = pursuit.seed, list(pursuit.failures.values()), pursuit.confirmed_harmless()
-        by_seed = covered([seed.item], batch.by_seeds)
-        by_any = by_seed | covered(
-            [each.item for each in (*failures, harmless) if each], batch.by_any | by_seed
-        )
-        return Outcome(
-            seed.number,
-            pursuit.before,
-            tuple(pursuit.tried),
-            pursuit.steps,
-            failures,
-            harmless,
-            by_seed,
-            by_any,
-            pursuit.sticker,
+        failures, harmless = list(search.failures.values()), search.confirmed_harmless()
+        generated = [kept.item for kept in (*failures, harmless) if kept]
+        by_seed = covered([search.seed.item], batch.covered_by_seeds)
+        return SeedResult(
+            number=search.seed.number,
+            readings=search.seed_readings,
+            constraints=tuple(search.tried),
+            steps=search.steps,
+            failures=failures,
+            harmless=harmless,
+            covered_by_seed=by_seed,
+            covered_by_any=by_seed | covered(generated, batch.covered_by_any | by_seed),
+            patch=search.patch,
         )
 
     def _confirm(self, item: Item) -> list[Reading]:
-        return [each(item) for each in self._deployed]
+        return [deployed(item) for deployed in self._deployed]
 
-    def _checked_twin(
-        self, subject: ModelUnderTest, deployed: Deployed, meter: CoverageTracker, sample: Item
+    def _checked_surrogate(
+        self, tested: ModelUnderTest, deployed: DeployedModel, tracker: CoverageTracker, sample: Item
     ) -> Surrogate:
-        twin, leaf = Surrogate(subject, meter.layers, self.device), self._tensor(sample).requires_grad_()
+        """The network's surrogate, if on the sample it has a gradient and gives what onnxruntime does."""
+        surrogate = Surrogate(tested, tracker.layers, self.device)
+        leaf = self._tensor(sample).requires_grad_()
         try:
-            response = twin([sample], [leaf])
+            response = surrogate([sample], [leaf])
             torch.autograd.grad(response.scores.sum(), leaf)
         except (RuntimeError, IndexError, KeyError, TypeError, ValueError, AttributeError) as error:
             cause = " ".join(str(error).split())[:200]
             raise InputError(
                 f"cannot be differentiated in torch ({cause}). Export it again, simplified"
             ) from None
-        pairs = (response.outputs, deployed(sample).outputs), (response.levels, meter.levels(sample))
+        pairs = (response.outputs, deployed(sample).outputs), (response.levels, tracker.levels(sample))
         for ours, theirs in pairs:
             scale = max(1.0, float(np.nan_to_num(np.abs(theirs)).max()))
             difference = np.abs(ours[0].detach().cpu().numpy() - theirs)[np.isfinite(theirs)] / scale
@@ -161,12 +182,14 @@ class Ascent:
                     f"gives other numbers in torch than in onnxruntime (by {difference.max():.2g}), so its "
                     "gradients cannot be trusted. Export it in float32"
                 )
-        return twin
+        return surrogate
 
     def _tensor(self, values: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(values.astype(np.float32)).to(self.device)
 
 
-def _has_halves(subject: ModelUnderTest) -> bool:
-    graphs = (onnx.load_from_string(stage.content).graph for stage in subject.stages)
-    return any(each.data_type == onnx.TensorProto.FLOAT16 for graph in graphs for each in graph.initializer)
+def _has_float16(tested: ModelUnderTest) -> bool:
+    graphs = (onnx.load_from_string(stage.content).graph for stage in tested.stages)
+    return any(
+        weights.data_type == onnx.TensorProto.FLOAT16 for graph in graphs for weights in graph.initializer
+    )

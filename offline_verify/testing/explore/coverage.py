@@ -1,61 +1,114 @@
-"""The neuron coverage of whole recordings."""
+"""The neuron coverage of whole recordings, after DeepXplore (Pei et al., 2017)."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
 from lapproof.offline_verify.testing.explore.features import read_features
-from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest
+from lapproof.offline_verify.testing.explore.models import Item, load_models
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker, Covered, covered_by
+from lapproof.offline_verify.testing.explore.options import ExploreOptions, checked_threshold
 from lapproof.offline_verify.workers import Workers
 from lapproof.progress import Progress, silent
-from lapproof.vehicle.recordings import open_recording
+from lapproof.serialise import Serialisable
+from lapproof.vehicle.recordings import Recording, open_recording
 
 ITEMS_PER_TASK = 32
 
 
+@dataclass(frozen=True)
+class LayerCoverage:
+    """How many of one layer's neurons were covered. Its name is that of its last tensor."""
+
+    name: str
+    neurons: int
+    covered: int
+
+
+@dataclass(frozen=True)
+class CoverageResult(Serialisable):
+    """A network's neuron coverage. The fields are the keys of `--json`."""
+
+    coverage: float  # from 0 to 1
+    covered: int
+    neurons: int
+    threshold: float
+    frames: int  # or rows of features
+    damaged_frames: int  # that were skipped
+    layers: tuple[LayerCoverage, ...]
+
+
 def measure_coverage(
-    subject: ModelUnderTest,
-    paths: Sequence[Path],
-    threshold: float,
-    workers: Workers,
+    model: PathName,
+    data: PathName | Iterable[PathName],
+    *,
+    threshold: float = ExploreOptions.threshold,
+    preset: str | None = None,
+    workers: int | Workers | None = 1,
+    cluster: str | None = None,
     progress: Progress = silent,
-) -> dict[str, Any]:
-    """Plain JSON values, for the network and for each layer."""
-    if steps := subject.preprocessing:
+) -> CoverageResult:
+    """Measure the share of a network's neurons that at least one input switches on. This needs no torch.
+
+    Args:
+        model: a model's folder, or a plain ONNX file.
+        data: recordings, or CSV files for a network on features.
+        threshold: a neuron is on above this, once its layer is scaled to 0..1.
+        preset: the scaling of a plain file's pictures, as for `explore_models`.
+        workers, cluster: a number of processes, None for one a core; or a Dask scheduler's address.
+        progress: is called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The coverage of the network, and of each layer.
+
+    Example:
+        >>> print(measure_coverage("m1", "mycar/data", threshold=0.1).coverage)
+    """
+    threshold = checked_threshold(threshold)
+    paths = [as_path(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
+    if not paths:
+        raise InputError("there is no data. Give at least one recording or CSV file.")
+    (tested,) = load_models([as_path(model)], preset)
+    recordings: list[Recording] = []
+    items: Iterator[Item]
+    if preprocessing := tested.preprocessing:
         recordings = [open_recording(path) for path in paths]
         total = sum(map(len, recordings))
-        items: Iterator[Item] = (steps.resize(frame.image) for each in recordings for frame in each)
+        items = (preprocessing.resize(frame.image) for recording in recordings for frame in recording)
     else:
-        tables = [read_features(path, subject) for path in paths]
-        total, items = sum(map(len, tables)), itertools.chain.from_iterable(tables)
-    meter, done = CoverageTracker(subject), 0
-    covered = np.zeros(meter.size, np.bool_)
+        tables = [read_features(path, tested) for path in paths]
+        total = sum(map(len, tables))
+        items = itertools.chain.from_iterable(tables)
+    tracker = CoverageTracker(tested)
+    covered, done = np.zeros(tracker.size, np.bool_), 0
     chunks = iter(lambda: list(itertools.islice(items, ITEMS_PER_TASK)), [])
-    for _, (part, count) in workers.as_finished(
-        _cover, chunks, workers.prepare(CoverageTracker, subject), threshold
-    ):
-        covered, done = covered | part, done + count
-        progress("Measuring coverage", done, total or None)
-    parts = np.split(covered, np.cumsum([layer.size for layer in meter.layers])[:-1])
-    return {
-        "coverage": float(covered.mean()),
-        "covered": int(covered.sum()),
-        "neurons": meter.size,
-        "threshold": threshold,
-        "frames": done,
-        "damaged_frames": sum(each.damaged for each in recordings) if steps else 0,
-        "layers": [
-            {"name": layer.tensor, "neurons": layer.size, "covered": int(part.sum())}
-            for layer, part in zip(meter.layers, parts, strict=True)
-        ],
-    }
+    with Workers.given(workers, cluster, fresh=True) as pool:
+        workers_tracker = pool.prepare(CoverageTracker, tested)
+        for _, (by_chunk, count) in pool.as_finished(_cover, chunks, workers_tracker, threshold):
+            covered |= by_chunk
+            done += count
+            progress("Measuring coverage", done, total or None)
+    by_layer = np.split(covered, np.cumsum([layer.size for layer in tracker.layers])[:-1])
+    return CoverageResult(
+        coverage=float(covered.mean()),
+        covered=int(covered.sum()),
+        neurons=tracker.size,
+        threshold=threshold,
+        frames=done,
+        damaged_frames=sum(recording.damaged for recording in recordings),
+        layers=tuple(
+            LayerCoverage(layer.tensor, layer.size, int(part.sum()))
+            for layer, part in zip(tracker.layers, by_layer, strict=True)
+        ),
+    )
 
 
-def _cover(items: Sequence[Item], meter: CoverageTracker, threshold: float) -> tuple[Covered, int]:
-    return covered_by([meter], items, threshold), len(items)
+def _cover(items: Sequence[Item], tracker: CoverageTracker, threshold: float) -> tuple[Covered, int]:
+    return covered_by([tracker], items, threshold), len(items)

@@ -1,4 +1,4 @@
-"""The networks under test: model folders or plain ONNX files, and running them as they are deployed."""
+"""The models under test: model folders or plain ONNX files, and running them as they are deployed."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from lapproof.offline_verify.models.importing.cutting import cut_backbone
 from lapproof.offline_verify.models.importing.original import CONVENTIONS, Original, load_onnx
 from lapproof.offline_verify.models.importing.trace import PREFIX, trace
 from lapproof.offline_verify.spec.formats.reading import reading
+from lapproof.offline_verify.testing.option_checks import require_choice
 from lapproof.vehicle.inference.providers import InferenceSettings
 from lapproof.vehicle.inference.sessions import Session, cause_of, open_session
 from lapproof.vehicle.model.folder import load_model
@@ -27,7 +28,7 @@ from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.pilot import Pilot
 
 Item = NDArray[Any]  # a uint8 frame of any size, or a float32 row of features
-MAX_SUBJECTS = 16
+MAX_MODELS = 16
 ONE_THREAD = InferenceSettings(threads=1)  # the cores go to processes, and rounding stays the same on any
 _MOVERS = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")
 _SQUASHES = ("Clip", "LogSoftmax", "Sigmoid", "Softmax")
@@ -36,12 +37,16 @@ _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLO
 
 @dataclass(frozen=True, eq=False)
 class Stage:
+    """One graph of a network. A model has two, its backbone and its head, and a plain file one."""
+
     content: bytes  # ONNX, with one input
     output: str  # what the next stage takes, or the answer
 
 
 @dataclass(frozen=True, eq=False)
 class ModelUnderTest:
+    """A model or a plain network, in a form that can be sent to workers."""
+
     path: str
     stages: tuple[Stage, ...]
     shape: tuple[int, ...]  # of the first stage's input
@@ -51,6 +56,7 @@ class ModelUnderTest:
 
     @property
     def blank(self) -> Item:
+        """An input of zeros."""
         return (
             np.zeros((1, 1, 3), np.uint8) if self.preprocessing else np.zeros(self.shape, np.float32).ravel()
         )
@@ -63,31 +69,33 @@ class ModelUnderTest:
 
 @dataclass(frozen=True, eq=False)
 class Reading:
+    """What a network and its monitor say of one input."""
+
     outputs: NDArray[np.float64]  # flat
     alarms: tuple[str, ...] | None  # None with no monitor
 
 
-class Deployed:
-    """A model runs in the pilot that drives the car, and a plain file in onnxruntime."""
+class DeployedModel:
+    """A network as it is deployed: a model in the pilot that drives the car, a plain file in onnxruntime."""
 
-    def __init__(self, subject: ModelUnderTest) -> None:
-        self._subject = subject
+    def __init__(self, tested: ModelUnderTest) -> None:
+        self._tested = tested
         self._runner = (
-            Pilot(subject.model, inference=ONE_THREAD)
-            if subject.model
-            else open_stage(subject.stages[0].content, subject)
+            Pilot(tested.model, inference=ONE_THREAD)
+            if tested.model
+            else open_stage(tested.stages[0].content, tested)
         )
 
     def __call__(self, item: Item) -> Reading:
         if isinstance(self._runner, Pilot):
             step = self._runner.step(item, time_s=0.0, colours="bgr")  # with no time, no frozen camera
             return Reading(np.array([step.v if step.finite else math.nan]), step.alarms)
-        (outputs,) = run_stage(self._runner, [self._subject.stages[0].output], self._subject.prepare(item))
+        (outputs,) = run_stage(self._runner, [self._tested.stages[0].output], self._tested.prepare(item))
         return Reading(outputs.astype(np.float64).ravel(), None)
 
 
-def open_stage(content: bytes, subject: ModelUnderTest) -> Session:
-    """On one thread, and known to run."""
+def open_stage(content: bytes, tested: ModelUnderTest) -> Session:
+    """A session of one thread for this graph, which is known to run."""
     try:
         session = open_session(content)
         entry = session.get_inputs()[0]
@@ -95,7 +103,7 @@ def open_stage(content: bytes, subject: ModelUnderTest) -> Session:
         session.run(None, {entry.name: np.zeros(shape, np.uint8 if "uint8" in entry.type else np.float32)})
     except Exception as error:  # onnxruntime's errors share no base class
         raise InputError(
-            f"{subject.path}: onnxruntime cannot run it ({cause_of(error)}). Export it again."
+            f"{tested.path}: onnxruntime cannot run it ({cause_of(error)}). Export it again."
         ) from None
     return session
 
@@ -106,42 +114,48 @@ def run_stage(session: Session, names: Sequence[str], value: Item) -> list[Item]
 
 def load_models(paths: Sequence[Path], preset: str | None = None) -> tuple[ModelUnderTest, ...]:
     """Networks that can be compared. `preset` names the scaling of plain files that take pictures."""
-    if len(paths) > MAX_SUBJECTS:
-        raise InputError(f"{len(paths)} networks were given, and {MAX_SUBJECTS} is the limit. Give fewer.")
-    subjects = tuple(_from_file(path, preset) if path.is_file() else _from_folder(path) for path in paths)
-    first = subjects[0]
+    if not paths:
+        raise InputError("there is no network. Give at least one.")
+    if preset is not None:
+        require_choice("preset", preset, CONVENTIONS)
+    if len(paths) > MAX_MODELS:
+        raise InputError(f"{len(paths)} networks were given, and {MAX_MODELS} is the limit. Give fewer.")
+    models = tuple(_from_file(path, preset) if path.is_file() else _from_folder(path) for path in paths)
+    first = models[0]
     if preset and (first.model or not first.preprocessing):
-        raise InputError(f"{first.path}: --preset is for plain ONNX files that take pictures. Remove it.")
-    for index, each in enumerate(subjects):
-        if _kind(each) != _kind(first):
+        raise InputError(f"{first.path}: a preset is for plain ONNX files that take pictures. Remove it.")
+    for index, tested in enumerate(models):
+        if _kind(tested) != _kind(first):
             raise InputError(
-                f"{each.path}: is {_kind(each)}, and {first.path} is {_kind(first)}, so their answers "
+                f"{tested.path}: is {_kind(tested)}, and {first.path} is {_kind(first)}, so their answers "
                 "cannot be compared. Give networks of one kind."
             )
-        if twin := next((other for other in subjects[:index] if _network(other) == _network(each)), None):
+        if same := next((other for other in models[:index] if _network(other) == _network(tested)), None):
             raise InputError(
-                f"{each.path}: has the same network as {twin.path}, so the two never disagree. Give it once."
+                f"{tested.path}: has the same network as {same.path}, so the two never disagree. "
+                "Give it once."
             )
-    return subjects
+    return models
 
 
-def _network(subject: ModelUnderTest) -> list[bytes]:
-    return [stage.content for stage in subject.stages]
+def _network(tested: ModelUnderTest) -> list[bytes]:
+    return [stage.content for stage in tested.stages]
 
 
-def _kind(subject: ModelUnderTest) -> str:
-    if subject.model:
-        return f"a {subject.model.label_kind} model"
-    takes = "pictures" if subject.preprocessing else f"{math.prod(subject.shape)} features"
+def _kind(tested: ModelUnderTest) -> str:
+    if tested.model:
+        return f"a {tested.model.label_kind} model"
+    takes = "pictures" if tested.preprocessing else f"{math.prod(tested.shape)} features"
     return f"a plain network on {takes}"
 
 
 def _from_folder(path: Path) -> ModelUnderTest:
-    whole = load_model(path)
-    nothing = Examples(whole.held_out.features[:0], whole.held_out.labels[:0])
-    model = dataclasses.replace(whole, trained_on=nothing, held_out=nothing, proof=None)  # it goes to workers
-    stages, steps = (Stage(model.backbone, "features"), Stage(model.head, "v")), model.preprocessing
-    return ModelUnderTest(str(path), stages, (1, steps.height, steps.width, 3), steps, model, model.digest)
+    loaded = load_model(path)
+    nothing = Examples(loaded.held_out.features[:0], loaded.held_out.labels[:0])
+    model = dataclasses.replace(loaded, trained_on=nothing, held_out=nothing, proof=None)  # for workers
+    stages = Stage(model.backbone, "features"), Stage(model.head, "v")
+    shape = (1, model.preprocessing.height, model.preprocessing.width, 3)
+    return ModelUnderTest(str(path), stages, shape, model.preprocessing, model, model.digest)
 
 
 def _from_file(path: Path, preset: str | None) -> ModelUnderTest:
@@ -154,16 +168,18 @@ def _from_file(path: Path, preset: str | None) -> ModelUnderTest:
         entry = input_of(network.graph)
         sizes = [size.dim_value for size in entry.type.tensor_type.shape.dim]
         ends = [
-            each.name for each in network.graph.output if each.type.tensor_type.elem_type in (0, *_FLOATS)
+            output.name
+            for output in network.graph.output
+            if output.type.tensor_type.elem_type in (0, *_FLOATS)
         ]
         if not ends:
             raise InputError("none of its outputs is a tensor of floats. Export it with its scores")
         if len(sizes) == 4 and sum(not 0 < size <= 3 for size in sizes[1:]) >= 2:
             original = Original(network, CONVENTIONS[preset or "rgb"].preprocessing)
             content = cut_backbone(original, trace(original), PREFIX + ends[0], (), filters=False)
-            steps = original.preprocessing
-            stage, shape = Stage(content, "features"), (1, steps.height, steps.width, 3)
-            return ModelUnderTest(str(path), (stage,), shape, steps, None, digest_of(content))
+            preprocessing = original.preprocessing
+            stage, shape = Stage(content, "features"), (1, preprocessing.height, preprocessing.width, 3)
+            return ModelUnderTest(str(path), (stage,), shape, preprocessing, None, digest_of(content))
         row = sizes[1:] or sizes
         if (
             entry.type.tensor_type.elem_type != _FLOATS[0]
@@ -177,12 +193,13 @@ def _from_file(path: Path, preset: str | None) -> ModelUnderTest:
 
 
 def input_of(graph: onnx.GraphProto) -> onnx.ValueInfoProto:
-    stored = {each.name for each in graph.initializer}
-    inputs = [each for each in graph.input if each.name not in stored]
+    """The graph's one input. Older exporters list the weights as inputs too."""
+    stored = {weights.name for weights in graph.initializer}
+    inputs = [entry for entry in graph.input if entry.name not in stored]
     if len(inputs) != 1:
         raise InputError(f"has {len(inputs)} inputs. Export it with one")
-    entry: onnx.ValueInfoProto = inputs[0]
-    return entry
+    only: onnx.ValueInfoProto = inputs[0]
+    return only
 
 
 def unsquashed(graph: onnx.GraphProto, output: str) -> tuple[str, str | None]:

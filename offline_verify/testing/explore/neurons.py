@@ -1,7 +1,8 @@
-"""Neuron coverage: which channels and units of a network any input has switched on. This needs no torch.
+"""Neuron coverage (Pei et al., 2017): which channels and units of a network any input has switched on.
 
 Each layer's output is scaled to 0..1 by its least and greatest value on that input. A neuron, which is a
 channel of a convolution or a unit of a dense layer, is on if its mean is then above a threshold.
+This needs no torch.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from lapproof.offline_verify.testing.explore.models import (
 )
 
 Covered = NDArray[np.bool_]  # for each neuron, layer after layer
-Levels = NDArray[np.float32]
+Levels = NDArray[np.float32]  # each neuron's scaled mean, in the same order
 
 _WEIGHTED = {"Conv": 1, "Gemm": -1, "MatMul": -1}  # and the axis along which the neurons lie
 _ACTIVATIONS = "Clip Elu Gelu HardSigmoid HardSwish LeakyRelu PRelu Relu Selu Sigmoid Softplus Tanh"
@@ -42,6 +43,8 @@ _SAME_NEURONS = {
 
 @dataclass(frozen=True)
 class Layer:
+    """Where in a model's graphs one layer's neurons are read."""
+
     stage: int
     tensor: str  # after its bias, normalisation, skip connection and activation
     axis: int
@@ -49,29 +52,31 @@ class Layer:
 
 
 class CoverageTracker:
-    """Runs a network in onnxruntime, with every layer as an output."""
+    """Measures a network's neurons, by running it in onnxruntime with every layer as an output."""
 
-    def __init__(self, subject: ModelUnderTest) -> None:
-        self._subject, self._sessions, self._names = subject, [], []
+    def __init__(self, tested: ModelUnderTest) -> None:
+        self._tested = tested
+        self._sessions = []
+        self._names = []  # of the tensors wanted from each stage; the first is its output
         found: list[tuple[int, str, int]] = []
-        for index, stage in enumerate(subject.stages):
+        for index, stage in enumerate(tested.stages):
             network = onnx.load_from_string(stage.content)
             axes = _layer_ends(
-                network.graph, stage.output, takes_pixels=bool(subject.preprocessing and not index)
+                network.graph, stage.output, takes_pixels=bool(tested.preprocessing and not index)
             )
             found += [(index, name, axis) for name, axis in axes.items()]
-            offered = {each.name for each in network.graph.output}
+            offered = {output.name for output in network.graph.output}
             network.graph.output.extend(
                 onnx.ValueInfoProto(name=name) for name in axes if name not in offered
             )
-            self._sessions.append(open_stage(network.SerializeToString(), subject))
+            self._sessions.append(open_stage(network.SerializeToString(), tested))
             self._names.append(list(dict.fromkeys([stage.output, *axes])))
-        tensors = self._run(subject.blank)
+        tensors = self._run(tested.blank)
         layers = [Layer(stage, name, axis, tensors[stage][name].shape[axis]) for stage, name, axis in found]
         self.layers = tuple(layer for layer in layers if layer.size > 1)  # one value cannot be scaled
         if not self.layers:
             raise InputError(
-                f"{subject.path}: has no convolutional or dense layer with several neurons, so there is "
+                f"{tested.path}: has no convolutional or dense layer with several neurons, so there is "
                 "nothing to cover. Give a network of floats, not a quantised one."
             )
         self.size = sum(layer.size for layer in self.layers)
@@ -89,7 +94,7 @@ class CoverageTracker:
         return np.concatenate(parts)
 
     def _run(self, item: Item) -> list[dict[str, Item]]:
-        value, tensors = self._subject.prepare(item), []
+        value, tensors = self._tested.prepare(item), []
         for session, names in zip(self._sessions, self._names, strict=True):
             outputs = run_stage(session, names, value)
             tensors.append(dict(zip(names, outputs, strict=True)))
@@ -97,11 +102,11 @@ class CoverageTracker:
         return tensors
 
 
-def covered_by(meters: Sequence[CoverageTracker], items: Iterable[Item], threshold: float) -> Covered:
-    """Over the neurons of all the networks, one network after another."""
-    covered = np.zeros(sum(meter.size for meter in meters), np.bool_)
+def covered_by(trackers: Sequence[CoverageTracker], items: Iterable[Item], threshold: float) -> Covered:
+    """Whether any of the items switches each neuron on, for one network after another."""
+    covered = np.zeros(sum(tracker.size for tracker in trackers), np.bool_)
     for item in items:
-        covered |= np.concatenate([meter.levels(item) for meter in meters]) > threshold
+        covered |= np.concatenate([tracker.levels(item) for tracker in trackers]) > threshold
     return covered
 
 
@@ -112,7 +117,7 @@ def _layer_ends(graph: onnx.GraphProto, output: str, takes_pixels: bool) -> dict
     for node in nodes:
         for name in node.input:
             readers[name].append(node)
-    shapes = {each.name: tuple(each.dims) for each in graph.initializer}
+    shapes = {weights.name: tuple(weights.dims) for weights in graph.initializer}
     live, ends = {input_of(graph).name}, dict[str, int]()
     for node in (node for node in nodes if live.intersection(node.input)):
         live.update(node.output)
@@ -126,6 +131,7 @@ def _layer_ends(graph: onnx.GraphProto, output: str, takes_pixels: bool) -> dict
 
 
 def _follow(name: str, axis: int, readers: Mapping[str, list[onnx.NodeProto]]) -> tuple[str, int]:
+    """The last tensor that has the same neurons as this one, and the axis along which they lie there."""
     while len(readers[name]) == 1 and (node := readers[name][0]).op_type in _SAME_NEURONS:
         if node.op_type == "Transpose":
             order = list(node.attribute[0].ints) if node.attribute else []

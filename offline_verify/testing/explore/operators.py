@@ -16,7 +16,7 @@ from torch.nn import functional
 Attributes = Mapping[str, Any]  # the node's own, and "opset"
 Operator = Callable[..., Any]
 
-_WHOLE = (TensorProto.INT32, TensorProto.INT64)
+_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
 
 def _plain(function: Callable[..., Tensor]) -> Operator:
@@ -29,7 +29,7 @@ def _listed(given: Attributes, name: str, tensor: Tensor | None) -> list[int]:
 
 
 def _padding(given: Attributes, x: Tensor, kernel: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Before and after, for each side of the picture."""
+    """The padding before and after each axis of the picture."""
     sides, mode = len(kernel), given.get("auto_pad", b"NOTSET")
     if not mode.startswith(b"SAME"):
         pads = list(given.get("pads", [0] * 2 * sides))
@@ -87,7 +87,7 @@ def _gemm(given: Attributes, a: Tensor, b: Tensor, c: Tensor | None = None) -> T
 
 
 def _normalise(given: Attributes, x: Tensor, *statistics: Tensor) -> Tensor:
-    scale, bias, centre, variance = (each.reshape(-1, *[1] * (x.dim() - 2)) for each in statistics)
+    scale, bias, centre, variance = (values.reshape(-1, *[1] * (x.dim() - 2)) for values in statistics)
     return (x - centre) * (scale / torch.sqrt(variance + float(given.get("epsilon", 1e-5)))) + bias
 
 
@@ -123,7 +123,7 @@ def _reduce(function: Callable[..., Tensor]) -> Operator:
 
 
 def mean(x: Tensor, axes: Sequence[int], keepdim: bool = False) -> Tensor:
-    """The gradient of `torch.mean` is a whole new map in the slower layout, and that of a sum is a view."""
+    """The mean, by a sum: its gradient is a view, and `torch.mean`'s a new map in the slower layout."""
     return x.sum(list(axes), keepdim=keepdim) / math.prod(x.shape[axis] for axis in axes)
 
 
@@ -165,7 +165,8 @@ def _split(given: Attributes, x: Tensor, sizes: Tensor | None = None) -> tuple[T
 
 
 def _pad(given: Attributes, x: Tensor, pads: Tensor | None = None, *rest: Tensor | None) -> Tensor:
-    (value, axes, *_), listed = (*rest, None, None), _listed(given, "pads", pads)
+    value, axes, *_ = (*rest, None, None)
+    listed = _listed(given, "pads", pads)
     before, after = [0] * x.dim(), [0] * x.dim()
     for place, axis in enumerate(_listed(given, "axes", axes) or range(x.dim())):
         before[axis], after[axis] = listed[place], listed[place + len(listed) // 2]
@@ -179,8 +180,10 @@ def _pad(given: Attributes, x: Tensor, pads: Tensor | None = None, *rest: Tensor
 
 
 def _cast(given: Attributes, x: Tensor) -> Tensor:
-    """Every float is float32 here, and so are pixels, which need a gradient."""
-    return x.long() if given["to"] in _WHOLE else x.bool() if given["to"] == TensorProto.BOOL else x.float()
+    """A cast to int64, bool or float32. Pixels become floats too, since they need a gradient."""
+    return (
+        x.long() if given["to"] in _INTEGERS else x.bool() if given["to"] == TensorProto.BOOL else x.float()
+    )
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:

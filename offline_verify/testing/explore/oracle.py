@@ -1,22 +1,29 @@
-"""Telling a failure from the answers on a seed and on what was made of it."""
+"""The test oracle, which tells a failure from the answers on a seed and on what was made of it.
+
+With one network it is a metamorphic relation: a small change must not move the answer. With several it is
+also differential testing, as in DeepXplore (Pei et al., 2017).
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import onnx
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.testing.explore.models import Deployed, ModelUnderTest, Reading, unsquashed
-from lapproof.offline_verify.testing.explore.settings import Search
+from lapproof.offline_verify.testing.explore.models import DeployedModel, ModelUnderTest, Reading, unsquashed
+from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 
 
 @dataclass(frozen=True)
-class Judgement:
+class OracleVerdict:
+    """What a change did to the networks' answers."""
+
     failed: bool = False
     silent: bool = False  # a model that moved too far raised no alarm
     harmless: bool = False
@@ -27,7 +34,7 @@ class Judgement:
 class Oracle:
     """A failure moves some answer by more than `limit`, and leaves several networks that far apart."""
 
-    kind: str  # waypoint, regression or classifier
+    kind: Literal["waypoint", "regression", "classifier"]
     limit: float
     harmless_px: float = 0.0
     index: int = 0  # the output of a regression
@@ -49,57 +56,65 @@ class Oracle:
         return float(one != other) if self.kind == "classifier" else abs(one - other)
 
     def agree(self, readings: Sequence[Reading]) -> bool:
-        answers = [self.answer(each) for each in readings]
+        """Whether the networks' answers are finite, and within the limit of each other."""
+        answers = [self.answer(reading) for reading in readings]
         return all(map(math.isfinite, answers)) and self.distance(min(answers), max(answers)) <= self.limit
 
-    def judge(self, before: Sequence[Reading], after: Sequence[Reading]) -> Judgement:
+    def judge(self, before: Sequence[Reading], after: Sequence[Reading]) -> OracleVerdict:
         pairs = [(self.answer(old), self.answer(new)) for old, new in zip(before, after, strict=True)]
         if not np.isfinite(pairs).all():
-            return Judgement()
+            return OracleVerdict()
         moves = [self.distance(*pair) for pair in pairs]
         failed = max(moves) > self.limit and not (len(after) > 1 and self.agree(after))
         quiet = any(move > self.limit and new.alarms == () for move, new in zip(moves, after, strict=True))
         shift_px = WAYPOINT_WIDTH_PX * max(abs(old - new) for old, new in pairs)
         harmless = self.kind == "waypoint" and shift_px <= self.harmless_px and max(moves) <= self.limit
-        return Judgement(failed, failed and quiet, harmless, max(moves))
+        return OracleVerdict(failed, failed and quiet, harmless, max(moves))
 
 
-def choose_oracle(subjects: Sequence[ModelUnderTest], search: Search) -> Oracle:
-    first = subjects[0]
+def choose_oracle(models: Sequence[ModelUnderTest], options: ExploreOptions) -> Oracle:
+    """The oracle for these networks. An option that is about another kind of network is refused."""
+    first, default = models[0], ExploreOptions()
+    has_tolerance, has_index = options.tolerance != default.tolerance, options.output_index is not None
     if first.model:
-        if search.task or search.output_index is not None or search.tolerance != Search.tolerance:
+        if options.task or has_index or has_tolerance:
             raise InputError(
-                f"{first.path}: --task, --output-index and --tolerance are for plain ONNX files. "
-                "Remove them; a model's limit is --failure-px."
+                f"{first.path}: a task, an output index and a tolerance are for plain ONNX files. "
+                "Remove them; a model's limit is in pixels (--failure-px)."
             )
-        return Oracle("waypoint", search.failure_px, search.harmless_px)
-    if (search.failure_px, search.harmless_px) != (Search.failure_px, Search.harmless_px):
+        return Oracle("waypoint", options.failure_px, options.harmless_px)
+    if (options.failure_px, options.harmless_px) != (default.failure_px, default.harmless_px):
         raise InputError(
-            f"{first.path}: --failure-px and --harmless-px are for models' folders. "
-            "Remove them; a plain regression's limit is --tolerance."
+            f"{first.path}: limits in pixels (--failure-px, --harmless-px) are for models' folders. "
+            "Remove them; a plain regression's limit is its tolerance (--tolerance)."
         )
-    sizes = [len(Deployed(each)(each.blank).outputs) for each in subjects]
-    squashes = [
-        unsquashed(onnx.load_from_string(s.stages[0].content).graph, s.stages[0].output)[1] for s in subjects
-    ]
-    if search.task == "regression" or (
-        not search.task and (sizes[0] == 1 or search.output_index is not None)
-    ):
-        index = search.output_index or 0
+    sizes = [len(DeployedModel(tested)(tested.blank).outputs) for tested in models]
+    if options.task == "regression" or (not options.task and (sizes[0] == 1 or has_index)):
+        index = options.output_index or 0
         if index >= min(sizes):
-            short = subjects[sizes.index(min(sizes))]
-            raise InputError(f"{short.path}: has {min(sizes)} outputs, counted from 0. Lower --output-index.")
-        return Oracle("regression", search.tolerance, index=index)
-    if search.output_index is not None:
-        raise InputError("A classifier is judged by all its outputs. Remove --output-index.")
-    if search.tolerance != Search.tolerance:
+            short = models[sizes.index(min(sizes))]
+            raise InputError(
+                f"{short.path}: has {min(sizes)} outputs, counted from 0. Lower the index (--output-index)."
+            )
+        return Oracle("regression", options.tolerance, index=index)
+    if has_index:
+        raise InputError("A classifier is judged by all its outputs. Remove the index (--output-index).")
+    if has_tolerance:
         raise InputError(
-            f"{first.path}: is taken for a classifier, which has no --tolerance. "
-            "Remove that, or name a regression's output with --output-index."
+            f"{first.path}: is taken for a classifier, which has no tolerance. "
+            "Remove that, or give the index of a regression's output (--output-index)."
         )
-    for each, size, squash in zip(subjects, sizes, squashes, strict=True):
+    squashes = [_last_squash(tested) for tested in models]
+    for tested, size, squash in zip(models, sizes, squashes, strict=True):
         if size != sizes[0] or (size == 1 and squash != squashes[0]):
             raise InputError(
-                f"{each.path}: its outputs are not like {first.path}'s. Give classifiers of one task."
+                f"{tested.path}: its outputs are not like {first.path}'s. Give classifiers of one task."
             )
     return Oracle("classifier", 0, boundary=0.5 if squashes[0] == "Sigmoid" else 0.0)
+
+
+def _last_squash(tested: ModelUnderTest) -> str | None:
+    """The operator, such as Sigmoid, that squashes a plain network's output, if there is one."""
+    (stage,) = tested.stages
+    _, operator = unsquashed(onnx.load_from_string(stage.content).graph, stage.output)
+    return operator

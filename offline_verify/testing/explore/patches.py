@@ -1,4 +1,7 @@
-"""Rectangles that are copied from one seed to others. Trying one costs a run; finding one, dozens."""
+"""Universal adversarial patches (Brown et al., "Adversarial Patch", 2017), here each made on one seed.
+
+A strong rectangle works on other frames too. Trying one costs a run of the network; finding one, dozens.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ TRIES = 5  # on one seed, before it gets a search of its own
 
 @dataclass(frozen=True, eq=False)
 class UniversalPatch:
+    """A rectangle of pixels, and where in a frame it goes."""
+
     origin: int  # the number of the seed that it was made for
     frame_shape: tuple[int, ...]
     place: tuple[slice, slice]
@@ -28,34 +33,34 @@ class UniversalPatch:
         place = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
         return cls(origin, seed.shape, place, changed[place].copy())
 
-    def stuck_on(self, seed: Item) -> Item:
+    def applied_to(self, seed: Item) -> Item:
         item = seed.copy()
         item[self.place] = self.pixels
         return item
 
 
-class Album:
-    """The stickers so far, and the batches in which each gave a failure."""
+class PatchPool:
+    """The patches so far, and the batches in which each gave a failure."""
 
     def __init__(self) -> None:
-        self._stickers: dict[int, UniversalPatch] = {}
+        self._patches: dict[int, UniversalPatch] = {}
         self._hits: dict[int, list[int]] = {}
 
-    def add(self, batch: int, sticker: UniversalPatch) -> None:
-        self._stickers.setdefault(sticker.origin, sticker)
-        insort(self._hits.setdefault(sticker.origin, []), batch)
+    def add(self, batch: int, patch: UniversalPatch) -> None:
+        self._patches.setdefault(patch.origin, patch)
+        insort(self._hits.setdefault(patch.origin, []), batch)
 
     def draw(self, before_batch: int, random: np.random.Generator) -> list[UniversalPatch]:
-        """Any one, so that all are used; then those that worked most often in the earlier batches."""
-        hits = {origin: bisect_left(each, before_batch) for origin, each in self._hits.items()}
+        """Patches to try: any one, so that all are used, and then those that worked most often before."""
+        hits = {origin: bisect_left(batches, before_batch) for origin, batches in self._hits.items()}
         known = sorted(
             (origin for origin in hits if hits[origin]), key=lambda origin: (-hits[origin], origin)
         )
         if known:
             known.insert(0, known.pop(random.integers(len(known))))
-        return [self._stickers[origin] for origin in known[:TRIES]]
+        return [self._patches[origin] for origin in known[:TRIES]]
 
 
-def needs_scout(batch: int, stickers: Sequence[UniversalPatch]) -> bool:
+def needs_patch_seed(batch: int, patches: Sequence[UniversalPatch]) -> bool:
     """Whether the batch's first seed is to be searched in full. That gets rarer, and never ends."""
-    return not stickers or math.isqrt(batch) ** 2 == batch
+    return not patches or math.isqrt(batch) ** 2 == batch

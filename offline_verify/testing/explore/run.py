@@ -1,209 +1,226 @@
-"""An exploration from start to end: hand out batches of seeds, and store what comes back."""
+"""An exploration from start to end: from networks and seeds to a folder of failures, and their figures."""
 
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import itertools
 import math
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Literal
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.testing.explore.batch import Batch, Outcome, Searcher, search_batch
+from lapproof.files import PathName, as_path
 from lapproof.offline_verify.testing.explore.features import addable_columns, read_features
-from lapproof.offline_verify.testing.explore.models import ModelUnderTest
-from lapproof.offline_verify.testing.explore.neurons import CoverageTracker
-from lapproof.offline_verify.testing.explore.oracle import choose_oracle
-from lapproof.offline_verify.testing.explore.patches import Album, needs_scout
-from lapproof.offline_verify.testing.explore.seeds import (
-    Seed,
-    frame_seeds,
-    row_seeds,
+from lapproof.offline_verify.testing.explore.models import ModelUnderTest, load_models
+from lapproof.offline_verify.testing.explore.options import (
+    FEATURE_CONSTRAINT,
+    PICTURE_CONSTRAINTS,
+    ExploreOptions,
 )
-from lapproof.offline_verify.testing.explore.settings import FEATURE_CONSTRAINT, PICTURE_CONSTRAINTS, Search
-from lapproof.offline_verify.testing.explore.store import Store
+from lapproof.offline_verify.testing.explore.oracle import choose_oracle
+from lapproof.offline_verify.testing.explore.scheduler import (
+    BatchScheduler,
+    BatchSearcher,
+    StoppedBy,
+    StoppingRule,
+)
+from lapproof.offline_verify.testing.explore.seeds import Seed, frame_seeds, row_seeds
+from lapproof.offline_verify.testing.explore.writer import ExplorationWriter
+from lapproof.offline_verify.testing.option_checks import checked_float, checked_int
 from lapproof.offline_verify.workers import Workers
-from lapproof.offline_verify.workers.tasks import Shared, Task
 from lapproof.progress import Progress, silent
+from lapproof.serialise import NOT_IN_JSON, Serialisable
 from lapproof.staging import require_new, staged_folder
 from lapproof.vehicle.recordings.explored import Exploration
 
 MAX_SEEDS = 100_000
-GRACE_S = 1.0  # past the deadline, for the batches that are running to hand in the seeds that are done
-HEAD_START = 1  # batches that may run beyond twice the number that are done
+DEFAULT_SECONDS = 60.0
+_DEFAULT_OPTIONS = ExploreOptions()
 
 
 @dataclass(frozen=True)
-class Budget:
-    seconds: float = math.inf
-    count: int = MAX_SEEDS
-    started_s: float = dataclasses.field(default_factory=time.monotonic)
+class ConstraintCounts:
+    """The seeds on which one constraint was tried, the failures that it gave, and the silent ones."""
 
-    @property
-    def left_s(self) -> float:
-        return self.started_s + self.seconds - time.monotonic()
+    searched: int
+    found: int
+    silent: int
 
 
 @dataclass(frozen=True)
-class Explored:
-    stored: Exploration
-    stopped_by: str  # seeds, count, seconds or interrupt
-    device: str | None
+class ModelCoverage:
+    """One network's neuron coverage: by the seeds, and with what was generated."""
+
+    path: str
+    digest: str
+    neurons: int
+    coverage_before: float
+    coverage_after: float
+
+
+@dataclass(frozen=True)
+class ExploreResult(Serialisable):
+    """What an exploration found. The fields, but for `limit`, are the keys of `--json`."""
+
+    searched: int  # seeds on which the networks agreed to begin with
+    found: int  # failures
+    silent: int  # failures on which the monitor stayed quiet
+    silent_rate: float  # the share of the searched seeds that have one
+    failing_seeds: int
+    copied: int  # seeds whose failure is a patch made for another
+    seeds: int  # that were done
+    disagreed: int  # seeds that were passed over
+    harmless: int
+    constraints: Mapping[str, ConstraintCounts]
+    kind: Literal["waypoint", "regression", "classifier"]
+    models: tuple[ModelCoverage, ...]
+    coverage_before: float  # over the neurons of all the networks
+    coverage_after: float
+    stopped_by: StoppedBy
+    device: str | None  # torch's; None if no batch came back
     first_failure_s: float | None
     seconds: float
-
-    def as_json(self) -> dict[str, Any]:
-        stored, counts = self.stored, self.stored.counts()
-        return {
-            **counts,
-            "silent_rate": stored.silent_rate,
-            "failing_seeds": sum(bool(seed.failures) for seed in stored.seeds),
-            "copied": sum(bool(seed.failures) and not seed.steps for seed in stored.seeds),
-            "seeds": len(stored.seeds),
-            "disagreed": len(stored.seeds) - counts["searched"],
-            "harmless": sum(seed.harmless is not None for seed in stored.seeds),
-            "constraints": stored.by_constraint,
-            **stored.model_dump(mode="json", include={"coverage_before", "coverage_after", "models", "kind"}),
-            **{name: value for name, value in vars(self).items() if name != "stored"},
-        }
+    out: Path
+    limit: float = field(metadata=NOT_IN_JSON)  # an answer that moves further is a failure
 
 
-def explore(
-    subjects: Sequence[ModelUnderTest],
-    source: Path,
-    out: Path,
-    search: Search,
-    budget: Budget,
-    workers: Workers,
+def explore_models(
+    models: PathName | Iterable[PathName],
+    seeds: PathName,
+    out: PathName,
+    *,
+    options: ExploreOptions = _DEFAULT_OPTIONS,
+    preset: str | None = None,
+    seconds: float | None = None,
+    count: int | None = None,
+    workers: int | Workers | None = 1,
+    cluster: str | None = None,
     progress: Progress = silent,
+    started_s: float | None = None,
     before_writing: Callable[[], None] = lambda: None,
-) -> Explored:
-    """Whatever ends the search, Ctrl-C or a lost cluster included, `out` gets the seeds that were done."""
-    require_new(out)
-    oracle = choose_oracle(subjects, search)
-    seeds, search = _open_seeds(subjects[0], source, search, budget, progress)
-    if (first := next(seeds, None)) is None:
-        cause = "no seed could be read in time" if budget.left_s < 0 else "has no frame that can be a seed"
-        raise InputError(f"{source}: {cause}. Give more --seconds, or another recording of ordinary driving.")
-    searcher = workers.prepare(Searcher, subjects, oracle, search, first.item)
-    sizes, problem = [CoverageTracker(each).size for each in subjects], None
-    with staged_folder(out) as draft:
-        rounds = _Rounds(Store(draft, subjects, sizes, oracle), sum(sizes), search, budget, progress)
-        try:
-            stopped_by = rounds.run(itertools.chain([first], seeds), workers, searcher)
-        except KeyboardInterrupt:
-            stopped_by = "interrupt"
-        except InputError as error:
-            if not len(rounds.store):
-                raise
-            problem = error
-        finally:
-            before_writing()
-            workers.cancel(rounds.running)
-        stored = rounds.store.finish(source, search)
-    if problem:
-        raise InputError(f"{problem} What was found until then is in {out}.")
-    return Explored(
-        stored, stopped_by, rounds.device, rounds.first_failure_s, time.monotonic() - budget.started_s
-    )
+) -> ExploreResult:
+    """Generate inputs on which networks fail, and on which their monitors stay quiet.
+
+    Whatever ends the search, `out` gets the seeds that were done: Ctrl-C returns a result, and a lost cluster
+    raises `InputError`. With one worker the search runs in this process, and sets torch to one thread.
+
+    Args:
+        models: models' folders, or plain ONNX files. Several are set against each other.
+        seeds: a recording, or a CSV file for networks on features.
+        out: the folder to create, in the form of docs/formats/exploration.md.
+        options: what may change, what is a failure, and how to search.
+        preset: the scaling of plain files' pictures: "rgb" (the default), "donkey", "jetracer" or "jetbot".
+        seconds: stop after this long; by default 60, unless `count` is given.
+        count: stop after this many seeds, so that a run repeats.
+        workers, cluster: a number of processes, None for one a core; or a Dask scheduler's address.
+        progress: is called with a stage's name, the steps done and the steps in all.
+        started_s: the reading of `time.monotonic` from which `seconds` counts; by default, now.
+        before_writing: is called when the search ends, so that a caller can hold off further interrupts.
+
+    Returns:
+        The numbers of seeds and failures, and the neuron coverage before and after.
+
+    Example:
+        >>> found = explore_models("m1", "mycar/day2", "found", count=100, options=ExploreOptions(worst=True))
+        >>> print(found.failing_seeds, found.silent_rate)
+    """
+    rule = _stopping_rule(seconds, count, time.monotonic() if started_s is None else started_s)
+    source, folder = as_path(seeds), as_path(out)
+    with Workers.given(workers, cluster, fresh=True) as pool:
+        if not pool.remote and not importlib.util.find_spec("torch"):
+            raise InputError(
+                "Exploring needs torch, which is not installed. Install lapproof with its 'train' extra: "
+                "pip install '.[train]' in the checkout."
+            )
+        paths = [as_path(model) for model in ([models] if isinstance(models, str | os.PathLike) else models)]
+        tested = load_models(paths, preset)
+        require_new(folder)
+        oracle = choose_oracle(tested, options)
+        drawn, options = _open_seeds(tested[0], source, options, rule, progress)
+        first = next(drawn, None)
+        if first is None:
+            cause = "no seed could be read in time" if rule.left_s < 0 else "has no frame that can be a seed"
+            raise InputError(
+                f"{source}: {cause}. Give more time (--seconds), or another recording of ordinary driving."
+            )
+        searcher = pool.prepare(BatchSearcher, tested, oracle, options, first.item)
+        problem = None
+        with staged_folder(folder) as draft:
+            writer = ExplorationWriter(draft, tested, oracle)
+            scheduler = BatchScheduler(writer, options, rule, progress)
+            try:
+                stopped_by = scheduler.run(itertools.chain([first], drawn), pool, searcher)
+            except KeyboardInterrupt:
+                stopped_by = "interrupt"
+            except InputError as error:
+                if not len(writer):
+                    raise
+                problem = error
+            finally:
+                before_writing()
+                pool.cancel(scheduler.running)
+            stored = writer.finish(source, options)
+        if problem:
+            raise InputError(f"{problem} What was found until then is in {folder}.")
+        return _result(stored, folder, stopped_by, scheduler, rule.elapsed_s)
+
+
+def _stopping_rule(seconds: float | None, count: int | None, started_s: float) -> StoppingRule:
+    if seconds is None:
+        limit_s = DEFAULT_SECONDS if count is None else math.inf
+    else:
+        limit_s = checked_float("seconds", seconds, lambda value: value > 0, "a number above 0")
+    max_seeds = MAX_SEEDS if count is None else checked_int("count", count, 1, MAX_SEEDS)
+    return StoppingRule(limit_s, max_seeds, started_s)
 
 
 def _open_seeds(
-    subject: ModelUnderTest, source: Path, search: Search, budget: Budget, progress: Progress
-) -> tuple[Iterator[Seed], Search]:
-    """The seeds, and the search with what depends on them filled in."""
-    suitable = PICTURE_CONSTRAINTS if subject.preprocessing else (FEATURE_CONSTRAINT,)
-    if wrong := set(search.constraints) - set(suitable):
+    tested: ModelUnderTest, source: Path, options: ExploreOptions, rule: StoppingRule, progress: Progress
+) -> tuple[Iterator[Seed], ExploreOptions]:
+    """The seeds, and the options with the defaults that depend on them filled in."""
+    suitable = PICTURE_CONSTRAINTS if tested.preprocessing else (FEATURE_CONSTRAINT,)
+    if wrong := set(options.constraints) - set(suitable):
         raise InputError(
-            f"{subject.path}: '{min(wrong)}' does not suit its input. Choose from {', '.join(suitable)}."
+            f"{tested.path}: '{min(wrong)}' does not suit its input. Choose from {', '.join(suitable)}."
         )
-    search = dataclasses.replace(
-        search, constraints=tuple(c for c in suitable if c in (search.constraints or suitable))
+    chosen = [name for name in suitable if name in (options.constraints or suitable)]
+    options = dataclasses.replace(options, constraints=chosen)
+    if tested.preprocessing:
+        return frame_seeds(source, tested, options.seed, rule.started_s + rule.seconds, progress), options
+    rows = read_features(source, tested)
+    addable = addable_columns(rows, options.addable, source)
+    return row_seeds(rows, options.seed), dataclasses.replace(options, addable=addable)
+
+
+def _result(
+    stored: Exploration, out: Path, stopped_by: StoppedBy, scheduler: BatchScheduler, seconds: float
+) -> ExploreResult:
+    total = ConstraintCounts(**stored.counts())
+    failing = [seed for seed in stored.seeds if seed.failures]
+    return ExploreResult(
+        searched=total.searched,
+        found=total.found,
+        silent=total.silent,
+        silent_rate=stored.silent_rate,
+        failing_seeds=len(failing),
+        copied=sum(seed.steps == 0 for seed in failing),
+        seeds=len(stored.seeds),
+        disagreed=len(stored.seeds) - total.searched,
+        harmless=sum(seed.harmless is not None for seed in stored.seeds),
+        constraints={name: ConstraintCounts(**counts) for name, counts in stored.by_constraint.items()},
+        kind=stored.kind,
+        models=tuple(ModelCoverage(**model.model_dump()) for model in stored.models),
+        coverage_before=stored.coverage_before,
+        coverage_after=stored.coverage_after,
+        stopped_by=stopped_by,
+        device=scheduler.device,
+        first_failure_s=scheduler.first_failure_s,
+        seconds=seconds,
+        out=out,
+        limit=stored.limit,
     )
-    if subject.preprocessing:
-        return frame_seeds(source, subject, search.seed, budget.started_s + budget.seconds, progress), search
-    rows = read_features(source, subject)
-    addable = addable_columns(rows, search.addable, source)
-    return row_seeds(rows, search.seed), dataclasses.replace(search, addable=addable)
-
-
-class _Rounds:
-    """Batch n aims at the neurons that the first (n - HEAD_START) / 2 batches left off, with their stickers.
-
-    It waits for those, and never hears of later ones. So its result does not depend on who finished first,
-    while the number that can run at once grows without limit.
-    """
-
-    def __init__(
-        self, store: Store, neurons: int, search: Search, budget: Budget, progress: Progress
-    ) -> None:
-        self.store, self._search, self._budget, self._progress = store, search, budget, progress
-        self.running: dict[Task[tuple[list[Outcome], str]], tuple[int, Batch]] = {}
-        self.device: str | None = None
-        self.first_failure_s: float | None = None
-        # The first batch in which each neuron was on: for a seed, and for any frame.
-        self._first_on = np.full((2, neurons), np.iinfo(np.int64).max)
-        self._started = self._drawn = 0
-        self._album = Album()
-
-    def run(self, seeds: Iterator[Seed], workers: Workers, searcher: Shared[Searcher]) -> str:
-        """Returns what ended it."""
-        budget, more = self._budget, True
-        while budget.left_s > -GRACE_S:
-            while more and budget.left_s > 0 and self._has_room(workers):
-                # The last batch is filled up even past the count, or its seeds would depend on the count.
-                drawn = list(itertools.islice(seeds, self._search.batch))
-                if drawn:
-                    batch = self._batch(drawn)
-                    self.running[workers.submit(search_batch, batch, searcher)] = self._started, batch
-                    self._started, self._drawn = self._started + 1, self._drawn + len(drawn)
-                more = bool(drawn) and self._drawn < budget.count
-            if not self.running:
-                break
-            for task in workers.wait(self.running, min(budget.left_s + GRACE_S, 1.0)):
-                self._keep(*self.running.pop(task), *task.result())
-            self._tell()
-        if len(self.store) == budget.count:
-            return "count"
-        return "seconds" if budget.left_s < 0 else "seeds"
-
-    def _batch(self, seeds: Sequence[Seed]) -> Batch:
-        by_seeds, by_any = self._first_on < self._horizon
-        stickers = self._album.draw(self._horizon, np.random.default_rng([self._search.seed, self._started]))
-        scout = self._search.copies and needs_scout(self._started, stickers)
-        return Batch(seeds, by_seeds, by_any, self._budget.left_s, stickers, scout)
-
-    @property
-    def _horizon(self) -> int:
-        return (self._started - HEAD_START) // 2
-
-    def _has_room(self, workers: Workers) -> bool:
-        informed = all(number >= self._horizon for number, _ in self.running.values())
-        return informed and len(self.running) < workers.count
-
-    def _keep(self, number: int, batch: Batch, outcomes: list[Outcome], device: str) -> None:
-        self.device = device
-        wanted = {
-            seed.number: seed for seed in batch.seeds[: self._budget.count - number * self._search.batch]
-        }
-        for outcome in (each for each in outcomes if each.number in wanted):
-            self.store.add(wanted[outcome.number], outcome)
-            on = np.array([outcome.by_seed, outcome.by_any])
-            self._first_on[on] = np.minimum(self._first_on[on], number)
-            if outcome.sticker:
-                self._album.add(number, outcome.sticker)
-            if outcome.failures and self.first_failure_s is None:
-                self.first_failure_s = time.monotonic() - self._budget.started_s
-
-    def _tell(self) -> None:
-        budget = self._budget
-        if math.isfinite(budget.seconds):
-            total = math.ceil(budget.seconds)
-            self._progress("Exploring, in seconds", min(int(budget.seconds - budget.left_s), total), total)
-        else:
-            self._progress("Exploring, in seeds", len(self.store), budget.count)

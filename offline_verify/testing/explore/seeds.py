@@ -21,27 +21,32 @@ HELD_BYTES = 256 << 20  # of a recording that can only be read from its start
 
 @dataclass(frozen=True, eq=False)
 class Seed:
-    number: int
+    """An input that a search starts from."""
+
+    number: int  # of its frame or row
     item: Item
     place: float  # along the recording, from 0 to 1
     label: float | None = None
 
 
-def row_seeds(rows: Item, seed: int) -> Iterator[Seed]:
-    for number in np.random.default_rng(seed).permutation(len(rows)).tolist():
+def row_seeds(rows: Item, random_seed: int) -> Iterator[Seed]:
+    for number in np.random.default_rng(random_seed).permutation(len(rows)).tolist():
         yield Seed(number, rows[number], (number + 1) / len(rows))
 
 
 def frame_seeds(
-    path: Path, subject: ModelUnderTest, seed: int, deadline: float, progress: Progress
+    path: Path, tested: ModelUnderTest, random_seed: int, deadline: float, progress: Progress
 ) -> Iterator[Seed]:
-    """Frames near a crash or a fault are passed over, and so are labels of another kind than the model's."""
+    """A recording's frames as seeds, but for those near a crash or a fault.
+
+    Labels of another kind than the model's are left out. `deadline` is a reading of `time.monotonic`.
+    """
     recording = open_recording(path)
     count = len(recording) or sum(1 for _ in recording)
-    order = np.random.default_rng(seed).permutation(count).tolist()
-    labelled = subject.model is not None and recording.label_kind == subject.model.label_kind
+    order = np.random.default_rng(random_seed).permutation(count).tolist()
+    labelled = tested.model is not None and recording.label_kind == tested.model.label_kind
     frames = (
-        zip(((each + 1) / count for each in order), recording.frames_at(order), strict=True)
+        zip(((position + 1) / count for position in order), recording.frames_at(order), strict=True)
         if isinstance(recording, ImageFiles)
         else _in_passes(recording, order, deadline, progress)
     )
@@ -58,10 +63,13 @@ def frame_seeds(
 def _in_passes(
     recording: Recording, order: Sequence[int], deadline: float, progress: Progress
 ) -> Iterator[tuple[float, Frame]]:
-    """Each frame with its place. Tuning holds out the last of the labelled frames, so those count apart."""
-    most = max(1, HELD_BYTES // next(iter(recording)).image.nbytes)
-    for start in range(0, len(order), most):
-        held: dict[int, Frame | None] = dict.fromkeys(order[start : start + most])
+    """Each frame with its place, in this order, from a recording that can only be read from its start.
+
+    Tuning holds out the last of the labelled frames, so their places are counted among themselves.
+    """
+    per_pass = max(1, HELD_BYTES // next(iter(recording)).image.nbytes)
+    for start in range(0, len(order), per_pass):
+        held: dict[int, Frame | None] = dict.fromkeys(order[start : start + per_pass])
         labelled: list[int] = []
         for position, frame in enumerate(recording):
             if frame.label is not None:

@@ -19,29 +19,34 @@ from lapproof.offline_verify.testing.explore.operators import OPERATORS
 
 
 class TorchGraph:
-    """Takes one input of the graph's own shape, and gives the `wanted` tensors. `torch.vmap` batches it."""
+    """A function from one input of the graph's own shape to the `wanted` tensors. `torch.vmap` batches it."""
 
     def __init__(self, network: onnx.ModelProto, wanted: Sequence[str], device: torch.device) -> None:
         nodes = upstream(network.graph.node, wanted, ())
         if lacking := sorted({_name(node) for node in nodes} - {*OPERATORS, "Constant"}):
+            noun = "operator" if len(lacking) == 1 else "operators"
             raise InputError(
-                f"has the operator{'s' * (len(lacking) > 1)} {', '.join(lacking)}, which 'explore' cannot "
+                f"has the {noun} {', '.join(lacking)}, which 'explore' cannot "
                 "differentiate. Export it in floats, with the operators that docs/explore.md lists"
             )
         self._input, self._wanted = input_of(network.graph).name, wanted
-        self._constants = {each.name: _tensor(each, device) for each in network.graph.initializer}
+        self._constants = {stored.name: _tensor(stored, device) for stored in network.graph.initializer}
         self._steps: list[tuple[onnx.NodeProto, dict[str, Any]]] = []
         for node in nodes:
-            given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+            attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
             if node.op_type == "Constant":
-                self._constants[node.output[0]] = _tensor(next(iter(given.values())), device)
+                self._constants[node.output[0]] = _tensor(next(iter(attributes.values())), device)
             else:
-                self._steps.append((node, given | {"opset": opset_of(network), "outputs": len(node.output)}))
+                self._steps.append(
+                    (node, attributes | {"opset": opset_of(network), "outputs": len(node.output)})
+                )
 
     def __call__(self, value: Tensor) -> dict[str, Tensor]:
         values = self._constants | {self._input: value}
-        for node, given in self._steps:
-            result = OPERATORS[node.op_type](given, *(values[name] if name else None for name in node.input))
+        for node, attributes in self._steps:
+            result = OPERATORS[node.op_type](
+                attributes, *(values[name] if name else None for name in node.input)
+            )
             values.update(zip(node.output, result if isinstance(result, tuple) else [result], strict=False))
         return {name: values[name] for name in self._wanted}
 

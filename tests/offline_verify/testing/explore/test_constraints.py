@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lapproof.offline_verify.testing.explore.constraints import WALKS
-from lapproof.offline_verify.testing.explore.settings import PICTURE_CONSTRAINTS, Search
+from lapproof.offline_verify.testing.explore.options import PICTURE_CONSTRAINTS, ExploreOptions
 
 shares = st.floats(0.001, 1)
 
 
-def candidates(name, seed, search, gradient, steps=8):
-    walk, made = WALKS[name](seed, gradient(), search, np.random.default_rng(0)), []
+def candidates(name, seed, options, gradient, steps=8):
+    walk, made = WALKS[name](seed, gradient(), options, np.random.default_rng(0)), []
     with contextlib.suppress(StopIteration):
         for step in range(steps):
             made.append(walk.send(gradient() if step else None))
@@ -33,9 +33,9 @@ def test_no_gradient_takes_a_picture_past_its_limit(height, width, brightness, r
     seed = random.integers(0, 256, (height, width, 3), np.uint8)
     limits, original = {"brightness": brightness, "rectangle": rectangle, "dirt": dirt}, seed.copy()
     for name in PICTURE_CONSTRAINTS:
-        search = Search(step=step, **limits)
+        options = ExploreOptions(step=step, **limits)
         for made in candidates(
-            name, seed, search, lambda: (size * random.normal(size=seed.shape)).astype("f4")
+            name, seed, options, lambda: (size * random.normal(size=seed.shape)).astype("f4")
         ):
             assert within_limits(name, original, made, **limits)
     assert np.array_equal(seed, original)
@@ -46,14 +46,14 @@ def test_each_change_climbs_a_linear_objective_to_its_limit():
     gradient[60:, 80:] = -1  # darkening the lower right quarter pays
 
     def last(name):
-        return candidates(name, seed, Search(), lambda: gradient, steps=12)[-1].astype(int) - seed
+        return candidates(name, seed, ExploreOptions(), lambda: gradient, steps=12)[-1].astype(int) - seed
 
-    assert (candidates("lighting", seed, Search(), lambda: gradient)[0] == 60).all()
+    assert (candidates("lighting", seed, ExploreOptions(), lambda: gradient)[0] == 60).all()
     assert 0.048 * seed.size < (last("rectangle")[60:, 80:] == -100).sum() <= 0.05 * seed.size
     assert last("dirt")[60:, 80:].sum() / last("dirt").sum() > 0.7  # a quarter, if they were thrown blindly
 
 
 def test_features_are_only_added_where_allowed_and_the_best_first():
     seed, gradient = np.float32([0, 1, 0, 0, 0.5, 0]), np.float32([1, -9, 3, 8, 9, 2])
-    made = candidates("features", seed, Search(added=2, addable=(0, 1, 2, 5)), lambda: gradient)
+    made = candidates("features", seed, ExploreOptions(added=2, addable=(0, 1, 2, 5)), lambda: gradient)
     assert [each.tolist() for each in made] == [[0, 1, 1, 0, 0.5, 0], [0, 1, 1, 0, 0.5, 1]]

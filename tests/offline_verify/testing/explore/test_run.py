@@ -13,10 +13,11 @@ from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
 from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.importing.import_model import import_model
 from lapproof.offline_verify.models.importing.original import CONVENTIONS
-from lapproof.offline_verify.testing.explore import operators, seeds, store
+from lapproof.offline_verify.testing.explore import operators, seeds, writer
 from lapproof.offline_verify.testing.explore.coverage import measure_coverage
 from lapproof.offline_verify.testing.explore.models import load_models
-from lapproof.offline_verify.workers import Workers
+from lapproof.offline_verify.testing.explore.options import ExploreOptions
+from lapproof.offline_verify.testing.explore.run import explore_models
 from lapproof.vehicle.model.folder import save_model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recordings import open_recording
@@ -78,8 +79,8 @@ def audit(models, source, out, figures, limit=20):
     assert (figures["found"], figures["silent"]) == (found, silent)
     assert len(list(out.glob("failures/*"))) == found
     for key, folders in (("coverage_before", [out / "seeds"]), ("coverage_after", list(out.glob("*/")))):
-        each = [measure_coverage(subject, folders, 0.25, Workers(1)) for subject in load_models(models)]
-        assert figures[key] == sum(c["covered"] for c in each) / sum(c["neurons"] for c in each)
+        each = [measure_coverage(model, folders) for model in models]
+        assert figures[key] == sum(c.covered for c in each) / sum(c.neurons for c in each)
 
 
 def test_an_outsider_gets_the_same_figures_from_the_saved_files(laps, tmp_path):
@@ -256,14 +257,14 @@ def test_a_network_that_torch_runs_differently_is_refused(laps, tmp_path, monkey
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, InputError])
 def test_a_run_that_is_stopped_between_two_files_keeps_whole_seeds(stop, laps, tmp_path, monkeypatch):
-    written, png = itertools.count(), store.png
+    written, png = itertools.count(), writer.png
 
     def failing(image, mark):
         if next(written) > 12 and mark:
             raise stop("Lost.")
         return png(image, mark)
 
-    monkeypatch.setattr(store, "png", failing)
+    monkeypatch.setattr(writer, "png", failing)
     if stop is InputError:
         with pytest.raises(InputError, match=r"Lost\. What was found until then is in"):
             run([SHIPPED_MODEL], laps, tmp_path / "out", 40)
@@ -302,8 +303,8 @@ def test_a_video_too_long_to_hold_gives_its_seeds_in_the_same_order(tmp_path, mo
         (["a"], None, {"output_index": 2}, "has 2 outputs"),
         (["sine"], None, {}, "sine: has the operator Sin,"),
         ([SHIPPED_MODEL], None, {"task": "classifier"}, "for plain ONNX files"),
-        ([SHIPPED_MODEL], None, {"tolerance": 5}, "limit is --failure-px"),
-        (["a"], None, {"failure_px": 5}, "limit is --tolerance"),
+        ([SHIPPED_MODEL], None, {"tolerance": 5}, "limit is .*--failure-px"),
+        (["a"], None, {"failure_px": 5}, "limit is .*--tolerance"),
         (["a"], None, {"tolerance": 5}, "taken for a classifier"),
     ],
 )
@@ -319,3 +320,56 @@ def test_bad_input_is_named_and_leaves_nothing(models, table, settings, said, ro
     with pytest.raises(InputError, match=said):
         run([tmp_path / each for each in models], tmp_path / "rows.csv", tmp_path / "out", **settings)
     assert not list(tmp_path.glob("*out*"))
+
+
+def test_a_python_caller_gets_a_typed_result_and_nothing_is_printed(rows, tmp_path, capfd):
+    network, table = str(saved(tmp_path / "net.onnx", classifier(1, 3))), str(tmp_path / "rows.csv")
+    options, stages = ExploreOptions(added=np.int64(4), addable=np.arange(12), constraints="features"), set()
+    result = explore_models(
+        network,
+        table,
+        str(tmp_path / "out"),
+        options=options,
+        count=30,
+        progress=lambda *told: stages.add(told[0]),
+    )
+    failures = np.loadtxt(tmp_path / "out" / "failures.csv", delimiter=",")
+    assert (result.out, result.seeds, result.stopped_by) == (tmp_path / "out", 30, "count")
+    assert result.constraints["features"].found == result.found == len(failures) > 0
+    assert stored(result.out)["settings"]["addable"] == list(range(12))
+    covered = measure_coverage(network, [table, result.out / "failures.csv"])
+    assert (covered.frames, covered.coverage) == (30 + len(failures), result.models[0].coverage_after)
+    assert [layer.neurons for layer in covered.layers] == [12, 3]
+    assert (stages, capfd.readouterr()) == ({"Exploring, in seeds"}, ("", ""))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"brightness": 256}, "brightness/--levels: must be a whole number from 1 to 255, not 256"),
+        ({"steps": 1.5}, "--steps: must be a whole number"),
+        ({"failure_px": 0}, "failure_px/--failure-px"),
+        ({"addable": [-1]}, "--addable"),
+        ({"rectangle": 0}, "--rectangle: must be a share"),
+        ({"monitor_weight": float("nan")}, "--monitor-weight"),
+        ({"tolerance": 0}, "--tolerance"),
+        ({"threshold": 1}, "--threshold"),
+        ({"constraints": ["fog"]}, "one of lighting"),
+        ({"task": "ranking"}, "one of regression"),
+    ],
+)
+def test_an_option_out_of_its_range_is_refused(options, said):
+    with pytest.raises(InputError, match=said):
+        ExploreOptions(**options)
+
+
+def test_so_are_the_functions_own_arguments(laps, tmp_path):
+    for keywords in ({"count": 0}, {"seconds": -1}, {"preset": "grey"}):
+        with pytest.raises(InputError, match=f"--{next(iter(keywords))}: must be"):
+            explore_models(SHIPPED_MODEL, laps, tmp_path / "out", **keywords)
+    with pytest.raises(InputError, match="no network"):
+        explore_models([], laps, tmp_path / "out")
+    with pytest.raises(InputError, match="no data"):
+        measure_coverage(SHIPPED_MODEL, [])
+    with pytest.raises(InputError, match="--threshold: must be"):
+        measure_coverage(SHIPPED_MODEL, laps, threshold=-0.1)

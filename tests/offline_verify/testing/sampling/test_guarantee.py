@@ -104,3 +104,9 @@ def test_drives_whose_frames_all_go_together_are_not_accepted_wrongly():
     random, target = np.random.default_rng(0), Target(0.1, 0.05)
     verdicts = [assess_drives(1.0 * (random.random(40) < 0.899), target).verdict for _ in range(300)]
     assert verdicts.count("satisfied") <= 15
+
+
+def test_distances_may_be_a_list_but_no_table():
+    assert assess([-0.5] * 66, Target(delta=0.1)).verdict == "satisfied"
+    with pytest.raises(InputError, match="one number for each"):
+        assess(-np.ones((66, 2)), Target(delta=0.1))

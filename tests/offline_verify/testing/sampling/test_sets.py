@@ -107,3 +107,11 @@ def test_a_bad_set_is_refused(tmp_path, text, cause):
     (tmp_path / "set.toml").write_text(text)
     with pytest.raises(InputError, match=rf"set\.toml.*{cause}"):
         read_set(tmp_path / "set.toml")
+
+
+def test_points_may_be_lists_but_need_a_row_each_and_an_operation_must_exist():
+    assert signed_distances(Ball(0, 1), [[0, 0], [3, 4]]).tolist() == [-1, 4]
+    with pytest.raises(InputError, match="a row for each"):
+        signed_distances(Ball(0, 1), [3, 4])
+    with pytest.raises(InputError, match="no operation 'or'"):
+        Combination("or", [SQUARE, SQUARE])
