@@ -6,13 +6,13 @@ A caller chooses its columns, and decides which of the rows above its data it ma
 from __future__ import annotations
 
 import csv
-import io
 import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import TextIO
@@ -23,11 +23,11 @@ from lapproof.files import require_file
 SEPARATORS = "\t;|,"  # the comma is last, since it may also be a decimal mark
 FIRST_ROWS = 100  # in which the separator and the header are looked for
 _FIRST_CHARACTERS = 1 << 16  # in which a row of data is looked for too, if those rows are shorter
-_BLOCK = 1 << 14  # characters
+_BLOCK_LINES = 100
+_ZEROED_SECTOR = "\0" * 512  # as a power cut leaves it
 _MINUS = "\N{MINUS SIGN}"
 _MAYBE_THOUSANDS = re.compile(rf"\s*[+{_MINUS}-]?[1-9]\d{{0,2}},\d{{3}}\s*")
 _GROUPED = re.compile(r"\d{1,3}(?P<mark>[,.'\s])\d{3}((?P=mark)\d{3})*(?!(?P=mark))([,.]\d+)?")
-_SAVE_AS_UTF_8 = "Save it as 'CSV UTF-8'"
 
 CsvRow = tuple[int, list[str]]  # the line on which it ends, and its cells, which may end in spaces
 RowTest = Callable[[list[str]], bool]
@@ -61,8 +61,7 @@ def open_csv(
         is_data: whether a row is data that was split at the right separator, for a caller who can tell.
         keep_empty: also yield rows of empty cells. Blank lines and lines of spaces are never rows.
         strict_quotes: refuse a quote that is never closed, and text after one that is.
-        drop_zero_bytes: read past them. A power cut leaves them in place of rows, so by default they are
-            refused.
+        drop_zero_bytes: read past them. By default a zeroed disk sector is refused, since it may hide rows.
     """
     require_file(path, max_bytes, remedy)
 
@@ -77,7 +76,7 @@ def open_csv(
             separator = _choose_separator(_first_lines(lines()), is_data)
             yield CsvFile(separator, _rows(lines(), separator, keep_empty, strict_quotes))
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text. {_SAVE_AS_UTF_8}.") from None
+        raise InputError(f"{path}: not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}.") from None
 
@@ -86,18 +85,20 @@ def _blocks_of_lines(
     file: TextIO, max_line_length: int, max_lines: int, remedy: str, drop_zero_bytes: bool
 ) -> Iterator[list[str]]:
     """The file's lines, checked a block at a time, which is much quicker than one by one."""
+    unread = iter(partial(file.readline, max_line_length + 1), "")
     count = 0
-    while block := file.read(_BLOCK) + file.readline(max_line_length + 1):
-        lines = io.StringIO(block, newline="").readlines()
+    while lines := list(islice(unread, _BLOCK_LINES)):
+        block = "".join(lines)
+        if len(block) > max_line_length and len(longest := max(lines, key=len)) > max_line_length:
+            number = count + lines.index(longest) + 1
+            raise InputError(f"line {number} is over {max_line_length >> 20} MB long. Correct it")
         count += len(lines)
-        if len(lines[-1]) > max_line_length:  # the others lie within the block
-            raise InputError(f"line {count} is over {max_line_length >> 20} MB long. Correct it")
         if count > max_lines:
             raise InputError(f"has more than {max_lines:,} lines. {remedy.removesuffix('.')}")
-        if "\0" in block:
-            if not drop_zero_bytes:
-                raise InputError(f"has zero bytes, so it is damaged or not UTF-8 text. {_SAVE_AS_UTF_8}")
+        if drop_zero_bytes:
             lines = [line.replace("\0", "") for line in lines]
+        elif _ZEROED_SECTOR in block:
+            raise InputError("is damaged: zero bytes stand in place of some rows. Write it again")
         # csv gives one empty cell for a line of spaces, as it does for "", which is a missing value.
         yield [line if line.strip(" \N{NO-BREAK SPACE}\r\n") else "\n" for line in lines]
 
@@ -246,7 +247,7 @@ class NumberReader:
         if self._point_line is None and "." in "".join(cells):
             self._point_line = line
         try:
-            return list(map(float, cells))
+            return [*map(float, cells)]
         except ValueError:
             return [self._read_cell(line, cell) for cell in cells]
 

@@ -115,7 +115,7 @@ def test_rows_of_empty_cells_are_kept_on_request_and_blank_lines_never(path):
 
 
 def test_damage_is_read_past_only_on_request(path):
-    text = '\0\0"a" ,1\0'
+    text = "\0" * 512 + '"a" ,1\0'
     assert rows_in(path, text, drop_zero_bytes=True, strict_quotes=False) == [(1, ["a ", "1"])]
     with pytest.raises(InputError, match="zero bytes"):
         rows_in(path, text, strict_quotes=False)

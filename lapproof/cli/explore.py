@@ -45,7 +45,7 @@ def register(commands: Commands) -> None:
         type=Path,
         nargs="+",
         metavar="MODEL",
-        help=f"{NETWORK}; several are set against number other",
+        help=f"{NETWORK}; several are set against each other",
     )
     add("--seeds", type=Path, required=True, metavar="DATA", help=SEEDS)
     add("--out", type=Path, required=True, metavar="DIR", help="the folder to create")
@@ -125,8 +125,8 @@ def _add_search(explore: argparse.ArgumentParser) -> None:
     add("--coverage-weight", type=finite, metavar="W", help="on neurons not yet covered (default: 1)")
     add("--monitor-weight", type=finite, metavar="W", help="on keeping the monitor quiet (default: 4)")
     add("--step", type=whole(), metavar="LEVELS", help="of lighting and rectangles (default: 25)")
-    add("--steps", type=whole(), metavar="N", help="for number seed and constraint (default: 12)")
-    add("--worst", action="store_true", help="use every step, and keep number seed's largest failure")
+    add("--steps", type=whole(), metavar="N", help="for each seed and constraint (default: 12)")
+    add("--worst", action="store_true", help="use every step, and keep each seed's largest failure")
     add("--fresh", action="store_true", help="search every seed by itself, and copy no rectangle")
     add("--batch", type=whole(), metavar="N", help="seeds that are searched together (default: 4)")
 

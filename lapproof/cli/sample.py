@@ -12,11 +12,13 @@ from lapproof.cli.options import (
     add_workers,
     allow_negative_lists,
     finite,
+    number,
     numbers,
     open_workers,
     use_one_blas_thread,
     whole,
 )
+from lapproof.cli.replay import MAX_LAPS
 from lapproof.cli.terminal import progress_bars
 from lapproof.errors import InputError
 
@@ -104,8 +106,9 @@ def _add_sources(parser: argparse.ArgumentParser) -> None:
     add("--brightness", nargs=2, type=float, metavar=("LOW", "HIGH"), help="factors (--frames: 0.8 1.2)")
     add("--warmth", type=finite, metavar="W", help="the strongest tint, from 0 to 1 (--frames: 0.1)")
     add("--noise", type=finite, metavar="SD", help="on each pixel, in grey levels (--frames: 4)")
+    laps = number(lambda value: 0 < value <= MAX_LAPS, f"a number above 0, and at most {MAX_LAPS}")
     add("--track", type=whole(), metavar="N", help="the simulator's layout (default: 0)")
-    add("--laps", type=finite, metavar="L", help="of each run (default: 1)")
+    add("--laps", type=laps, metavar="L", help="of each run (default: 1)")
     add("--response", choices=("log", "slow", "stop"), help="to a flagged frame (default: slow; log is none)")
 
 

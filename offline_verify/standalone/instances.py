@@ -52,7 +52,10 @@ def read_instances(path: Path, timeout_s: float | None, default_s: float) -> lis
     with open_csv(
         path, MAX_BYTES, "Split the suite.", is_data=partial(_is_instance, folder), strict_quotes=False
     ) as file:
-        rows = list(split_heading(file.rows, partial(_may_name_files, folder)).body)
+        rows = list(file.rows)
+        if any("\0" in "".join(cells) for _, cells in rows):
+            raise InputError("has zero bytes, so it is damaged or not UTF-8 text. Save it as 'CSV UTF-8'")
+        rows = list(split_heading(rows, partial(_may_name_files, folder)).body)
         if len(rows) > MAX_INSTANCES or not (rows or (folder / NO_PROOF).exists()):
             raise InputError(f"has {len(rows):,} instances. Give from 1 to {MAX_INSTANCES:,}")
         instances, numbers = [], NumberReader(file.separator, _TIME_LIMIT)

@@ -39,7 +39,7 @@ def test_a_suite_as_people_save_it(read, text):
         ("", "has 0 instances"),
         ("gone.onnx\na b.onnx,p.vnnlib,5", "line 1: has 1 cell"),
         ("Onnx,Vnnlib\ngone,lost\na b.onnx,p.vnnlib,5", "line 2: there is no file"),
-        ("a b.onnx,p.vnnlib,5\n\0\0\0\na b.onnx,p.vnnlib,5", "damaged"),
+        ("\0\0\0\na b.onnx,p.vnnlib,5", "damaged|NUL"),
         ("gone.onnx,p.vnnlib,5\na b.onnx,p.vnnlib,5", "line 1: there is no file"),
         ("a b.onnx,p.vnnlib,nan", "time limit is 'nan'"),
         ("a b.onnx,p.vnnlib,soon", "line 1 has 'soon'.*seconds"),

@@ -54,7 +54,7 @@ def test_the_header_is_optional_and_no_first_sample_is_lost(tmp_path):
         ("0,5\n0,25\n", (), "Name the columns"),
         ("1,9\nrun,error\n2,0\n", ["error"], "line 1 has a number above"),
         ('error\n1\n""\n2\n', (), "line 3"),
-        ("error,note\n0.5,dry\0\0\0\0et\n", ["error"], "zero bytes"),
+        pytest.param("error,note\n0.5,dry" + "\0" * 512 + "et\n", ["error"], "zero bytes", id="zeroed"),
         ('error,note\n0.5,"dry\n9,wet\n', ["error"], "line 3 cannot be read"),
         ("error\n", (), "no samples"),
         ("\n", (), "empty"),
