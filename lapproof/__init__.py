@@ -18,6 +18,24 @@ _HOMES = {
     "lapproof.offline_verify.standalone.check": ("check_network",),
     "lapproof.offline_verify.audit.results": ("Result",),
     "lapproof.offline_verify.continuous.verify": ("verify_model",),
+    "lapproof.offline_verify.testing.explore.coverage": ("CoverageResult", "measure_coverage"),
+    "lapproof.offline_verify.testing.explore.options": ("ExploreOptions",),
+    "lapproof.offline_verify.testing.explore.run": ("ExploreResult", "explore_models"),
+    "lapproof.offline_verify.testing.sampling.frames": ("sample_frames",),
+    "lapproof.offline_verify.testing.sampling.guarantee": ("Assessment", "Target", "assess"),
+    "lapproof.offline_verify.testing.sampling.laps": ("sample_laps",),
+    "lapproof.offline_verify.testing.sampling.logs": ("sample_logs",),
+    "lapproof.offline_verify.testing.sampling.networks": ("Distribution", "sample_network"),
+    "lapproof.offline_verify.testing.sampling.outputs": ("sample_outputs",),
+    "lapproof.offline_verify.testing.sampling.result": ("SampleResult",),
+    "lapproof.offline_verify.testing.sampling.set_file": ("read_set",),
+    "lapproof.offline_verify.testing.sampling.sets": (
+        "Ball",
+        "Combination",
+        "Polytope",
+        "WinningClass",
+        "signed_distances",
+    ),
     "lapproof.vehicle.donkeycar": ("DonkeyMonitor", "DonkeyPilot"),
     "lapproof.vehicle.guard": ("Guard",),
     "lapproof.vehicle.pilot": ("Pilot", "Step"),
@@ -40,6 +58,27 @@ if TYPE_CHECKING:
     from lapproof.offline_verify.audit.results import Result as Result
     from lapproof.offline_verify.continuous.verify import verify_model as verify_model
     from lapproof.offline_verify.standalone.check import check_network as check_network
+    from lapproof.offline_verify.testing.explore.coverage import CoverageResult as CoverageResult
+    from lapproof.offline_verify.testing.explore.coverage import measure_coverage as measure_coverage
+    from lapproof.offline_verify.testing.explore.options import ExploreOptions as ExploreOptions
+    from lapproof.offline_verify.testing.explore.run import ExploreResult as ExploreResult
+    from lapproof.offline_verify.testing.explore.run import explore_models as explore_models
+    from lapproof.offline_verify.testing.sampling.frames import sample_frames as sample_frames
+    from lapproof.offline_verify.testing.sampling.guarantee import Assessment as Assessment
+    from lapproof.offline_verify.testing.sampling.guarantee import Target as Target
+    from lapproof.offline_verify.testing.sampling.guarantee import assess as assess
+    from lapproof.offline_verify.testing.sampling.laps import sample_laps as sample_laps
+    from lapproof.offline_verify.testing.sampling.logs import sample_logs as sample_logs
+    from lapproof.offline_verify.testing.sampling.networks import Distribution as Distribution
+    from lapproof.offline_verify.testing.sampling.networks import sample_network as sample_network
+    from lapproof.offline_verify.testing.sampling.outputs import sample_outputs as sample_outputs
+    from lapproof.offline_verify.testing.sampling.result import SampleResult as SampleResult
+    from lapproof.offline_verify.testing.sampling.set_file import read_set as read_set
+    from lapproof.offline_verify.testing.sampling.sets import Ball as Ball
+    from lapproof.offline_verify.testing.sampling.sets import Combination as Combination
+    from lapproof.offline_verify.testing.sampling.sets import Polytope as Polytope
+    from lapproof.offline_verify.testing.sampling.sets import WinningClass as WinningClass
+    from lapproof.offline_verify.testing.sampling.sets import signed_distances as signed_distances
     from lapproof.vehicle.donkeycar import DonkeyMonitor as DonkeyMonitor
     from lapproof.vehicle.donkeycar import DonkeyPilot as DonkeyPilot
     from lapproof.vehicle.guard import Guard as Guard

@@ -209,7 +209,7 @@ def _tuning_row(model, parent, fresh, old, thrown):
         return f"{sum(ORACLE.distance(*head(pair)) > ORACLE.limit for pair in pairs)} of {len(pairs)}"
 
     errors = measure(head, model.held_out, float(np.median(model.trained_on.labels)))
-    proof = prove_model(dataclasses.replace(model, proof=None), parent).as_json()
+    proof = prove_model(dataclasses.replace(model, proof=None), parent).facts
     methods = {each["method"] for each in proof["properties"] if not each["by_construction"]}
     return (
         f"any {len({seed.number for found in fresh for seed, _ in found})}, "

@@ -22,7 +22,7 @@ from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Box
 from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.log.summary import summarise
-from lapproof.vehicle.loop import run_loop, unsupervised
+from lapproof.vehicle.loop import run_loop
 from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.pilot import Pilot
@@ -58,7 +58,7 @@ def drive(model, log, count):
 
     pilot = Pilot(model)
     with Recorder(pilot, log, lossless=True) as recorder:
-        run_loop(frames(), pilot, unsupervised(lambda *_: None, 0), recorder)
+        run_loop(frames(), pilot, lambda frame, step: {"throttle": 0}, recorder)
 
 
 def inspect(model, log, count):

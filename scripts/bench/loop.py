@@ -24,7 +24,7 @@ from lapproof.monitor.log.summary import summarise
 from lapproof.offline_verify.models.training.resnet import ResNetLayout, export_backbone, load_weights
 from lapproof.vehicle.inference.providers import InferenceSettings
 from lapproof.vehicle.inference.sessions import usable_cores
-from lapproof.vehicle.loop import run_loop, unsupervised
+from lapproof.vehicle.loop import run_loop
 from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recorder import Recorder
@@ -136,12 +136,18 @@ def camera(block, numbers, handed):
         yield frame
 
 
+def steering_by(send):
+    def act(frame, step):
+        send(step.steering, 0.15)
+        return {"throttle": 0.15}
+
+    return act
+
+
 def compare(title, pilot, peers, block, frames, turn, pause_s):
     with tempfile.TemporaryDirectory() as folder:
         with Recorder(pilot, Path(folder) / "log") as recorder:
-            ours = {
-                "lapproof": lambda source, send: run_loop(source, pilot, unsupervised(send, 0.15), recorder)
-            }
+            ours = {"lapproof": lambda source, send: run_loop(source, pilot, steering_by(send), recorder)}
             contenders = ours | {name: plain_loop(infer) for name, infer in peers.items()}
             latencies, rates = race(contenders, block, frames, turn, pause_s)
         log = summarise(Path(folder) / "log")

@@ -18,12 +18,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lapproof.offline_verify.audit.rules import Rejected, audit
-from lapproof.offline_verify.prove import METHODS, Plan, PreviousProof, prove
+from lapproof.offline_verify.prove import Options, PreviousProof, prove
 from lapproof.offline_verify.reuse import replay as replay_module
 from lapproof.offline_verify.reuse.difference import bound_difference
 from lapproof.offline_verify.reuse.headroom import headroom_left
 from lapproof.offline_verify.reuse.lipschitz import gradient_bounds
 from lapproof.offline_verify.reuse.propositions.state_abstraction import Link, next_box, prove_links
+from lapproof.offline_verify.reuse.registry import METHODS
 from lapproof.offline_verify.reuse.replay import replay
 from lapproof.offline_verify.solver.bab import Budget, solve
 from lapproof.offline_verify.solver.ibp import ibp_bounds
@@ -34,15 +35,22 @@ from lapproof.offline_verify.spec.transforms import difference_problem
 from lapproof.offline_verify.workers import Workers
 
 
+def unaudited(method=None):
+    return Options(method, headroom=False, audit=False)
+
+
 def first_proof(problem, method=None, headroom=False):
-    return prove(problem, None, Plan(method, headroom, audit=True), Budget()).outcome.certificate
+    return prove(problem, None, Options(method, headroom), Budget()).outcome.certificate
 
 
 def again(new, old, certificate, method=None, **options):
     """Settle `new` from a proof of `old` that has been through its file. The auditor must veto no method."""
     record = read_records(write_records({"p": ProofRecord("", certificate)}), "file")["p"]
     settled = prove(
-        new, PreviousProof(record, new.network is old.network), Plan(method, audit=True), Budget(**options)
+        new,
+        PreviousProof(record, new.network is old.network),
+        Options(method, headroom=False),
+        Budget(**options),
     )
     assert not [attempt for attempt in settled.attempts if "auditor" in attempt.why_not]
     if settled.outcome.verdict == "violated":
@@ -103,7 +111,7 @@ def test_the_auditor_catches_a_stored_proof_that_lies_about_its_network(roomy, m
         audit(broken, certificate)
     assert (
         prove(
-            broken, PreviousProof(ProofRecord("", certificate), True), Plan(method), Budget()
+            broken, PreviousProof(ProofRecord("", certificate), True), unaudited(method), Budget()
         ).outcome.verdict
         == "violated"
     )
@@ -114,8 +122,8 @@ def test_a_first_proof_that_no_search_made_is_audited_unasked(roomy, method, mon
     def veto(*_):
         raise Rejected("no")
 
-    monkeypatch.setattr("lapproof.offline_verify.prove.audit", veto)
-    attempts = prove(roomy, None, Plan(method), Budget()).attempts
+    monkeypatch.setattr("lapproof.offline_verify.audit.rules.audit", veto)
+    attempts = prove(roomy, None, unaudited(method), Budget()).attempts
     assert [(tried.method, tried.settled) for tried in attempts] == [(method, False), ("search", True)]
 
 
@@ -313,6 +321,8 @@ def test_the_bound_on_a_difference_holds(seed, change):
 def test_a_stored_counterexample_is_tried_first():
     unsafe = problem_of(figure_2(), [-1, -1], [1.1, 1.1], case([-1], -6.1))
     record = ProofRecord.of(solve(unsafe, Budget()), "")
-    assert prove(unsafe, PreviousProof(record, True), Plan(), Budget()).outcome.method == "stored witness"
+    assert (
+        prove(unsafe, PreviousProof(record, True), unaudited(), Budget()).outcome.method == "stored witness"
+    )
     safe = dataclasses.replace(unsafe, regions=grown(unsafe, -0.2).regions)
-    assert prove(safe, PreviousProof(record, True), Plan(), Budget()).outcome.verdict == "proved"
+    assert prove(safe, PreviousProof(record, True), unaudited(), Budget()).outcome.verdict == "proved"

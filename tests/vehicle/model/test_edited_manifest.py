@@ -14,7 +14,8 @@ from released import STORED_0_2
 from tiny_model import FEATURES, tiny_model
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.continuous.prove_model import Options, prove_model
+from lapproof.offline_verify.continuous.prove_model import prove_model
+from lapproof.offline_verify.prove import Options
 from lapproof.offline_verify.spec.outcome import Unknown
 from lapproof.vehicle.model.folder import load_model, save_model
 from lapproof.vehicle.model.model import Examples
