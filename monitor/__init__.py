@@ -1,1 +1,1 @@
-"""Boxes, the per-frame check, incidents, enlargement and the drive log."""
+"""The runtime monitor: its detectors, their calibration and enlargement, and the drive log."""

@@ -1,78 +1,97 @@
-"""Everything that the monitor holds to be familiar."""
+"""A model's fitted detectors, which together say what is in distribution."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lapproof.monitor.box import Activations, Box, freeze, hull
-from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
-from lapproof.monitor.detectors.patterns import Patterns
+from lapproof.monitor.box import Activations, Box
+from lapproof.monitor.detectors import DETECTORS
+from lapproof.monitor.detectors.boxes import EarlyBox, FlattenBoxes
+from lapproof.monitor.detectors.detector import Detector, StoredArrays
+from lapproof.monitor.detectors.frozen import FrozenCamera
+
+D = TypeVar("D", bound=Detector)
 
 
-@dataclass(frozen=True, eq=False)
 class Bounds:
-    flatten: Box  # the proof's domain, or the hull of `clusters`
-    early: Box | None  # each early neuron's range; the paper's preset has none
-    envelope: MahalanobisDetector | None = (
-        None  # if there is one, it judges the early tap in place of that box
-    )
-    clusters: tuple[Box, ...] = ()  # if there are any, their union is the domain
-    buffer: Activations | None = None  # the room that the domain keeps around each frame taken in
-    patterns: Patterns | None = None
-    frozen_after_s: float | None = None  # a frame that has been repeated for this long is flagged
+    """At most one detector of each kind in `DETECTORS`, with the proof's domain among them. Never changed.
 
-    def __post_init__(self) -> None:
-        if self.buffer is not None:
-            freeze(self, np.float32, "buffer")
-            if not (self.buffer.shape == self.flatten.lower.shape and (self.buffer > 0).all()):
-                raise ValueError("the buffer needs a positive number for each Flatten neuron")
-        if self.envelope and not (self.early and self.early.size == self.envelope.size):
-            raise ValueError("the envelope does not fit the early box")
-        if not self.flatten.holds(np.array([[box.lower, box.upper] for box in self.domain])).all():
-            raise ValueError("the Flatten box must hold every cluster")
+    The constructor makes the simplest monitor, a box on each layer. `of` takes any detectors.
+    """
+
+    def __init__(self, flatten: Box, early: Box | None, buffer: Activations | None = None) -> None:
+        domain = FlattenBoxes(flatten, buffer=buffer)
+        self._hold([domain] if early is None else [domain, EarlyBox(early)])
+
+    @classmethod
+    def of(cls, detectors: Iterable[Detector]) -> Bounds:
+        """The bounds with these detectors. Of two of a kind, the later one counts."""
+        bounds = cls.__new__(cls)
+        bounds._hold(detectors)
+        return bounds
+
+    def _hold(self, detectors: Iterable[Detector]) -> None:
+        by_kind = {type(detector): detector for detector in detectors}
+        self.detectors = tuple(by_kind[kind] for kind in sorted(by_kind, key=DETECTORS.index))
+        domain = self.find(FlattenBoxes)
+        if domain is None:
+            raise ValueError("the bounds need a Flatten box")
+        self.flatten_boxes = domain
+        for detector in self.detectors:
+            older = detector.supersedes
+            if older and not (older in by_kind and by_kind[older].size == detector.size):
+                raise ValueError(f"the '{detector.name}' arrays do not fit the '{older.name}' arrays")
+
+    def with_detectors(self, *detectors: Detector) -> Bounds:
+        """A copy with these added, each in place of any of its kind."""
+        return Bounds.of([*self.detectors, *detectors])
+
+    def find(self, kind: type[D]) -> D | None:
+        return next((detector for detector in self.detectors if isinstance(detector, kind)), None)
+
+    @property
+    def checked(self) -> list[Detector]:
+        """The detectors that judge a frame: those that no other supersedes."""
+        superseded = {detector.supersedes for detector in self.detectors}
+        return [detector for detector in self.detectors if type(detector) not in superseded]
 
     @property
     def domain(self) -> tuple[Box, ...]:
-        """The boxes whose union a proof has to cover. `flatten` holds them all."""
-        return self.clusters or (self.flatten,)
+        """The boxes whose union a proof has to cover."""
+        return self.flatten_boxes.boxes
 
-    def with_domain(self, boxes: list[Box]) -> Bounds:
-        return replace(self, flatten=hull(boxes), clusters=tuple(boxes) if len(boxes) > 1 else ())
+    @property
+    def flatten(self) -> Box:
+        """A box that holds the whole domain."""
+        return self.flatten_boxes.hull
+
+    def with_domain(self, boxes: Sequence[Box]) -> Bounds:
+        return self.with_detectors(self.flatten_boxes.with_boxes(boxes))
+
+    @property
+    def early(self) -> Box | None:
+        """Each early neuron's range. The paper's preset has no early layer."""
+        detector = self.find(EarlyBox)
+        return None if detector is None else detector.hull
+
+    @property
+    def frozen_after_s(self) -> float | None:
+        """For how long a frame may repeat, if that is checked."""
+        detector = self.find(FrozenCamera)
+        return None if detector is None else detector.after_s
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """The stored form, with names such as "flatten.lower". What is absent has no arrays."""
-        values: dict[str, Mapping[str, Any]] = {
-            name: {part: getattr(value, part) for part in value.__dataclass_fields__}
-            for name in ("flatten", "early", "envelope", "patterns")
-            if (value := getattr(self, name))
-        }
-        if self.clusters:
-            values["clusters"] = {
-                side: [getattr(box, side) for box in self.clusters] for side in ("lower", "upper")
-            }
-        values["limits"] = {"buffer": self.buffer, "frozen_after_s": self.frozen_after_s}
-        return {
-            f"{name}.{part}": np.asarray(array)
-            for name, parts in values.items()
-            for part, array in parts.items()
-            if array is not None
-        }
+        """The content of bounds.npz, with names such as "flatten.lower"."""
+        arrays = {name: array for detector in self.detectors for name, array in detector.arrays().items()}
+        # The format puts these two groups last, and the file's SHA-256 depends on the order.
+        names = sorted(arrays, key=lambda name: (name.startswith("limits."), name.startswith("clusters.")))
+        return {name: np.asarray(arrays[name]) for name in names}
 
     @classmethod
-    def from_arrays(cls, values: Mapping[str, Mapping[str, Any]]) -> Bounds:
-        """The inverse of `arrays`, from `values[name][part]`."""
-        clusters, limits = values.get("clusters"), values.get("limits", {})
-        return cls(
-            flatten=Box(**values["flatten"]),
-            early=Box(**values["early"]) if "early" in values else None,
-            envelope=MahalanobisDetector(**values["envelope"]) if "envelope" in values else None,
-            clusters=tuple(map(Box, clusters["lower"], clusters["upper"])) if clusters else (),
-            buffer=limits.get("buffer"),
-            patterns=Patterns(**values["patterns"]) if "patterns" in values else None,
-            frozen_after_s=float(limits["frozen_after_s"]) if "frozen_after_s" in limits else None,
-        )
+    def from_arrays(cls, stored: StoredArrays) -> Bounds:
+        """The inverse of `arrays`."""
+        return cls.of(filter(None, (kind.from_arrays(stored) for kind in DETECTORS)))

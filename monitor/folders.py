@@ -10,12 +10,13 @@ MANIFEST = "model.json"
 
 
 def what_was_given(path: Path, otherwise: str) -> str:
-    """A clause for an error message. `otherwise` is for a folder that is neither a model nor a log."""
+    """What `path` is, as a clause for an error. `otherwise` is for a folder that is no model and no log."""
     if not path.exists():
         return "there is no such folder"
     if path.is_file():
-        whole = "model" if (path.parent / MANIFEST).is_file() else "log" * bool(NAME.fullmatch(path.name))
-        return f"it is one file of the {whole} {path.parent}" if whole else "it is a file"
+        if (path.parent / MANIFEST).is_file():
+            return f"it is one file of the model {path.parent}"
+        return f"it is one file of the log {path.parent}" if NAME.fullmatch(path.name) else "it is a file"
     if (path / MANIFEST).is_file():
         return "it is a model"
     return "it is a log" if list_segments(path) else otherwise

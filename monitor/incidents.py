@@ -11,6 +11,8 @@ LEAD_UP_NS = 3_000_000_000  # before trouble, what is held back from the domain 
 
 @dataclass(frozen=True)
 class Incident:
+    """A run of flagged frames, faults and marks, with no long quiet between them."""
+
     id: str  # the log's id and the first frame, as in "k7qd2x-1040"
     first: int
     last: int
@@ -21,23 +23,25 @@ class Incident:
 
 
 class IncidentTracker:
-    """Feed it every frame and every event, in order."""
+    """The incidents of the frames and events that it is given, in order. `IncidentScan` feeds it a log."""
 
     def __init__(self, log_id: str) -> None:
         self.incidents: list[Incident] = []
         self._log_id = log_id
         self._quiet = False  # whether a clean frame has come since the last alarm
 
-    def frame(self, number: int, time_ns: int, alarms: Collection[str]) -> None:
+    def frame(self, number: int, time_ns: int, alarms: Collection[str]) -> str | None:
+        """Add a frame. Returns its incident's id, or None if it is clean."""
         if alarms:
-            self._add(number, time_ns, alarms, flagged=1)
-        else:
-            self._quiet = True
+            return self._add(number, time_ns, alarms, flagged=1)
+        self._quiet = True
+        return None
 
-    def trouble(self, number: int, time_ns: int, cause: str) -> None:
-        self._add(number, time_ns, (cause,), flagged=0)
+    def trouble(self, number: int, time_ns: int, cause: str) -> str:
+        """Add a cause that is no alarm. Returns its incident's id."""
+        return self._add(number, time_ns, (cause,), flagged=0)
 
-    def _add(self, number: int, time_ns: int, causes: Collection[str], flagged: int) -> None:
+    def _add(self, number: int, time_ns: int, causes: Collection[str], flagged: int) -> str:
         latest = self.incidents[-1] if self.incidents else None
         if latest is None or (self._quiet and number > latest.last and time_ns - latest.end_ns > QUIET_NS):
             latest = Incident(f"{self._log_id}-{number}", number, number, time_ns, time_ns, 0, ())
@@ -52,3 +56,4 @@ class IncidentTracker:
             causes=tuple(sorted({*latest.causes, *causes})),
         )
         self._quiet = False
+        return latest.id

@@ -1,4 +1,4 @@
-"""k-means, started from points that are far apart, so that it needs no seed."""
+"""k-means (Lloyd's algorithm), started by farthest-first traversal so that it needs no random seed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ def cluster(points: NDArray[np.floating], most: int) -> list[NDArray[np.intp]]:
     if most == 1:
         return [np.arange(len(points))]
     points = points - points.mean(axis=0)
-    seeds, distances = [], np.square(points).sum(axis=1)
+    seeds = []
+    distances = np.square(points).sum(axis=1)
     for _ in range(min(most, len(points))):
         seeds.append(points[distances.argmax()])
         to_seed = np.square(points - seeds[-1]).sum(axis=1)
@@ -22,7 +23,8 @@ def cluster(points: NDArray[np.floating], most: int) -> list[NDArray[np.intp]]:
     for _ in range(ROUNDS):
         nearest = (np.square(centres).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
         members = [np.flatnonzero(nearest == index) for index in np.unique(nearest)]
-        before, centres = centres, np.array([points[rows].mean(axis=0) for rows in members])
+        before = centres
+        centres = np.array([points[rows].mean(axis=0) for rows in members])
         if np.array_equal(before, centres):
             break
     return members

@@ -20,7 +20,8 @@ def changes_of(points: Activations, times_s: Scores) -> Scores:
     earlier = np.minimum(np.searchsorted(times_s, times_s - LAG_S), rows - 1)
     later = np.maximum(np.searchsorted(times_s, times_s + LAG_S, "right") - 1, rows + 1)
     # The first and last frames have only one side.
-    earlier[0], later[-1] = min(later[0], rows[-1]), max(earlier[-1], 0)
+    after_first, before_last = min(later[0], rows[-1]), max(earlier[-1], 0)
+    earlier[0], later[-1] = after_first, before_last
     return np.asarray(np.minimum(*(np.linalg.norm(points - points[k], axis=1) for k in (earlier, later))))
 
 

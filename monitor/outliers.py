@@ -46,7 +46,7 @@ MARGIN_S = LEAD_UP_NS / 1e9
 
 @dataclass(frozen=True, eq=False)
 class Outliers:
-    """Three masks over the frames."""
+    """The outliers of some driving, as masks over its frames."""
 
     found: Mask
     left_out: Mask  # those, and the seconds around each run of them
@@ -64,13 +64,15 @@ def find_outliers(
     found, left_out, kept = np.zeros((3, len(pictures)), np.bool_)
     if len(pictures) < MIN_FRAMES:
         return Outliers(found, left_out, kept)
-    seen, moving = outlier_scores(pictures, times_s), _moving(_standardised(pictures), times_s)
-    scores = seen / PICTURE_CUTOFF
+    picture_scores = outlier_scores(pictures, times_s)
+    scores = picture_scores / PICTURE_CUTOFF
     for layer in layers:
-        scores = np.maximum(scores, np.minimum(outlier_scores(layer, times_s), seen / PICTURE_SUPPORT))
+        supported = np.minimum(outlier_scores(layer, times_s), picture_scores / PICTURE_SUPPORT)
+        scores = np.maximum(scores, supported)
+    moving = _moving(_standardised(pictures), times_s)
     changes = np.float32(pictures - np.median(pictures[moving] if moving.any() else pictures, axis=0))
     scores = np.minimum(scores, np.sqrt(np.square(changes).mean(axis=1)) / MIN_CHANGE)
-    excursions = [slice(a, b + 1) for a, b in runs(scores > HYSTERESIS, times_s)]
+    excursions = [slice(first, last + 1) for first, last in runs(scores > HYSTERESIS, times_s)]
     forward = moving if reversing is None else moving & ~reversing
     passed = np.array(
         [forward[rows].all() and not _cut_short(rows, times_s) for rows in excursions], np.bool_
@@ -101,7 +103,8 @@ def _cut_short(rows: slice, times_s: Scores) -> bool:
 
 def _is_run(rows: slice, scores: Scores, times_s: Scores) -> bool:
     """Whether an excursion is past the cutoff for too long to be chance, or may have gone on unrecorded."""
-    period_s, own = _period_s(rows, times_s), scores[rows]
+    period_s = _period_s(rows, times_s)
+    own = scores[rows]
     longest = max((last - first + 1 for first, last in runs(own > 1, times_s[rows])), default=0)
     if longest > 1 and (longest * period_s >= MIN_RUN_S or _cut_short(rows, times_s)):
         return True
@@ -124,7 +127,8 @@ def _recurring(excursions: Sequence[slice], passed: Mask, changes: Activations, 
 def runs(mask: Mask, times_s: Scores) -> list[tuple[int, int]]:
     """The first and last row of each unbroken run of True. A pause longer than the margin breaks one."""
     joined = mask[:-1] & mask[1:] & (np.diff(times_s) <= MARGIN_S)
-    firsts, lasts = np.flatnonzero(mask & ~np.r_[False, joined]), np.flatnonzero(mask & ~np.r_[joined, False])
+    firsts = np.flatnonzero(mask & ~np.r_[False, joined])
+    lasts = np.flatnonzero(mask & ~np.r_[joined, False])
     return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
 

@@ -1,4 +1,4 @@
-"""From the scores of held-out frames to a threshold that keeps to a budget of false alarms."""
+"""Thresholds that keep to a target for false alarms, by blocked cross-validation."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ def held_out_blocks(frames: int) -> Iterator[NDArray[np.bool_]]:
 
 
 def minutes_of(times_s: Scores) -> float:
-    """A pause, or the time between two stills, counts as no more than the quiet that ends an incident."""
+    """The minutes of driving. A pause counts as no more than the quiet that ends an incident."""
     return float(np.minimum(np.diff(times_s), QUIET_S).sum() / 60)
 
 
 def count_incidents(flagged: NDArray[np.intp], times_s: Scores) -> int:
-    """How `IncidentTracker` would group the frames with these rising indices."""
+    """The number of incidents that `IncidentTracker` would make of the frames with these rising indices."""
     apart = (np.diff(flagged) > 1) & (np.diff(times_s[flagged]) > QUIET_S)
-    return int(apart.sum()) + bool(len(flagged))
+    return int(apart.sum()) + 1 if len(flagged) else 0
 
 
 @dataclass(frozen=True, eq=False)
 class FalseAlarmBudget:
-    """The false alarms that one check may raise on new driving as long as the frames at `times_s`."""
+    """The false alarms that one detector may raise on new driving as long as the frames at `times_s`."""
 
     incidents: float
     frames: float
@@ -44,17 +44,36 @@ class FalseAlarmBudget:
 
     @property
     def measurable(self) -> bool:
+        """Whether the driving is long enough to show a rate that low."""
         return min(self.incidents, self.frames) >= 1
 
     def threshold(self, scores: Scores) -> float:
-        """The lowest that keeps to the budget, or else the highest score.
+        """The lowest threshold that keeps to the budget, or else the highest score.
 
         If k of the peaks seen lie above a threshold, then about k + 1 will in as much new driving.
         """
         incidents, frames = math.floor(self.incidents) - 1, math.floor(self.frames) - 1
-        order, above = np.argsort(-scores), 0
+        order = np.argsort(-scores)
+        above = 0
         while above < min(frames, len(scores) - 1):
             if count_incidents(np.sort(order[: above + 1]), self.times_s) > incidents:
                 break
             above += 1
         return float(scores[order[above]])
+
+
+@dataclass(frozen=True)
+class FalseAlarmTarget:
+    """The false alarms that a monitor may raise, and its optional detectors."""
+
+    false_incidents_per_minute: float = 1.0
+    false_alarm_rate: float = 0.01  # the fraction of frames, or one endless incident would keep to any rate
+    boxes: int = 1
+    patterns: bool = False
+    shared_by: int = 1  # detectors, in equal parts; `calibrate` counts them
+
+    def budget(self, times_s: Scores) -> FalseAlarmBudget:
+        """One detector's part, for the frames at these times."""
+        incidents = self.false_incidents_per_minute * minutes_of(times_s)
+        frames = self.false_alarm_rate * len(times_s)
+        return FalseAlarmBudget(incidents / self.shared_by, frames / self.shared_by, times_s)

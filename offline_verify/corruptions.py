@@ -1,4 +1,4 @@
-"""Camera faults to put into clean frames, for measuring what the monitor detects."""
+"""Image corruptions that stand for camera faults, to measure what the monitor detects."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ SIDE_PX = 224  # lengths below are for a frame of this size, and scale with the 
 BLUR_SIGMA_PX = 4
 PATCH_PX = 80
 SPOT_RADII_PX = (4, 12)
-DIRT_SHARE = 0.05
+DIRT_FRACTION = 0.05
 DIRT_COLOUR = (30, 45, 60)
 ROLL_DEGREES = 20
-FAINT_SHARE = 1 / 3
+FAINT_FRACTION = 1 / 3
 
 
 def dark(image: Image, _: Generator) -> Image:
@@ -55,7 +55,7 @@ def black(image: Image, _: Generator) -> Image:
 def dirt(image: Image, random: Generator) -> Image:
     height, width = image.shape[:2]
     spots = np.zeros((height, width), np.uint8)
-    while np.count_nonzero(spots) < DIRT_SHARE * spots.size:
+    while np.count_nonzero(spots) < DIRT_FRACTION * spots.size:
         radius = round(random.uniform(*SPOT_RADII_PX) * min(height, width) / SIDE_PX)
         cv2.circle(spots, (int(random.integers(width)), int(random.integers(height))), radius, (1,), -1)
     return np.where(spots[..., None], np.array(DIRT_COLOUR, np.uint8), image)
@@ -70,7 +70,7 @@ def rolled(image: Image, random: Generator) -> Image:
 
 
 def turned(image: Image, degrees: float, zoom: float = 1.0) -> Image:
-    """What is left of the corners is filled with the mirrored picture."""
+    """The image rotated and zoomed about its centre. Empty corners are filled with its mirror image."""
     height, width = image.shape[:2]
     turn = cv2.getRotationMatrix2D(((width - 1) / 2, (height - 1) / 2), degrees, zoom)
     return _pixels(cv2.warpAffine(image, turn, (width, height), borderMode=cv2.BORDER_REFLECT))
@@ -82,7 +82,8 @@ FAULTS: dict[str, Fault] = {
 
 
 def faint(clean: Image, faulty: Image) -> Image:
-    return _pixels(cv2.addWeighted(faulty, FAINT_SHARE, clean, 1 - FAINT_SHARE, 0))
+    """The clean image with a third of the faulty one blended in."""
+    return _pixels(cv2.addWeighted(faulty, FAINT_FRACTION, clean, 1 - FAINT_FRACTION, 0))
 
 
 def _pixels(values: np.typing.NDArray[np.number]) -> Image:

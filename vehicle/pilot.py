@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lapproof.files import PathName, as_path
-from lapproof.monitor.detectors.frozen import Repeats
-from lapproof.monitor.monitor import EARLY, FLATTEN, FROZEN, NON_FINITE, Monitor
+from lapproof.monitor.detectors.detector import layers_of
+from lapproof.monitor.monitor import FLATTEN, NON_FINITE, PICTURE_ALARMS, Monitor
 from lapproof.vehicle.inference.networks import Backbone, HeadSession, LayerOutputs
 from lapproof.vehicle.inference.precision import require_agreement
 from lapproof.vehicle.inference.providers import InferenceSettings
@@ -29,9 +29,11 @@ COLOUR_TRIALS = (1, 4, 16, 64)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Step:
+    """What the network and the monitor made of one frame."""
+
     v: float  # the head's output, from 0 (left) to 1 (right)
     steering: float  # from -1 (left) to 1 (right); 0 if v is not finite
-    alarms: tuple[str, ...]  # any of "flatten", "early", "pattern", "frozen" and "nan"
+    alarms: tuple[str, ...]  # each detector's that fired, such as "flatten" or "early", and "nan"
     taps: LayerOutputs
     image: Image | None  # the frame at the network's size
     inference_ns: int  # what the whole step took
@@ -48,11 +50,11 @@ class Step:
     @property
     def blind(self) -> bool:
         """Whether the picture itself is in doubt, so that the steering may not follow the road."""
-        return EARLY in self.alarms or FROZEN in self.alarms
+        return not PICTURE_ALARMS.isdisjoint(self.alarms)
 
     @property
     def finite(self) -> bool:
-        """If not, v means nothing and the car must stop."""
+        """Whether the network gave no NaN or infinity. If it did, v means nothing: stop the car."""
         return NON_FINITE not in self.alarms
 
     @property
@@ -66,9 +68,15 @@ class Step:
 
 
 class Pilot:
-    """Turns camera frames into steering, and says whether each was like those the model knows.
+    """A model at work: it turns camera frames into steering, and says whether each is in distribution.
 
     It is warm when made, so the first frame is no slower than the rest. Threads take turns in it.
+
+    Example:
+        >>> pilot = Pilot.load("m1")
+        >>> step = pilot.step(camera.read())
+        >>> step.waypoint, step.flagged
+        ((112, 75), False)
     """
 
     def __init__(
@@ -80,7 +88,6 @@ class Pilot:
         self.model = model
         self.steering_settings = steering or SteeringSettings()
         self.monitor = Monitor(model.bounds)
-        self._repeats = Repeats()
         self.backbone = Backbone(model.backbone, model.preprocessing, inference)
         if inference and inference.precision == "fp16" and inference.compare_on:
             require_agreement(self.backbone, model, open_recording(Path(inference.compare_on).expanduser()))
@@ -100,14 +107,24 @@ class Pilot:
         steering: SteeringSettings | None = None,
         inference: InferenceSettings | None = None,
     ) -> Pilot:
+        """The pilot of the model in `folder`.
+
+        Args:
+            folder: A model's folder. Raises `InputError` if it is none, or is damaged.
+            steering: The law from a waypoint to a command.
+            inference: Where and how the backbone runs.
+        """
         return cls(load_model(as_path(folder)), steering, inference)
 
     def step(
         self, image: UserFrame | None, time_s: float | None = None, *, colours: Colours | None = None
     ) -> Step:
-        """`image` is of any size: a uint8 array, blue first unless `colours` says not, or a Pillow image.
+        """The step for one frame: the steering, and any alarms.
 
-        `time_s` is when it was taken, by default now. It tells a frozen camera from a brief repeat.
+        Args:
+            image: A uint8 array or a Pillow image, of any size.
+            time_s: When it was taken, by default now. It tells a frozen camera from a brief repeat.
+            colours: Their order. By default an array is blue first, and a Pillow image red first.
         """
         with self._lock:
             started_ns = time.perf_counter_ns()
@@ -125,10 +142,11 @@ class Pilot:
             return self._decide(taps, None, time_s, time.perf_counter_ns())
 
     def _doubt_colours(self, step: Step, image: Image, number: int) -> None:
+        """Warn if a frame of the opening run of flagged ones is in distribution with red and blue swapped."""
         self._opening_flags = number if step.flagged else None
         if step.flagged and step.finite and number in COLOUR_TRIALS:
             swapped = self.backbone(as_frame(image, "rgb"))
-            if not self.monitor.alarms(swapped.features, swapped.early):
+            if not self.monitor.alarms(*layers_of(swapped)):
                 self._opening_flags = None
                 warnings.warn(
                     "This frame is flagged, and would not be with red and blue swapped. An array is taken "
@@ -137,11 +155,7 @@ class Pilot:
                 )
 
     def _decide(self, taps: LayerOutputs, image: Image | None, time_s: float | None, started_ns: int) -> Step:
-        alarms = self.monitor.alarms(taps.features, taps.early)
-        if self.model.bounds.frozen_after_s is not None:
-            now_s = started_ns / 1e9 if time_s is None else time_s
-            if self._repeats.duration_s(taps.features, now_s) >= self.model.bounds.frozen_after_s:
-                alarms += (FROZEN,)
+        alarms = self.monitor.alarms(*layers_of(taps), time_s=started_ns / 1e9 if time_s is None else time_s)
         v = self._head(taps.features)  # the very array that was checked, so the proof applies
         if not math.isfinite(v) and NON_FINITE not in alarms:
             alarms += (NON_FINITE,)

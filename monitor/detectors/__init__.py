@@ -1,1 +1,16 @@
-"""The out-of-distribution detectors, one to a file."""
+"""The out-of-distribution detectors. To add one, subclass `Detector` in a file here and list it below."""
+
+from lapproof.monitor.detectors.boxes import EarlyBox, FlattenBoxes
+from lapproof.monitor.detectors.detector import Detector
+from lapproof.monitor.detectors.frozen import FrozenCamera
+from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
+from lapproof.monitor.detectors.patterns import ActivationPatterns
+
+# A frame's alarms and a model's arrays come in this order.
+DETECTORS: list[type[Detector]] = [
+    FlattenBoxes,
+    EarlyBox,
+    MahalanobisDetector,
+    ActivationPatterns,
+    FrozenCamera,
+]

@@ -1,37 +1,58 @@
-"""The Mahalanobis out-of-distribution detector on the early layers, with discriminants for camera faults."""
+"""The Mahalanobis detector on the early layers, with a linear discriminant for each synthetic fault.
+
+Lee, Lee, Lee and Shin, "A Simple Unified Framework for Detecting Out-of-Distribution Samples and Adversarial
+Attacks", 2018. The discriminants are Fisher's.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations, freeze, neuron_scale
+from lapproof.monitor.detectors.boxes import EarlyBox
+from lapproof.monitor.detectors.detector import Detector, Excursion, Observations
+from lapproof.monitor.detectors.detector import SyntheticFault as SyntheticFault
 from lapproof.monitor.kmeans import cluster
-from lapproof.monitor.thresholds import FalseAlarmBudget, Scores, held_out_blocks
+from lapproof.monitor.thresholds import FalseAlarmBudget, FalseAlarmTarget, Scores, held_out_blocks
 
+Matrix = NDArray[np.float64]
+
+SHRINKAGE = 1e-3  # added to the correlation matrix's diagonal
+CUTOFF_QUARTILES = 8  # in log distance past the median; 5.4 standard deviations if that is normal
+MIN_CUTOFF = 2  # medians; even driving has a tight core and a long tail
+MIN_FAULTY_FRAMES = 20  # to fit a discriminant to
+CLEARANCE = 1.5  # a discriminant's limit is at least this many times the furthest in-distribution frame
+BLAMED_NEURONS = 8
 MAX_NEW_CENTRES = 32  # in one enlargement
 RADIUS_MARGIN = 1.1  # around the frames accepted, for the next drive in that condition
-MIN_RADIUS = 0.6  # of the first centre's; ordinary frames lie at about 0.5
-SPLIT_ABOVE = 0.8  # likewise; a wider one, beside the first, would take in faults of the old condition
-ROUNDING = 0.999  # another machine rounds differently, and the same frame must then still be inside
+MIN_RADIUS = 0.6  # of the first centre's; in-distribution frames lie at about 0.5
+SPLIT_ABOVE = 0.8  # of the first centre's radius; a wider one beside it would hold the old condition's faults
 # NumPy 1 shares a product with this many numbers among threads, which then spin and take the network's cores.
 THREADED_FROM = 9216
 
 
 @dataclass(frozen=True, eq=False)
-class MahalanobisDetector:
-    """An ellipsoid with some caps cut off, around the training frames' mean and each accepted condition.
+class MahalanobisDetector(Detector):
+    """Flags a frame that is far from the training frames' mean and from each accepted condition's.
 
     With y = shape @ (point - centre), a point's distance from a centre is the greater of the length of
-    y[:neurons] (a Mahalanobis distance) and the largest of y[neurons:] (the guards against rehearsed
-    faults). A point is inside if it is within the radius of any centre.
+    y[:neurons] (a Mahalanobis distance) and the largest of y[neurons:] (the fault discriminants). A point is
+    inside if it is within the radius of any centre. So each region is an ellipsoid with some caps cut off.
     """
 
-    shape: Activations  # (neurons + guards, neurons)
+    layer = "early"
+    name = "envelope"
+    alarm = EarlyBox.alarm
+    reason = EarlyBox.reason
+    sees_crashes = True
+    supersedes = EarlyBox
+
+    shape: Activations  # (neurons + discriminants, neurons)
     centres: Activations  # (centres, neurons)
     radii: Activations  # (centres,)
 
@@ -39,13 +60,63 @@ class MahalanobisDetector:
         freeze(self, np.float32, "shape", "centres", "radii")
         rows, neurons = self.shape.shape
         if not (rows >= neurons and len(self.radii) and self.centres.shape == (len(self.radii), neurons)):
-            raise ValueError("an envelope's arrays do not fit each other")
-        if not (all(np.isfinite(each).all() for each in (self.shape, self.centres)) and self.radii.min() > 0):
-            raise ValueError("an envelope needs finite numbers and positive radii")
+            raise ValueError("the envelope's arrays do not fit each other")
+        if not (np.isfinite(self.shape).all() and np.isfinite(self.centres).all() and self.radii.min() > 0):
+            raise ValueError("the envelope needs finite numbers and positive radii")
+
+    @classmethod
+    def fit(cls, seen: Observations, target: FalseAlarmTarget) -> MahalanobisDetector:
+        faults = [fault for fault in seen.faults if np.isfinite(fault.early).all()]
+        shape, centre, outliers = _fit(seen.at(cls.layer), faults, target.budget(seen.times_s))
+        fitted = cls(shape.astype(np.float32), centre[None].astype(np.float32), np.ones(1, np.float32))
+        faulty = [fault.early for fault in faults if not fault.harmless]
+        flagged = float(1 - (fitted.score(np.vstack(faulty)) <= 0).mean()) if faulty else None
+        return replace(fitted, report={"strange_frames": outliers, "rehearsed_flagged": flagged})
 
     @property
     def size(self) -> int:
         return int(self.shape.shape[1])
+
+    def score(self, points: Activations) -> Scores:
+        return np.asarray(self._ratios(points).min(axis=1) - 1)
+
+    def contains(self, point: Activations) -> bool:
+        # The length of the whole vector is at least the distance, and settles nearly every frame.
+        centre, blocks, squared_radius = self._first_ellipsoid
+        whitened = ((point - centre) @ blocks).ravel()
+        if whitened.dot(whitened) <= squared_radius:
+            return True
+        return bool((self._ratios(point[None]) <= 1).any())
+
+    def explain(self, point: Activations) -> tuple[float, Excursion | None]:
+        """The score, and the neurons that add most to the distance from the nearest centre."""
+        ratios = self._ratios(point[None])[0]
+        nearest = int(ratios.argmin())
+        ratio = float(ratios[nearest]) if np.isfinite(ratios[nearest]) else np.inf
+        if ratio <= 1:
+            return ratio - 1, None
+        if np.isfinite(point).all():
+            neurons = np.sort(np.argsort(-self._contributions(point, nearest))[:BLAMED_NEURONS])
+        else:
+            neurons = np.flatnonzero(~np.isfinite(point))
+        # What each would have to move, if the frame went straight towards the centre until it was inside.
+        amounts = (point - self.centres[nearest])[neurons] * np.float32(1 - 1 / ratio)
+        return ratio - 1, Excursion(neurons.astype(np.uint32), amounts)
+
+    def enlarge(self, points: Activations) -> MahalanobisDetector:
+        """A copy with a new centre for each cluster of the points.
+
+        No radius grows, so what lies between the old condition and the new, or beyond either, stays outside.
+        """
+        whitened, count = self._whiten(points), 1
+        while True:
+            groups = [points[rows] for rows in cluster(whitened, count)]
+            centres = np.array([group.mean(axis=0, dtype=np.float64) for group in groups], np.float32)
+            radii = [self._radius(group, centre) for group, centre in zip(groups, centres, strict=True)]
+            if max(radii) <= SPLIT_ABOVE * self.radii[0] or count >= MAX_NEW_CENTRES:
+                break
+            count *= 2
+        return replace(self, centres=np.vstack([self.centres, centres]), radii=np.append(self.radii, radii))
 
     @cached_property
     def blocks(self) -> Activations:
@@ -56,137 +127,108 @@ class MahalanobisDetector:
         padded = np.pad(self.shape, ((0, count * rows - len(self.shape)), (0, 0)))
         return np.ascontiguousarray(padded.reshape(count, rows, self.size).transpose(0, 2, 1))
 
-    def ratios(self, points: Activations) -> NDArray[np.float64]:
-        """(frames, centres): distance over radius, which is at most 1 inside and never so for NaN."""
+    def _ratios(self, points: Activations) -> Matrix:
+        """Distance over radius, (frames, centres). It is at most 1 inside, and never so for NaN."""
+        size = self.size
         with np.errstate(all="ignore"):
-            placed, (offsets, squares) = self._place(points), self._offsets
-            main, guards = placed[:, : self.size], placed[:, None, self.size :] - offsets[:, self.size :]
-            products = np.einsum("fn,cn->fc", main, offsets[:, : self.size])
+            whitened = self._whiten(points)
+            centres, squares = self._whitened_centres
+            main = whitened[:, :size]
+            discriminants = whitened[:, None, size:] - centres[:, size:]
+            products = np.einsum("fn,cn->fc", main, centres[:, :size])
             squared = np.square(main).sum(axis=1)[:, None] - 2 * products + squares
-            distances = np.maximum(np.sqrt(np.abs(squared)), guards.max(axis=2, initial=0))
+            distances = np.maximum(np.sqrt(np.abs(squared)), discriminants.max(axis=2, initial=0))
             return np.asarray(distances / self.radii)
 
-    def holds(self, points: Activations) -> NDArray[np.bool_]:
-        return np.asarray((self.ratios(points) <= 1).any(axis=1))
-
-    def blame(self, point: Activations, centre: int) -> Activations:
-        """Each neuron's share in the point's distance from that centre."""
-        step, placed = point - self.centres[centre], self._place(point[None])[0] - self._offsets[0][centre]
-        main, guards = placed[: self.size], placed[self.size :]
-        if guards.max(initial=0) > np.linalg.norm(main):
-            return np.asarray(step * self.shape[self.size + guards.argmax()])
+    def _contributions(self, point: Activations, centre: int) -> Activations:
+        """Each neuron's part in the point's distance from that centre."""
+        step = point - self.centres[centre]
+        whitened = self._whiten(point[None])[0] - self._whitened_centres[0][centre]
+        main, discriminants = whitened[: self.size], whitened[self.size :]
+        if discriminants.max(initial=0) > np.linalg.norm(main):
+            return np.asarray(step * self.shape[self.size + discriminants.argmax()])
         return np.asarray(step * np.einsum("r,rn->n", main.astype(np.float32), self.shape[: self.size]))
-
-    def holding(self, points: Activations) -> MahalanobisDetector:
-        """Add centres for those points that are outside.
-
-        Nothing grows, so what lies between the old condition and the new, or beyond either, stays outside.
-        """
-        nearest = self.ratios(points).min(axis=1)
-        points = points[(nearest > ROUNDING) & np.isfinite(nearest)]
-        if not len(points):
-            return self
-        placed, count = self._place(points), 1
-        while True:
-            groups = [points[rows] for rows in cluster(placed, count)]
-            centres = np.array([group.mean(axis=0, dtype=np.float64) for group in groups], np.float32)
-            radii = [self._radius(group, centre) for group, centre in zip(groups, centres, strict=True)]
-            if max(radii) <= SPLIT_ABOVE * self.radii[0] or count >= MAX_NEW_CENTRES:
-                return MahalanobisDetector(
-                    self.shape, np.vstack([self.centres, centres]), np.append(self.radii, radii)
-                )
-            count *= 2
 
     def _radius(self, points: Activations, centre: Activations) -> float:
         alone = MahalanobisDetector(self.shape, centre[None], np.ones(1, np.float32))
-        return max(RADIUS_MARGIN * float(alone.ratios(points).max()), MIN_RADIUS * float(self.radii[0]))
+        return max(RADIUS_MARGIN * float(alone._ratios(points).max()), MIN_RADIUS * float(self.radii[0]))
 
-    def _place(self, points: Activations) -> NDArray[np.float64]:
-        placed = ((points - self.centres[0]) @ self.blocks).transpose(1, 0, 2)
-        return np.asarray(
-            placed.reshape(len(points), len(self.blocks) * placed.shape[2])[:, : len(self.shape)], np.float64
-        )
+    def _whiten(self, points: Activations) -> Matrix:
+        """y for each point, from the first centre."""
+        parts = ((points - self.centres[0]) @ self.blocks).transpose(1, 0, 2)
+        padded = parts.reshape(len(points), len(self.blocks) * parts.shape[2])
+        return np.asarray(padded[:, : len(self.shape)], np.float64)
 
     @cached_property
-    def _offsets(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        offsets = self._place(self.centres)
-        return offsets, np.square(offsets[:, : self.size]).sum(axis=1)
+    def _whitened_centres(self) -> tuple[Matrix, Scores]:
+        """y for each centre, and its squared Mahalanobis distance from the first."""
+        centres = self._whiten(self.centres)
+        return centres, np.square(centres[:, : self.size]).sum(axis=1)
+
+    @cached_property
+    def _first_ellipsoid(self) -> tuple[Activations, Activations, np.float32]:
+        return self.centres[0], self.blocks, self.radii[0] ** 2
 
 
-Matrix = NDArray[np.float64]
-
-SHRINKAGE = 1e-3  # added to the correlation matrix's diagonal
-FENCE_QUARTILES = 8  # in log distance past the median; 5.4 standard deviations if that is normal
-MIN_FENCE = 2  # medians; even driving has a tight core and a long tail
-MIN_REHEARSALS = 20
-GUARD_CLEARANCE = 1.5  # times the furthest ordinary frame
-
-
-@dataclass(frozen=True, eq=False)
-class SyntheticFault:
-    """Some of the frames again, with one fault put into them."""
-
-    frames: NDArray[np.intp]  # the rows of the ordinary frames that they were made from
-    early: Activations
-    harmless: bool = False  # if so it has only a fault's side effects, which the guards learn to ignore
-
-
-def fit_envelope(
-    early: Activations, rehearsals: Sequence[SyntheticFault], budget: FalseAlarmBudget
-) -> tuple[MahalanobisDetector, int]:
-    """The envelope, and how many frames were too strange to be counted as ordinary."""
-    harmless = [each for each in rehearsals if each.harmless]
-    rehearsals = [each for each in rehearsals if not each.harmless and len(each.frames) >= MIN_REHEARSALS]
-    distances, ordinary = np.zeros(len(early)), np.zeros((len(early), len(rehearsals)))
-    faulty = [np.zeros(len(each.frames)) for each in rehearsals]
-    for held in held_out_blocks(len(early)):
-        centre, whitening, guards = _shape(early, rehearsals, harmless, ~held)
-        distances[held] = np.linalg.norm((early[held] - centre) @ whitening.T, axis=1)
-        ordinary[held] = (early[held] - centre) @ guards.T
-        for each, guard, scores in zip(rehearsals, guards, faulty, strict=True):
-            scores[held[each.frames]] = (each.early[held[each.frames]] - centre) @ guard
-    fence = _fence(distances)
-    radius = max(min(budget.threshold(distances), fence), 1.0)
-    # A guard stands between the ordinary frames and the faulty ones, and so spends little of the budget.
-    furthest = ordinary[distances <= radius].max(axis=0, initial=0)
-    limits = np.maximum((furthest + [np.quantile(s, 0.02) for s in faulty]) / 2, GUARD_CLEARANCE * furthest)
-    strange = distances > max(fence, radius)  # or they would stretch the shape until it held them
-    centre, whitening, guards = _shape(early, rehearsals, harmless, ~strange)
-    shape = np.vstack([whitening / radius, guards[limits > 0] / limits[limits > 0, None]])
-    envelope = MahalanobisDetector(
-        shape.astype(np.float32), centre[None].astype(np.float32), np.ones(1, np.float32)
-    )
-    return envelope, int(strange.sum())
+def _fit(
+    points: Activations, synthetic: Sequence[SyntheticFault], budget: FalseAlarmBudget
+) -> tuple[Matrix, Scores, int]:
+    """The shape for a radius of 1, the centre, and the number of outliers that had no part in them."""
+    harmless = [fault for fault in synthetic if fault.harmless]
+    faults = [fault for fault in synthetic if not fault.harmless and len(fault.frames) >= MIN_FAULTY_FRAMES]
+    distances = np.zeros(len(points))
+    clean_scores = np.zeros((len(points), len(faults)))
+    faulty_scores = [np.zeros(len(fault.frames)) for fault in faults]
+    for held in held_out_blocks(len(points)):
+        centre, whitening, discriminants = _estimate(points, faults, harmless, ~held)
+        distances[held] = np.linalg.norm((points[held] - centre) @ whitening.T, axis=1)
+        clean_scores[held] = (points[held] - centre) @ discriminants.T
+        for fault, discriminant, scores in zip(faults, discriminants, faulty_scores, strict=True):
+            scores[held[fault.frames]] = (fault.early[held[fault.frames]] - centre) @ discriminant
+    cutoff = _outlier_cutoff(distances)
+    radius = max(min(budget.threshold(distances), cutoff), 1.0)
+    # A discriminant's limit lies between the clean frames and the faulty ones, so it spends little budget.
+    furthest_clean = clean_scores[distances <= radius].max(axis=0, initial=0)
+    nearest_faulty = [np.quantile(scores, 0.02) for scores in faulty_scores]
+    limits = np.maximum((furthest_clean + nearest_faulty) / 2, CLEARANCE * furthest_clean)
+    outliers = distances > max(cutoff, radius)  # or they would stretch the shape until it held them
+    centre, whitening, discriminants = _estimate(points, faults, harmless, ~outliers)
+    shape = np.vstack([whitening / radius, discriminants[limits > 0] / limits[limits > 0, None]])
+    return shape, centre, int(outliers.sum())
 
 
-def _shape(
-    early: Activations,
-    rehearsals: Sequence[SyntheticFault],
+def _estimate(
+    points: Activations,
+    faults: Sequence[SyntheticFault],
     harmless: Sequence[SyntheticFault],
     used: NDArray[np.bool_],
-) -> tuple[Matrix, Matrix, Matrix]:
+) -> tuple[Scores, Matrix, Matrix]:
     """The mean, the whitening matrix, and for each fault the linear discriminant that it raises by 1."""
-    points = early[used].astype(np.float64)
-    centre, spread = points.mean(axis=0), neuron_scale(early[used].std(axis=0)).astype(np.float64)
-    standard = (points - centre) / spread
-    correlation = standard.T @ standard / len(points) + SHRINKAGE * np.eye(len(centre))
+    sample = points[used].astype(np.float64)
+    centre = sample.mean(axis=0)
+    spread = neuron_scale(points[used].std(axis=0)).astype(np.float64)
+    standard = (sample - centre) / spread
+    correlation = standard.T @ standard / len(sample) + SHRINKAGE * np.eye(len(centre))
     whitening = np.linalg.inv(np.linalg.cholesky(correlation)) / spread
 
-    def changes(rehearsal: SyntheticFault) -> Matrix:
-        return np.asarray((rehearsal.early - early[rehearsal.frames])[used[rehearsal.frames]] / spread)
+    def changes(fault: SyntheticFault) -> Matrix:
+        return np.asarray((fault.early - points[fault.frames])[used[fault.frames]] / spread)
 
     for nuisance in map(changes, harmless):
         correlation += nuisance.T @ nuisance / max(len(nuisance), 1)
-    guards = np.zeros((len(rehearsals), len(centre)))
-    for guard, moves in zip(guards, map(changes, rehearsals), strict=True):
+    discriminants = np.zeros((len(faults), len(centre)))
+    for discriminant, moves in zip(discriminants, map(changes, faults), strict=True):
         shift = moves.sum(axis=0) / max(len(moves), 1)
         direction = np.linalg.solve(correlation, shift)
         if direction @ shift > 1:  # or the fault hardly shows, as with swapped colours in a grey picture
-            guard[:] = direction / (direction @ shift) / spread
-    return centre, whitening, guards
+            discriminant[:] = direction / (direction @ shift) / spread
+    return centre, whitening, discriminants
 
 
-def _fence(distances: Scores) -> float:
-    """Beyond this a frame is no false alarm. Without it, one crash in the data would blind the monitor."""
+def _outlier_cutoff(distances: Scores) -> float:
+    """The distance beyond which a frame is an outlier, and flagging it no false alarm.
+
+    Without it, one crash in the data would blind the monitor.
+    """
     median, quartile = np.quantile(distances, [0.5, 0.75])
-    return float(median * max((quartile / median) ** FENCE_QUARTILES, MIN_FENCE)) if median > 0 else np.inf
+    return float(median * max((quartile / median) ** CUTOFF_QUARTILES, MIN_CUTOFF)) if median > 0 else np.inf

@@ -1,1 +1,1 @@
-"""Widening the monitor's bounds with logged frames. See docs/monitor.md."""
+"""Enlarging the monitor's bounds with logged frames. See docs/monitor.md."""

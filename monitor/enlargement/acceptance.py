@@ -29,9 +29,9 @@ class Acceptance:
 
 
 def parse_acceptance(words: Collection[str], everything: bool, logs: Mapping[str, Path]) -> Acceptance:
-    """Each word is an incident's id or LOG:FIRST-LAST. `logs` has each log's folder by its id."""
+    """What the words accept. Each is an incident's id or LOG:FIRST-LAST. `logs` has the folders by id."""
     incidents, ranges = set(), []
-    for word in (each.strip() for given in words for each in _apart(given)):
+    for word in (part.strip() for given in words for part in _apart(given)):
         if match := RANGE.fullmatch(word):
             first, last = int(match["first"]), int(match["last"] or match["first"])
             if first > last:
@@ -43,9 +43,9 @@ def parse_acceptance(words: Collection[str], everything: bool, logs: Mapping[str
 
 
 def _apart(given: str) -> list[str]:
-    """Several ids, or several ranges of one log, may share a word, with commas between."""
+    """The ids, or the ranges of one log, that share a word with commas between."""
     log, colon, rest = given.rpartition(":")
-    return [log + colon + each for each in rest.split(",") if each.strip()] or [given]
+    return [log + colon + part for part in rest.split(",") if part.strip()] or [given]
 
 
 def _log_named(name: str, logs: Mapping[str, Path]) -> str:

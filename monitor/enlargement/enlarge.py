@@ -1,37 +1,31 @@
-"""Widening the bounds with what drives have logged, holding back what looks like trouble."""
+"""Enlargement: widening the detectors with what drives have logged, but for what is in quarantine."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
 from lapproof.monitor.bounds import Bounds
-from lapproof.monitor.box import moved_neurons, widened
-from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
+from lapproof.monitor.box import Box
+from lapproof.monitor.detectors.detector import Detector, NewPoints, Origin
 from lapproof.monitor.enlargement.acceptance import parse_acceptance
-from lapproof.monitor.enlargement.extremes import NewPoints, Point, values_of
-from lapproof.monitor.enlargement.quarantine import (
-    Fate,
-    Policy,
-    TriagedIncident,
-    TriageResult,
-    count_flagged,
-    triage,
-)
+from lapproof.monitor.enlargement.quarantine import Fate, TriagedIncident
+from lapproof.monitor.enlargement.triage import Summaries, TriageResult, add_points, count_flagged, triage
 from lapproof.monitor.log.reader import Log, Loss, fullest_copy
 
 T = TypeVar("T")
 
 
 class EachLog(Protocol):
+    """A way to run a function on many logs, which may use workers."""
+
     def __call__(
         self, function: Callable[..., T], folders: Sequence[Path], *common: Any
     ) -> Iterator[tuple[int, T]]:
@@ -39,16 +33,14 @@ class EachLog(Protocol):
 
 
 def one_by_one(function: Callable[..., T], folders: Sequence[Path], *common: Any) -> Iterator[tuple[int, T]]:
+    """The `EachLog` that uses this process alone."""
     return enumerate(function(Log(folder), *common) for folder in folders)
-
-
-class Origin(NamedTuple):
-    log: str
-    frame: int
 
 
 @dataclass(frozen=True, eq=False)
 class Enlargement:
+    """The enlarged bounds, and what was taken in and held back. A log is named by its folder."""
+
     bounds: Bounds
     widened_neurons: int  # of the domain
     widened_early_neurons: int
@@ -71,48 +63,54 @@ def enlarge(
     each_log: EachLog = one_by_one,
     sees_crashes: bool = True,
 ) -> Enlargement:
-    """Take the logs' new frames into `bounds`, except those near trouble that nobody accepted.
+    """`bounds` with the logs' new frames taken in, except those near trouble that nobody accepted.
 
     `accept` has incidents' ids, and ranges written as LOG:FIRST-LAST. Without an early check that
-    `sees_crashes`, every incident is trouble.
+    `sees_crashes`, every incident is trouble. The result does not depend on the order of the logs.
     """
     folders = _distinct(logs, backbone_digest)
-    policy = Policy(parse_acceptance(accept, accept_all, folders), sees_crashes)
     names = {log: str(folder) for log, folder in folders.items()}
+    accepted = parse_acceptance(accept, accept_all, folders)
+    sees_crashes = sees_crashes and any(detector.sees_crashes for detector in bounds.checked)
 
-    def read(envelope: MahalanobisDetector | None) -> tuple[dict[str, TriageResult], NewPoints]:
-        found, intake = {}, NewPoints()
-        for number, (judgement, part) in each_log(triage, [*folders.values()], bounds, policy, envelope):
-            found[number], intake = judgement, intake.joined(part, bounds)
-        return {name: found[number] for number, name in enumerate(names.values())}, intake
+    def read(learners: Sequence[Detector]) -> tuple[dict[str, TriageResult], Summaries]:
+        results = {}
+        summaries: Summaries = {}
+        triaged = each_log(triage, [*folders.values()], bounds, accepted, sees_crashes, learners)
+        for number, (result, parts) in triaged:
+            results[number] = result
+            for learner in learners:
+                if learner.name in parts:
+                    add_points(summaries, learner, parts[learner.name])
+        return {name: results[number] for number, name in enumerate(names.values())}, summaries
 
-    judged, intake = read(bounds.envelope)
-    _require_found(policy.accepted.incidents.difference(*(one.found for one in judged.values())), logs)
+    results, summaries = read(bounds.detectors)
+    _require_found(accepted.incidents.difference(*(result.found for result in results.values())), logs)
+    new, unfinished = _enlarged(bounds, summaries)
+    while unfinished:
+        new, unfinished = _enlarged(new, read(unfinished)[1])
 
     def listed(fate: Fate) -> list[TriagedIncident]:
         # A cluster's worker reads a copy, under another name.
         return [
-            dataclasses.replace(each, log=name)
-            for name, one in judged.items()
-            for each in one.incidents[fate]
+            replace(part, log=name) for name, result in results.items() for part in result.incidents[fate]
         ]
 
-    new, rest = _holding(bounds, intake), intake
-    while rest.sampled and new.envelope:  # centres chosen from a sample may leave some frames outside
-        if (rest := read(new.envelope)[1]).unfamiliar:
-            new = dataclasses.replace(new, envelope=new.envelope.holding(values_of(rest.unfamiliar)))
+    extremes = summaries.get(bounds.flatten_boxes.name)
     return Enlargement(
         bounds=new,
-        widened_neurons=moved_neurons(bounds.domain, new.domain),
-        widened_early_neurons=moved_neurons([bounds.early], [new.early]) if bounds.early and new.early else 0,
+        widened_neurons=_moved_neurons(bounds.domain, new.domain),
+        widened_early_neurons=_moved_neurons([bounds.early], [new.early])
+        if bounds.early and new.early
+        else 0,
         held_back=listed("held"),
         accepted=listed("accepted"),
         ordinary=listed("ordinary"),
-        frames_taken_in=sum(one.frames_taken_in for one in judged.values()),
-        widening_frames={name: one.widening_frames for name, one in judged.items()},
-        lower_set_by=_set_by(intake.features, names, -1, new.flatten.lower != bounds.flatten.lower),
-        upper_set_by=_set_by(intake.features, names, 1, new.flatten.upper != bounds.flatten.upper),
-        losses={name: one.losses for name, one in judged.items() if one.losses},
+        frames_taken_in=sum(result.frames_taken_in for result in results.values()),
+        widening_frames={name: result.widening_frames for name, result in results.items()},
+        lower_set_by=_set_by(extremes, names, -1, new.flatten.lower != bounds.flatten.lower),
+        upper_set_by=_set_by(extremes, names, 1, new.flatten.upper != bounds.flatten.upper),
+        losses={name: result.losses for name, result in results.items() if result.losses},
     )
 
 
@@ -120,7 +118,7 @@ def still_flagged(
     held: Sequence[TriagedIncident], bounds: Bounds, each_log: EachLog = one_by_one
 ) -> list[int]:
     """How many frames of each held-back incident the new `bounds` flag."""
-    by_folder = {folder: list(parts) for folder, parts in groupby(held, lambda each: Path(each.log))}
+    by_folder = {folder: list(parts) for folder, parts in groupby(held, lambda part: Path(part.log))}
     by_id = {Log(folder).id: parts for folder, parts in by_folder.items()}
     counts = dict(each_log(count_flagged, [*by_folder], bounds, by_id))
     return [count for number in range(len(by_folder)) for count in counts[number]]
@@ -135,24 +133,34 @@ def _require_found(missing: Collection[str], logs: Sequence[Path]) -> None:
         )
 
 
-def _holding(bounds: Bounds, intake: NewPoints) -> Bounds:
-    if not intake.features:
-        return bounds
-    bounds = bounds.with_domain(widened(bounds.domain, values_of(intake.features), bounds.buffer))
-    bounds = dataclasses.replace(bounds, patterns=intake.patterns)
-    if bounds.early and intake.early:
-        bounds = dataclasses.replace(bounds, early=widened([bounds.early], values_of(intake.early))[0])
-    if bounds.envelope and intake.unfamiliar:
-        bounds = dataclasses.replace(bounds, envelope=bounds.envelope.holding(values_of(intake.unfamiliar)))
-    return bounds
+def _enlarged(bounds: Bounds, summaries: Summaries) -> tuple[Bounds, list[Detector]]:
+    """The bounds with each detector enlarged by its summary, and the detectors that need the logs again.
+
+    One that was given only a sample may still leave other frames outside.
+    """
+    unfinished = []
+    for detector in bounds.detectors:
+        if (new := summaries.get(detector.name)) is not None:
+            enlarged = detector.enlarge(new.values)
+            bounds = bounds.with_detectors(enlarged)
+            # One that learnt nothing from its sample would be given the same for ever.
+            if new.sampled and len(enlarged.select(new).values) < len(new.values):
+                unfinished.append(enlarged)
+    return bounds, unfinished
+
+
+def _moved_neurons(old: Sequence[Box], new: Sequence[Box]) -> int:
+    moved = [(a.lower != b.lower) | (a.upper != b.upper) for a, b in zip(old, new, strict=True)]
+    return int(np.any(moved, axis=0).sum())
 
 
 def _set_by(
-    points: Sequence[Point], names: Mapping[str, str], sign: int, moved: NDArray[np.bool_]
+    extremes: NewPoints | None, names: Mapping[str, str], sign: int, moved: NDArray[np.bool_]
 ) -> dict[int, Origin]:
-    if not points:
+    """For each neuron that has moved, the frame that is furthest out on the side of `sign`."""
+    if extremes is None:
         return {}
-    furthest = [points[row] for row in np.argmax(sign * values_of(points), axis=0)]
+    furthest = [extremes.origins[row] for row in np.argmax(sign * extremes.values, axis=0)]
     return {k: Origin(names[furthest[k].log], furthest[k].frame) for k in np.flatnonzero(moved).tolist()}
 
 
@@ -165,4 +173,4 @@ def _distinct(folders: Sequence[Path], backbone_digest: str) -> dict[str, Path]:
             raise InputError(f"{folder}: no part of this log can be read. Copy it again, or leave it out.")
         log.require_backbone(backbone_digest, "Replay the recording with this model, and give that log.")
         copies.setdefault(log.id, []).append(folder)
-    return {log_id: fullest_copy(some) for log_id, some in copies.items()}
+    return {log_id: fullest_copy(same) for log_id, same in copies.items()}

@@ -19,7 +19,7 @@ SEGMENT_BYTES = 16 << 20
 
 
 class Disk:
-    """Appends chunks to a folder of segments. Only one thread may use it at a time."""
+    """A folder of segments to append chunks to. Only one thread may use it at a time."""
 
     def __init__(self, folder: Path, header: bytes) -> None:
         self._folder, self._header = folder, header
@@ -42,7 +42,8 @@ class Disk:
                 self._finish(self._segment)
             if self._segment is None:
                 self._segments += 1
-                self._segment, self._opened_s = Segment(self._folder, self._segments - 1), time.monotonic()
+                self._segment = Segment(self._folder, self._segments - 1)
+                self._opened_s = time.monotonic()
                 self._unsynced.put(self._folder)
                 messages = [Message(Channel.HEADER, status.time_ns, self._header), *messages]
             elif last:  # a second copy, for a log of one segment whose first chunk gets damaged

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,16 +29,15 @@ from lapproof.monitor.log.segments import (
     list_segments,
     messages_in,
 )
+from lapproof.progress import Progress
 
 MAX_SEGMENT_BYTES = 256 << 20  # the writer starts a new one at 16 MB
 _MALFORMED = (KeyError, TypeError, ValueError, struct.error)
 
-Report = Callable[[str, int, int], None]  # a stage's name, how much of it is done, and its size
-
 
 @dataclass(frozen=True)
 class Loss:
-    """Something is missing at this point of the log."""
+    """A place in the log where something is missing."""
 
     after_frame: int | None  # None before the first frame
     frames: int | None  # None if that cannot be known
@@ -61,6 +60,15 @@ def is_log(folder: Path) -> bool:
 
 
 class Log:
+    """A log to read, which may be damaged or still open. It holds one segment in memory at a time.
+
+    Args:
+        folder: The log's folder. Raises `InputError` if it is no log.
+
+    Example:
+        >>> novel = [frame.features for frame in Log("day2").frames() if frame.outside_domain]
+    """
+
     def __init__(self, folder: PathName) -> None:
         self.folder = as_path(folder)
         self._segments = list_segments(self.folder)
@@ -78,16 +86,18 @@ class Log:
                 break
 
     def require_backbone(self, digest: str, remedy: str) -> None:
+        """Refuse a log whose activations are not those of this backbone."""
         if self.id and self.backbone_digest != digest:
             maker = "another backbone or preprocessing" if self.backbone_digest else "no model"
             raise InputError(
                 f"{self.folder}: made with {maker}, so it has no activations for this one. {remedy}"
             )
 
-    def frames(self, progress: Report | None = None) -> Iterator[FrameRecord]:
+    def frames(self, progress: Progress | None = None) -> Iterator[FrameRecord]:
+        """Each intact frame, in the order written."""
         return (item for item in self.read(progress=progress) if isinstance(item, FrameRecord))
 
-    def read(self, images: bool = False, progress: Report | None = None) -> Iterator[Item]:
+    def read(self, images: bool = False, progress: Progress | None = None) -> Iterator[Item]:
         """Everything intact, in the order written, with a `Loss` wherever something is missing."""
         latest: int | None = None
         next_chunk = frames = 0
@@ -101,13 +111,15 @@ class Log:
             if status.gap:
                 yield Loss(latest, None, "the disk was too slow or too full for flagged frames or events")
             self.counts = dict(status.counts)
-            next_chunk, frames, closed = status.chunk + 1, status.frames_before, status.closed
+            next_chunk = status.chunk + 1
+            frames, closed = status.frames_before, status.closed
             for item in chunk.items:
                 if isinstance(item, FrameRecord):
                     latest, frames = item.number, frames + 1
                 if isinstance(item, Channel):
-                    frames += item is Channel.FRAME
-                    yield Loss(latest, int(item is Channel.FRAME), f"a malformed {item.name.lower()}")
+                    lost = 1 if item is Channel.FRAME else 0
+                    frames += lost
+                    yield Loss(latest, lost, f"a malformed {item.name.lower()}")
                 else:
                     yield item
         if not closed:
@@ -115,7 +127,7 @@ class Log:
         elif not self._finished:
             yield Loss(latest, 0, "the last segment's index is cut short", records=False)
 
-    def _chunks(self, images: bool, progress: Report | None = None) -> Iterator[_Chunk]:
+    def _chunks(self, images: bool, progress: Progress | None = None) -> Iterator[_Chunk]:
         for done, segment in enumerate(self._segments, 1):
             yield from self._chunks_of(segment, images)
             if progress:
@@ -123,7 +135,8 @@ class Log:
 
     def _chunks_of(self, segment: Path, images: bool) -> Iterator[_Chunk]:
         content = read_file(segment, MAX_SEGMENT_BYTES, "No segment is. Move it.")
-        self._finished, body = is_finished(content), None
+        self._finished = is_finished(content)
+        body = None
         for body in intact_chunks(content, segment):
             try:
                 chunk = _parse(body, images, segment)
@@ -185,7 +198,7 @@ def _parse(body: memoryview, images: bool, segment: Path) -> _Chunk:
 
 
 def log_bytes(folder: Path) -> int:
-    """Refuses a segment that must not be read whole."""
+    """The size of a log. Refuses a segment that must not be read whole."""
     segments = list_segments(folder)
     for segment in segments:
         require_file(segment, MAX_SEGMENT_BYTES, "No segment is. Move it.")
@@ -193,7 +206,7 @@ def log_bytes(folder: Path) -> int:
 
 
 def fullest_copy(copies: Iterable[Path]) -> Path:
-    """The one that holds all that the others do. They may not know of the trouble that came next."""
+    """The copy of a log that holds all that the others do. They may lack the trouble that came next."""
     fullest, *others = sorted(copies, key=lambda copy: (-log_bytes(copy), copy))
     for other in others:
         if not all(_starts_with(fullest / segment.name, segment) for segment in list_segments(other)):
@@ -210,7 +223,7 @@ def _starts_with(whole: Path, part: Path) -> bool:
 
 
 class Pictures:
-    """A second pass through the log. Ask for frames in rising order."""
+    """A log's images by frame number, from a pass of its own. Ask for frames in rising order."""
 
     def __init__(self, log: Log) -> None:
         self._images = (item for item in log.read(images=True) if isinstance(item, ImageRecord))

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations
-from lapproof.monitor.monitor import FLATTEN, Excursion
+from lapproof.monitor.detectors.detector import Excursion
+from lapproof.monitor.monitor import FLATTEN
 from lapproof.unpacking import unpack_bounded
 
 FORMAT = "lapproof-log"
@@ -25,6 +26,10 @@ MARK = "mark"
 TROUBLE = (FAULT, MARK)
 # A stop opens none, since every drive ends with one, but what led up to it is held back.
 STOP = "stop"
+BY_MONITOR = ("an incident lasted", "the monitor flagged")  # how the detail of the monitor's stops begins
+AS_PLANNED = ("the recording ended", "the time was up")  # the whole detail of a planned end
+# Where a replay's model would have stopped the car. It opens no incident and holds nothing back.
+WOULD_STOP = "would stop"
 
 # What `explore` made of a frame. Each opens an incident. Only a harmless one can ever be taken in.
 HARMLESS = "generated"
@@ -36,7 +41,7 @@ T = TypeVar("T")
 
 
 class Channel(IntEnum):
-    """The ids are fixed, so that a chunk can be read when the one that declared them is lost."""
+    """The MCAP channels. Their ids are fixed, so a chunk can be read when the one declaring them is lost."""
 
     STATUS = 1
     HEADER = 2
@@ -47,6 +52,8 @@ class Channel(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class FrameRecord:
+    """One frame: its activations, the monitor's verdict and the command. See docs/formats/log.md."""
+
     number: int
     time_ns: int  # when the frame was taken, on the source's monotonic clock
     features: Activations  # empty if the drive had no model
@@ -72,17 +79,34 @@ class FrameRecord:
         """Whether the proof said nothing about this frame."""
         return FLATTEN in self.alarms
 
+    @property
+    def excursions(self) -> dict[str, Excursion]:
+        """The neurons that were blamed, by layer, as in the monitor's `Explanation`."""
+        logged = {"features": self.flatten_out, "early": self.early_out}
+        return {layer: excursion for layer, excursion in logged.items() if excursion}
+
 
 @dataclass(frozen=True)
 class Event:
+    """Something that happened between two frames, such as a fault, a mark or a stop."""
+
     frame: int  # the latest frame before it
     time_ns: int
     kind: str
     detail: str = ""
 
 
+def stopped_by(event: Event) -> Literal["monitor", "person"] | None:
+    """Who stopped the car, or None for a planned end or another event. An unknown cause is a person."""
+    if event.kind != STOP or event.detail in AS_PLANNED:
+        return None
+    return "monitor" if event.detail.startswith(BY_MONITOR) else "person"
+
+
 @dataclass(frozen=True)
 class ImageRecord:
+    """A frame's encoded image."""
+
     frame: int
     time_ns: int
     format: str  # jpeg or png
@@ -91,7 +115,7 @@ class ImageRecord:
 
 @dataclass(frozen=True)
 class ChunkStatus:
-    """Opens every chunk, so that each one says whose it is and what came before it."""
+    """The first message of every chunk, which says whose the chunk is and what came before it."""
 
     log: str
     backbone: str
@@ -122,14 +146,14 @@ def _plain(value: object) -> object:
 
 
 def unpack(data: bytes | memoryview) -> dict[str, Any]:
-    """This and the functions below raise KeyError, TypeError or ValueError on a malformed message."""
+    """A message's fields. Like the functions below, raises KeyError, TypeError or ValueError if malformed."""
     return _typed(unpack_bounded(data), dict)
 
 
 def header_from(fields: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [fields]
     for _ in range(MAX_HEADER_DEPTH):
-        groups = (each.values() if isinstance(each, dict) else each for each in level)
+        groups = (group.values() if isinstance(group, dict) else group for group in level)
         level = [value for group in groups for value in group if isinstance(value, dict | list)]
     if level:
         raise ValueError("the header nests too deep")
@@ -137,7 +161,7 @@ def header_from(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def frame_from(fields: dict[str, Any]) -> FrameRecord:
-    """A caller's own loop may log anything as an optional value. One of the wrong kind is left out."""
+    """The frame, without any optional value of the wrong kind: a caller's own loop may log anything."""
     waypoint = _optional(fields.get("waypoint"), list)
     return FrameRecord(
         number=_integer(fields["number"]),
@@ -213,14 +237,3 @@ def _typed(value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"expected {kind.__name__}")
     return value
-
-
-BY_MONITOR = ("an incident lasted", "the monitor flagged")
-AS_PLANNED = ("the recording ended", "the time was up")
-
-
-def stopped_by(event: Event) -> Literal["monitor", "person"] | None:
-    """None for another kind of event or a planned end. A stop of unknown cause counts as a person's."""
-    if event.kind != STOP or event.detail in AS_PLANNED:
-        return None
-    return "monitor" if event.detail.startswith(BY_MONITOR) else "person"

@@ -38,7 +38,7 @@ def list_segments(folder: Path) -> list[Path]:
 
 
 class Segment:
-    """A file that is created here and never opened for writing again."""
+    """One MCAP file of a log. It is created here, and never opened for writing again."""
 
     def __init__(self, folder: Path, index: int) -> None:
         self.path = folder / f"segment-{index:06}.mcap"
@@ -55,7 +55,7 @@ class Segment:
         return self._file.tell()
 
     def write_chunk(self, messages: Sequence[Message]) -> None:
-        """Once this returns the chunk outlives the process. It outlives a power cut once it is synced."""
+        """Write one chunk. It then outlives the process, and once it is synced a power cut too."""
         for channel, time_ns, data in messages:
             stamp = min(max(time_ns, 0), 2**64 - 1)
             self._mcap.add_message(channel, log_time=stamp, data=data, publish_time=stamp)
@@ -88,7 +88,9 @@ def intact_chunks(content: bytes, source: Path) -> Iterator[memoryview]:
             yield records
             position = start.end() + size
         else:
-            position, wasted = start.start() + 1, wasted + size * (size == len(records))
+            position = start.start() + 1
+            if size == len(records):
+                wasted += size
             if wasted > MAX_PASSES * len(content):
                 raise InputError(f"{source}: not a segment, since it is full of false chunks. Move it.")
 

@@ -1,17 +1,22 @@
-"""What `inspect` says about a log."""
+"""The summary of a log, which is what `inspect` prints."""
 
 from __future__ import annotations
 
+import json
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from lapproof.files import PathName
-from lapproof.monitor.incidents import Incident, IncidentTracker
-from lapproof.monitor.log.reader import Log, Loss, Report
-from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
+from lapproof.monitor.incidents import Incident
+from lapproof.monitor.log.reader import Log, Loss
+from lapproof.monitor.log.records import AS_PLANNED, STOP, WOULD_STOP, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.scan import IncidentScan
 from lapproof.monitor.log.writer import IMAGES, ORDINARY
+from lapproof.progress import Progress
+from lapproof.serialise import Serialisable
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,18 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class Summary:
-    """Plain values, so that `dataclasses.asdict` gives JSON."""
+class LoggedStop:
+    """A place where the car was stopped, or in a replay would have been."""
 
+    frame: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Summary(Serialisable):
+    """What a log holds, and what happened in its drive."""
+
+    log: str  # its folder
     id: str
     frames: int
     complete: bool  # closed in good order, with every record and image that it was asked to keep
@@ -33,56 +47,85 @@ class Summary:
     outside_domain: int  # frames about which the proof said nothing
     incidents: list[Incident]
     events: list[Event]
+    stops: list[LoggedStop]  # not the planned end of a drive
     images: int
     latency_ms: Latency | None  # from frame to command, to three significant figures
     counts: dict[str, int]
     losses: list[Loss]
-    header: dict[str, Any]
+    header: dict[str, Any]  # free-form. What JSON cannot hold, such as bytes, is given as its `repr`
 
 
-def summarise(folder: PathName, progress: Report | None = None) -> Summary:
-    log = Log(folder)
-    tracker = IncidentTracker(log.id)
+def summarise(folder: PathName, progress: Progress | None = None) -> Summary:
+    """Summarise a log, as `lapproof inspect` does. It may be damaged, or still open.
+
+    Args:
+        folder: The log's folder.
+        progress: Called with a stage's name, the segments read and the segments in all.
+
+    Returns:
+        The counts of its frames and images, its incidents, events and stops, and what it has lost.
+
+    Raises:
+        InputError: If the folder is not a log.
+
+    Example:
+        >>> summary = summarise("day2")
+        >>> [(stop.frame, stop.cause) for stop in summary.stops]
+        [(1033, 'the operator stopped the car')]
+    """
+    return summarise_log(Log(folder), progress)
+
+
+def summarise_log(
+    log: Log, progress: Progress | None = None, on_frame: Callable[[FrameRecord], None] | None = None
+) -> Summary:
+    """The summary of an opened log. `on_frame` is shown each frame, which saves its caller a second pass."""
+    scan = IncidentScan(log)
     flagged, events, losses = [], [], []
     latencies: Counter[float] = Counter()  # a histogram, so that memory does not grow with the drive
     images = outside_domain = start_ns = end_ns = 0
-    for item in log.read(images=True, progress=progress):
+    for item, _, _ in scan.read(images=True, progress=progress):
         if isinstance(item, FrameRecord):
-            start_ns, end_ns = (start_ns if latencies else item.time_ns), item.time_ns
+            if not latencies:
+                start_ns = item.time_ns
+            end_ns = item.time_ns
             latencies[float(f"{item.latency_ns / 1e6:.3g}")] += 1
-            tracker.frame(item.number, item.time_ns, item.alarms)
-            if item.generated:
-                tracker.trouble(item.number, item.time_ns, item.generated)
-            outside_domain += item.outside_domain
             if item.alarms:
                 flagged.append(item.number)
+                outside_domain += item.outside_domain
+            if on_frame:
+                on_frame(item)
         elif isinstance(item, Event):
             events.append(item)
-            if item.kind in TROUBLE:
-                tracker.trouble(item.frame, item.time_ns, item.kind)
         elif isinstance(item, ImageRecord):
             images += 1
         else:
             losses.append(item)
     return Summary(
+        log=str(log.folder),
         id=log.id,
         frames=latencies.total(),
         complete=not losses and not any(log.counts.get(lost.counter) for lost in (ORDINARY, IMAGES)),
         duration_s=(end_ns - start_ns) / 1e9,
         flagged=flagged,
         outside_domain=outside_domain,
-        incidents=tracker.incidents,
+        incidents=scan.incidents,
         events=events,
+        stops=[
+            LoggedStop(event.frame, event.detail)
+            for event in events
+            if event.kind in (STOP, WOULD_STOP) and event.detail not in AS_PLANNED
+        ],
         images=images,
         latency_ms=Latency(*(_quantile(latencies, q) for q in (0.5, 0.99, 1))) if latencies else None,
         counts=log.counts,
         losses=losses,
-        header=log.header,
+        header=json.loads(json.dumps(log.header, default=repr, skipkeys=True)),
     )
 
 
-def _quantile(histogram: Counter[float], share: float) -> float:
-    left = math.ceil(share * histogram.total())
+def _quantile(histogram: Counter[float], fraction: float) -> float:
+    left = math.ceil(fraction * histogram.total())
     for value in sorted(histogram):
         left -= histogram[value]
         if left <= 0:

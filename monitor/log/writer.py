@@ -40,6 +40,8 @@ Record = FrameRecord | Event | ImageRecord | Callable[[], ImageRecord]
 
 @dataclass(frozen=True)
 class Priority:
+    """A kind of record, and the pressure under which it is dropped."""
+
     counter: str  # where its drops are counted
     backlog: int  # it is dropped when this many records are waiting
     headroom_bytes: int  # or when less than this is free beyond the reserve
@@ -61,7 +63,7 @@ _Queue = deque[tuple[Priority, Record] | None]  # None: urgent records were drop
 
 
 class LogWriter:
-    """Writes into `folder`, which must exist and hold no log.
+    """The writer of a new log in `folder`, which must exist and hold none.
 
     On a car, `put` never waits and never raises: under pressure it drops records and counts them. With
     `lossless`, as in a replay, it waits for the disk instead, and raises the OSError of a failed write.
@@ -155,9 +157,13 @@ class LogWriter:
             self._disk.close()
 
     def _gather(self) -> tuple[list[tuple[Priority, Message]], bool]:
-        """Encode records as they come, which is while the loop waits for its camera, until a chunk is due."""
+        """The next chunk's messages, and whether it is the last.
+
+        Records are encoded as they come, which is while the loop waits for its camera.
+        """
         batch: list[tuple[Priority, Message]] = []
-        size, due_s = 0, time.monotonic() + FLUSH_S
+        size = 0
+        due_s = time.monotonic() + FLUSH_S
         while size < CHUNK_BYTES:
             with self._changed:
                 left_s = due_s - time.monotonic()
@@ -186,7 +192,8 @@ class LogWriter:
         return batch, False
 
     def _write(self, batch: list[tuple[Priority, Message]], last: bool) -> None:
-        dropped, errors = Counter(priority.counter for priority, _ in batch), 0
+        dropped = Counter(priority.counter for priority, _ in batch)
+        errors = 0
         try:
             room = self._disk.free_bytes() - self._reserve_bytes - sum(len(m.data) for _, m in batch)
             if self._lossless and room < 0:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lapproof.monitor.calibration import Calibration, FalseAlarmTarget, Observations, calibrate
+from lapproof.monitor.calibration import Calibration, calibrate
+from lapproof.monitor.detectors.detector import Observations
+from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.offline_verify.models.config import TrainingConfig, stored_config
 from lapproof.offline_verify.models.dataset import Dataset, extract, open_each
 from lapproof.progress import Progress, silent
@@ -18,13 +20,14 @@ MIN_FRAMES = 20
 
 
 def calibrate_on(data: Dataset, recipe: TrainingConfig) -> Calibration:
-    aim = FalseAlarmTarget(
+    """The monitor for a data set. Its report also counts the outliers that screening left out."""
+    target = FalseAlarmTarget(
         recipe.false_incidents_per_minute, recipe.false_alarm_rate, recipe.boxes, recipe.patterns
     )
-    fitted = calibrate(Observations(data.features, data.early, data.times_s, data.rehearsals), aim)
-    strange = fitted.report.strange_frames
-    strange += sum(last - first + 1 for each in data.left_out for first, last in each.outliers)
-    return Calibration(fitted.bounds, dataclasses.replace(fitted.report, strange_frames=strange))
+    fitted = calibrate(Observations(data.features, data.early, data.times_s, data.rehearsals), target)
+    outliers = fitted.report.strange_frames
+    outliers += sum(last - first + 1 for stretch in data.left_out for first, last in stretch.outliers)
+    return Calibration(fitted.bounds, dataclasses.replace(fitted.report, strange_frames=outliers))
 
 
 def recalibrated(
@@ -35,7 +38,8 @@ def recalibrated(
     **settings: Any,
 ) -> Model:
     """The model with a new monitor, from these recordings alone. `settings` replace the recipe's."""
-    recipe, recordings = stored_config({**model.recipe, **settings}), open_each(paths)
+    recipe = stored_config({**model.recipe, **settings})
+    recordings = open_each(paths)
     backbone = Backbone(model.backbone, model.preprocessing)
     data = extract(
         recordings,

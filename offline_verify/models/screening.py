@@ -64,12 +64,12 @@ def picture_statistics(image: Image) -> Activations:
 
 def screen(recordings: Sequence[Recording], seen: Sequence[Seen]) -> tuple[tuple[LeftOut, ...], list[str]]:
     """The stretches to leave out, in order, and a note on any outliers that are kept."""
-    times_s = np.array([each.time_s for each in seen])
-    layers = [np.array([each.taps.features for each in seen])]
+    times_s = np.array([frame.time_s for frame in seen])
+    layers = [np.array([frame.taps.features for frame in seen])]
     if seen[0].taps.early is not None:
-        layers.append(np.array([each.taps.early for each in seen]))
-    reversing = np.array([each.reversing for each in seen])
-    outliers = find_outliers(np.array([each.statistics for each in seen]), layers, times_s, reversing)
+        layers.append(np.array([frame.taps.early for frame in seen]))
+    reversing = np.array([frame.reversing for frame in seen])
+    outliers = find_outliers(np.array([frame.statistics for frame in seen]), layers, times_s, reversing)
     stretches = []
     for start, end in runs(outliers.left_out, times_s):
         frames, recording = seen[start : end + 1], recordings[seen[start].recording]

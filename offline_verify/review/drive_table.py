@@ -15,7 +15,7 @@ from lapproof.errors import InputError
 from lapproof.monitor.box import Activations
 from lapproof.monitor.log.reader import Log
 from lapproof.monitor.log.records import FrameRecord
-from lapproof.monitor.log.summary import Summary, summarise
+from lapproof.monitor.log.summary import Summary, summarise_log
 from lapproof.progress import Progress, silent
 
 Column = NDArray[np.float64]  # NaN where a frame has no value
@@ -25,6 +25,8 @@ MAX_READINGS = 64  # kinds of telemetry; a car reports about ten
 
 @dataclass(frozen=True, eq=False)
 class DriveTable:
+    """A log's summary, and its frames without their activations."""
+
     folder: Path  # as it was given
     summary: Summary
     start_ns: int
@@ -45,29 +47,34 @@ class DriveTable:
 
 
 def distinct(folders: Sequence[Path]) -> list[Path]:
-    """A log that is named twice counts once."""
+    """The folders, with one that is named twice counted once."""
     return list({folder.resolve(): folder for folder in folders}.values())
 
 
 def read_table(folder: Path, progress: Progress = silent) -> DriveTable:
-    numbers, times_ns, alarms, modes, rows = [], [], [], [], []
+    """The table and the summary of a log, from one pass through it."""
+    numbers, times_ns, alarms, modes = [], [], [], []
+    rows: list[list[float]] = []
     readings: dict[str, dict[int, float]] = defaultdict(dict)
-    for row, frame in enumerate(Log(folder).frames(progress)):
+
+    def add_row(frame: FrameRecord) -> None:
+        for name, value in readings_of(frame).items():
+            if name in readings or len(readings) < MAX_READINGS:
+                readings[name][len(rows)] = value
         numbers.append(frame.number)
         times_ns.append(frame.time_ns)
         alarms.append(frame.alarms)
         modes.append(frame.mode or "")
         rows.append(measures_of(frame))
-        for name, value in readings_of(frame).items():
-            if name in readings or len(readings) < MAX_READINGS:
-                readings[name][row] = value
+
+    summary = summarise_log(Log(folder), progress, add_row)
     telemetry = {name: np.full(len(rows), np.nan) for name in sorted(readings)}
     for name, values in readings.items():
         telemetry[name][list(values)] = list(values.values())
     start_ns = times_ns[0] if times_ns else 0
     return DriveTable(
         folder=folder,
-        summary=summarise(folder),
+        summary=summary,
         start_ns=start_ns,
         numbers=np.array(numbers, np.int64),
         times_s=np.array([(time_ns - start_ns) / 1e9 for time_ns in times_ns]),
@@ -93,7 +100,7 @@ def taps_of(frames: Iterable[FrameRecord], folders: Sequence[Path]) -> tuple[Act
 
 
 def measures_of(frame: FrameRecord) -> list[float]:
-    """In the order of `MEASURES`. A drive with no model has no score, which is not a score of 0."""
+    """The frame's `MEASURES`, in order. A drive with no model has no score, which is not a score of 0."""
     watched = len(frame.features) > 0
     given = (frame.v, frame.steering, frame.throttle, frame.label, frame.manual_steering)
     return [

@@ -4,82 +4,53 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lapproof.errors import InputError
-from lapproof.monitor.box import Activations, neuron_scale
-from lapproof.monitor.detectors.mahalanobis import SHRINKAGE
+from lapproof.files import PathName, as_path
+from lapproof.monitor.box import Activations
+from lapproof.monitor.detectors.detector import Observations, layers_of
 from lapproof.monitor.monitor import FROZEN
-from lapproof.monitor.thresholds import count_incidents, minutes_of
+from lapproof.monitor.thresholds import FalseAlarmTarget, count_incidents, minutes_of
 from lapproof.offline_verify.corruptions import FAULTS, faint
+from lapproof.offline_verify.testing.baselines import BASELINES, MAX_NEURONS
 from lapproof.progress import Progress, silent
+from lapproof.serialise import Serialisable
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 from lapproof.vehicle.pilot import Pilot, Step
-from lapproof.vehicle.recordings import Frame, Recording
+from lapproof.vehicle.recordings import Frame, Recording, open_recording
 
+MAX_SAMPLES = 5000
 EQUAL_FALSE_ALARMS = 0.01
-COMPARED_AT_ONCE = 128  # frames, each with every known one
-
-
-class Mahalanobis:
-    """Lee et al., 2018, with one class. It is regularised as the monitor's envelope is."""
-
-    def __init__(self, known: Activations) -> None:
-        self.centre, spread = known.mean(axis=0), neuron_scale(known.std(axis=0))
-        standard = ((known - self.centre) / spread).astype(np.float64)
-        variances, axes = np.linalg.eigh(standard.T @ standard / len(known))
-        self.whitening = (axes / np.sqrt(np.abs(variances) + SHRINKAGE) / spread[:, None]).astype(np.float32)
-
-    def __call__(self, points: Activations) -> Activations:
-        return np.asarray(np.linalg.norm((points - self.centre) @ self.whitening, axis=1))
-
-
-class Neighbours:
-    """Sun et al., 2022: the distance to the k-th nearest known frame, with all scaled to length 1."""
-
-    def __init__(self, known: Activations, k: int = 1) -> None:
-        self._known, self._k = _unit(known), min(k, len(known))
-
-    def __call__(self, points: Activations) -> Activations:
-        batches = np.array_split(points, len(points) // COMPARED_AT_ONCE + 1)
-        parts = (_unit(batch) @ self._known.T for batch in batches)
-        return np.concatenate([1 - np.partition(part, -self._k, axis=1)[:, -self._k] for part in parts])
-
-
-def mean_detection(clean: Activations, faults: Sequence[Activations]) -> float:
-    """The mean share of each fault's scores above the threshold that flags 1% of the clean ones."""
-    threshold = np.quantile(clean, 1 - EQUAL_FALSE_ALARMS, method="inverted_cdf")
-    return float(np.mean([(~(scores <= threshold)).mean() for scores in faults]))
-
-
-def _unit(points: Activations) -> Activations:
-    return np.asarray(points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-30))
-
-
 FROZEN_TRIAL_S = 2.0
 FROZEN_PERIOD_S = 0.05
-MAX_NEURONS_COMPARED = 4096  # Mahalanobis's matrix grows with the square of this
 
 
 @dataclass(frozen=True)
 class Detection:
-    flagged: float  # shares of the frames
+    """The fraction of the frames that is flagged under one fault, and under a third of it."""
+
+    flagged: float
     faint_flagged: float
 
 
 @dataclass(frozen=True)
-class Errors:
-    quiet_px: float | None  # the mean on the frames that were not flagged
+class WaypointErrors:
+    """The mean error on the frames that were not flagged, and on those that were."""
+
+    quiet_px: float | None
     quiet_frames: int
     flagged_px: float | None
     flagged_frames: int
-    ratio: float | None
+    ratio: float | None  # of the second to the first
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Plain values, so that `dataclasses.asdict` gives JSON."""
+class Evaluation(Serialisable):
+    """A monitor's false alarms on a recording, and the synthetic faults that it detects there."""
 
     frames: int
     damaged_frames: int
@@ -92,8 +63,8 @@ class Evaluation:
     samples: int  # frames for each fault
     faults: dict[str, Detection]
     frozen_after_s: float | None
-    faint_detection: dict[str, float]  # of each detector, at equal false alarms
-    errors: dict[str, Errors]  # empty without labels
+    faint_detection: dict[str, float]  # of the monitor and each baseline, at equal false alarms
+    errors: dict[str, WaypointErrors]  # for each set of frames; empty without labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +80,45 @@ class Trial:
     faint: dict[str, list[Step]]
 
 
+def evaluate_monitor(
+    model: PathName,
+    data: PathName,
+    *,
+    first: int = 0,
+    last: int | None = None,
+    samples: int = 100,
+    progress: Progress = silent,
+) -> Evaluation:
+    """Measure a model's monitor on a recording, as `lapproof evaluate` does.
+
+    Args:
+        model: The model's folder.
+        data: A recording of ordinary driving that the model has not seen.
+        first: The number of the first frame to use.
+        last: That of the last; by default the recording's.
+        samples: How many of the frames get each synthetic fault, from 1 to 5000.
+        progress: Called with a stage's name, the frames done and the frames in all.
+
+    Returns:
+        The false alarms, the fraction of each fault that is flagged, a comparison with two baselines, and
+        with labels the waypoint's error.
+
+    Raises:
+        InputError: If the model or the recording cannot be read, or an option is out of range.
+
+    Example:
+        >>> result = evaluate_monitor("m1", "mycar/day2", last=999)
+        >>> result.flagged_share, result.faults["dark"].flagged
+        (0.008, 1.0)
+    """
+    if not (isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES):
+        raise InputError(f"samples is {samples!r}. Give a whole number from 1 to {MAX_SAMPLES}.")
+    for name, number in (("first", first), ("last", 0 if last is None else last)):
+        if not (isinstance(number, Integral) and number >= 0):
+            raise InputError(f"{name} is {number!r}. Give a frame's number, which is a whole number from 0.")
+    return evaluate(Pilot.load(model), open_recording(as_path(data)), first, last, samples, progress)
+
+
 def evaluate(
     pilot: Pilot,
     recording: Recording,
@@ -117,6 +127,7 @@ def evaluate(
     samples: int = 100,
     progress: Progress = silent,
 ) -> Evaluation:
+    """`evaluate_monitor` for a pilot and a recording that are open already."""
     return judge(pilot, run_trial(pilot, recording, first, last, samples, progress), recording)
 
 
@@ -128,27 +139,33 @@ def run_trial(
     samples: int,
     progress: Progress = silent,
 ) -> Trial:
+    """The pilot's steps on the frames from `first` to `last`, and on `samples` of them under each fault."""
+
     def chosen(frame: Frame) -> bool:
         return first <= frame.number and (last is None or frame.number <= last)
 
     count = sum(map(chosen, recording))
     if not count:
-        raise InputError(f"{recording.path}: has no frames from --first to --last. Widen that range.")
+        wanted = f"{first} to {'the end' if last is None else last}"
+        raise InputError(
+            f"{recording.path}: has no frames from --first to --last ({wanted}). Widen that range."
+        )
     rows = set(np.linspace(0, count - 1, min(samples, count)).astype(int).tolist())
     trial = Trial([], [], [], [], [], {name: [] for name in FAULTS}, {name: [] for name in FAULTS})
-    # The faults come afterwards: between the clean frames they would hide a freeze from the pilot.
-    random, pictures = np.random.default_rng(0), []
+    comparable = recording.label_kind == pilot.model.label_kind
+    pictures = []
     for row, frame in enumerate(filter(chosen, recording)):
         step = pilot.step(frame.image, frame.time_s, colours="bgr")
-        labelled = frame.label is not None and recording.label_kind == pilot.model.label_kind
         trial.numbers.append(frame.number)
         trial.times_s.append(frame.time_s)
-        trial.labels.append(frame.label if labelled and frame.label is not None else np.nan)
+        trial.labels.append(frame.label if comparable and frame.label is not None else np.nan)
         trial.clean.append(replace(step, image=None))
         if row in rows and step.image is not None:
             trial.sampled.append(row)
             pictures.append(step.image)
         progress("Clean frames", row + 1, count)
+    # The faults come afterwards: between the clean frames they would hide a freeze from the pilot.
+    random = np.random.default_rng(0)
     for done, picture in enumerate(pictures, 1):
         for name, fault in FAULTS.items():
             faulty = fault(picture, random)
@@ -159,9 +176,10 @@ def run_trial(
 
 
 def judge(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
+    """The figures of a trial."""
     model, times_s = pilot.model, np.array(trial.times_s)
     flagged = np.flatnonzero([step.flagged for step in trial.clean])
-    known = {row.tobytes() for each in (model.trained_on, model.held_out) for row in each.features}
+    known = {row.tobytes() for examples in (model.trained_on, model.held_out) for row in examples.features}
     labels = np.array(trial.labels)
     faint_steps = [step for steps in trial.faint.values() for step in steps]
     faulty_steps = [step for steps in trial.faulty.values() for step in steps]
@@ -182,14 +200,22 @@ def judge(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
         flagged_share=len(flagged) / len(trial.clean),
         incidents=count_incidents(flagged, times_s),
         samples=len(trial.sampled),
-        faults={name: Detection(_share(trial.faulty[name]), _share(trial.faint[name])) for name in FAULTS},
+        faults={
+            name: Detection(_flagged(trial.faulty[name]), _flagged(trial.faint[name])) for name in FAULTS
+        },
         frozen_after_s=_frozen_after_s(pilot, trial.clean[0]),
         faint_detection=_faint_detection(pilot, trial),
         errors=errors if np.isfinite(labels).any() else {},
     )
 
 
-def _share(steps: Sequence[Step]) -> float:
+def mean_detection(clean: NDArray[np.floating], faults: Sequence[NDArray[np.floating]]) -> float:
+    """The mean fraction of each fault's scores above the threshold that flags 1% of the clean ones."""
+    threshold = np.quantile(clean, 1 - EQUAL_FALSE_ALARMS, method="inverted_cdf")
+    return float(np.mean([(~(scores <= threshold)).mean() for scores in faults]))  # NaN counts as above
+
+
+def _flagged(steps: Sequence[Step]) -> float:
     return sum(step.flagged for step in steps) / len(steps)
 
 
@@ -201,27 +227,28 @@ def _frozen_after_s(pilot: Pilot, step: Step) -> float | None:
 
 
 def _faint_detection(pilot: Pilot, trial: Trial) -> dict[str, float]:
-    def features(steps: Sequence[Step]) -> Activations:
-        return np.array([step.taps.features for step in steps])
-
-    sets = [trial.clean, *trial.faint.values()]
+    """`mean_detection` of the faint faults, for the monitor and for each baseline."""
+    sets = [[step.taps for step in steps] for steps in (trial.clean, *trial.faint.values())]
+    explain = pilot.monitor.explain
     scores = {
-        "this monitor": [
-            np.array([pilot.monitor.explain(step.taps.features, step.taps.early).score for step in steps])
-            for steps in sets
-        ]
+        "this monitor": [np.array([explain(*layers_of(taps)).score for taps in frames]) for frames in sets]
     }
     known = np.vstack([pilot.model.trained_on.features, pilot.model.held_out.features])
-    if len(known) and known.shape[1] <= MAX_NEURONS_COMPARED:
-        for name, detector in (("Mahalanobis", Mahalanobis(known)), ("kNN", Neighbours(known))):
-            scores[f"{name} on Flatten"] = [detector(features(steps)) for steps in sets]
+    if len(known) and known.shape[1] <= MAX_NEURONS:
+        seen = Observations(known, None, np.zeros(len(known)))  # a model keeps no times of its examples
+        for name, kind in BASELINES.items():
+            baseline = kind.fit(seen, FalseAlarmTarget())
+            scores[name] = [
+                baseline.score(np.array([getattr(taps, kind.layer) for taps in frames])) for frames in sets
+            ]
     return {name: mean_detection(clean, faults) for name, (clean, *faults) in scores.items()}
 
 
-def _errors(steps: Sequence[Step], labels: Activations) -> Errors:
+def _errors(steps: Sequence[Step], labels: Activations) -> WaypointErrors:
     errors_px = WAYPOINT_WIDTH_PX * np.abs([step.v for step in steps] - labels)
-    flagged, usable = np.array([step.flagged for step in steps]), np.isfinite(errors_px)
+    flagged = np.array([step.flagged for step in steps])
+    usable = np.isfinite(errors_px)
     quiet, loud = errors_px[usable & ~flagged], errors_px[usable & flagged]
-    quiet_px, flagged_px = (float(each.mean()) if len(each) else None for each in (quiet, loud))
+    quiet_px, flagged_px = (float(errors.mean()) if len(errors) else None for errors in (quiet, loud))
     ratio = flagged_px / quiet_px if quiet_px and flagged_px is not None else None
-    return Errors(quiet_px, len(quiet), flagged_px, len(loud), ratio)
+    return WaypointErrors(quiet_px, len(quiet), flagged_px, len(loud), ratio)

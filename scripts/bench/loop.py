@@ -94,7 +94,7 @@ def eager_torch(model, channels):
         nn.Linear(widths[-1], 2),
     ).eval()
     mean, std = (
-        torch.tensor(each)[:, None, None] for each in (model.preprocessing.mean, model.preprocessing.std)
+        torch.tensor(values)[:, None, None] for values in (model.preprocessing.mean, model.preprocessing.std)
     )
 
     @torch.inference_mode()
@@ -149,8 +149,8 @@ def compare(title, pilot, peers, block, frames, turn, pause_s):
         f"\n{title}: {log.frames} frames, {len(log.flagged)} flagged, {log.images} images, drops {log.counts}"
     )
     our_p50, our_p99 = np.percentile(latencies["lapproof"], [50, 99])
-    for name, each in latencies.items():
-        p50, p99 = np.percentile(each, [50, 99])
+    for name, times_ms in latencies.items():
+        p50, p99 = np.percentile(times_ms, [50, 99])
         rate = f"{rates[name]:5.1f} frames/s ({rates['lapproof'] / rates[name]:.2f})" if turn > 1 else ""
         times = f"p50 {p50:5.2f} ms ({our_p50 / p50:.3f})  p99 {p99:5.2f} ms ({our_p99 / p99:.3f})"
         print(f"  {name:<26} {times}  {rate}")

@@ -9,16 +9,20 @@ a crash. All of `--accept`, a drive in another condition, is taken in, and detec
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from lapproof.monitor.bounds import Bounds
-from lapproof.monitor.calibration import FalseAlarmTarget, Observations, calibrate
+from lapproof.monitor.calibration import calibrate
+from lapproof.monitor.detectors.detector import Observations
 from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.monitor import Monitor
-from lapproof.offline_verify.testing.evaluate import Mahalanobis, Neighbours, judge, mean_detection, run_trial
+from lapproof.monitor.thresholds import FalseAlarmTarget
+from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
+from lapproof.offline_verify.testing.evaluate import judge, mean_detection, run_trial
 from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
 from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.pilot import Pilot
@@ -45,9 +49,8 @@ class EveryTap:
         place = list(network.graph.node).index(join)
         network.graph.node.insert(place, onnx.helper.make_node("Flatten", ["stem_means"], ["stem"]))
         network.graph.node.insert(place, onnx.helper.make_node("GlobalAveragePool", [stem], ["stem_means"]))
-        next(each for each in network.graph.output if each.name == "early").type.tensor_type.ClearField(
-            "shape"
-        )
+        early = next(output for output in network.graph.output if output.name == "early")
+        early.type.tensor_type.ClearField("shape")
         self.backbone, self.rows = Backbone(network.SerializeToString(), model.preprocessing), {}
 
     def __call__(self, image):
@@ -60,7 +63,7 @@ class EveryTap:
 
 
 def row(name, monitor, trial):
-    """The shares of frames that `monitor` flags."""
+    """Print the fractions of frames that `monitor` flags."""
 
     def flagged(steps):
         return np.mean([bool(monitor.alarms(step.taps.features, step.taps.early)) for step in steps])
@@ -79,12 +82,20 @@ def row(name, monitor, trial):
 def variants(known, times_s, trial):
     """What each abstraction of the Flatten features finds with no early tap to help."""
     features = known[:, TAPS["Flatten"]]
-    for name, aim in (
+    for name, target in (
         ("one box", FalseAlarmTarget()),
         ("8 boxes", FalseAlarmTarget(boxes=8)),
         ("box and patterns", FalseAlarmTarget(patterns=True)),
     ):
-        row(f"Flatten: {name}", Monitor(calibrate(Observations(features, None, times_s), aim).bounds), trial)
+        row(
+            f"Flatten: {name}",
+            Monitor(calibrate(Observations(features, None, times_s), target).bounds),
+            trial,
+        )
+
+
+def fitted(baseline, points):
+    return baseline.fit(Observations(points, None, np.zeros(len(points))), FalseAlarmTarget())
 
 
 def peers(every, known, trial):
@@ -92,15 +103,16 @@ def peers(every, known, trial):
     print(f"Faint faults at equal false alarms{'Mahalanobis':>12}{'kNN, best k':>13}")
     for name, tap in TAPS.items():
         found = []
-        for detector in (Mahalanobis(known[:, tap]), *(Neighbours(known[:, tap], k) for k in (1, 5, 50))):
-            clean, *faults = (detector(points[:, tap]) for points in sets)
+        mahalanobis, knn = fitted(MahalanobisBaseline, known[:, tap]), fitted(KnnBaseline, known[:, tap])
+        for baseline in (mahalanobis, *(replace(knn, k=k) for k in (1, 5, 50))):
+            clean, *faults = (baseline.score(points[:, tap]) for points in sets)
             found.append(mean_detection(clean, faults))
         print(f"  {name:<32}{found[0]:>12.1%}{max(found[1:]):>13.1%}")
 
 
 def costs(model, known, recording):
-    """Each check is timed straight after the backbone, as in the loop, and then again with warm caches."""
-    pilot, peer = Pilot(model), Mahalanobis(known[:, TAPS["Flatten"]])
+    """Time each check straight after the backbone, as in the loop, and then again with warm caches."""
+    pilot, peer = Pilot(model), fitted(MahalanobisBaseline, known[:, TAPS["Flatten"]])
     centre, whitening, monitor = peer.centre, np.ascontiguousarray(peer.whitening), pilot.monitor
 
     def mahalanobis(features, _):
@@ -120,8 +132,8 @@ def costs(model, known, recording):
                 stamps.append(time.perf_counter_ns())
                 check(taps.features, taps.early)
             times_ns[name].append(np.diff(stamps))
-    for name, each in times_ns.items():
-        cold_us, *_, warm_us = np.median(each, axis=0) / 1e3
+    for name, calls_ns in times_ns.items():
+        cold_us, *_, warm_us = np.median(calls_ns, axis=0) / 1e3
         print(f"Cost of {name}: {cold_us:.1f} us in the loop, {warm_us:.1f} us by itself")
 
 
@@ -153,7 +165,7 @@ def main():
     trial = run_trial(pilot, clean, arguments.first, arguments.last, arguments.samples)
     result = judge(pilot, trial, clean)
     print(f"Clean: {len(result.flagged)} of {result.frames} frames flagged, {result.incidents} incidents")
-    print("Flagged:", ", ".join(f"{name} {each.flagged:.1%}" for name, each in result.faults.items()))
+    print("Flagged:", ", ".join(f"{name} {found.flagged:.1%}" for name, found in result.faults.items()))
     print(f"Frozen camera: an incident after {result.frozen_after_s:g} s")
     if arguments.last:
         later = (frame for frame in clean if frame.number > arguments.last)

@@ -8,11 +8,12 @@ from made_drives import drive, observed
 
 from lapproof.cli.calibrate import monitor_lines
 from lapproof.errors import InputError
-from lapproof.monitor.calibration import FalseAlarmTarget, Observations, calibrate
-from lapproof.monitor.detectors.mahalanobis import SyntheticFault
+from lapproof.monitor.calibration import calibrate
+from lapproof.monitor.detectors.detector import Observations, SyntheticFault
+from lapproof.monitor.detectors.patterns import ActivationPatterns
 from lapproof.monitor.incidents import IncidentTracker
 from lapproof.monitor.monitor import Monitor
-from lapproof.monitor.thresholds import FalseAlarmBudget, count_incidents, minutes_of
+from lapproof.monitor.thresholds import FalseAlarmBudget, FalseAlarmTarget, count_incidents, minutes_of
 
 
 def alarms_of(bounds, points):
@@ -22,8 +23,8 @@ def alarms_of(bounds, points):
 
 def tracked(alarms, times_s):
     tracker = IncidentTracker("log")
-    for number, (each, time_s) in enumerate(zip(alarms, times_s, strict=True)):
-        tracker.frame(number, round(time_s * 1e9), each)
+    for number, (fired, time_s) in enumerate(zip(alarms, times_s, strict=True)):
+        tracker.frame(number, round(time_s * 1e9), fired)
     return tracker.incidents
 
 
@@ -49,7 +50,7 @@ def test_the_share_of_frames_is_kept_whatever_the_rate_of_incidents():
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 0.25, 0.5, 1, 3])), min_size=1, max_size=30))
 def test_incidents_are_counted_as_the_log_groups_them(frames):
     flags, times_s = [flag for flag, _ in frames], np.cumsum([gap for _, gap in frames])
-    expected = tracked([("early",) * flag for flag in flags], times_s)
+    expected = tracked([("early",) if flag else () for flag in flags], times_s)
     assert count_incidents(np.flatnonzero(flags), times_s) == len(expected)
 
 
@@ -111,7 +112,7 @@ def test_patterns_flag_a_new_set_of_neurons_that_are_each_in_range():
         calibrate(observed(points), FalseAlarmTarget(patterns=on)).bounds for on in (False, True)
     )
     assert (alarms_of(plain, mixed), alarms_of(patterned, mixed)) == ([()], [("pattern",)])
-    assert patterned.patterns.distance(mixed[0, :16]) == 8
+    assert patterned.find(ActivationPatterns).distance(mixed[0, :16]) == 8
 
 
 def test_identical_frames():
@@ -129,7 +130,7 @@ def test_bad_input_is_refused(value, frames, message):
 
 
 @pytest.mark.parametrize(("shift", "found"), [(0, 0), (10, 1)])
-def test_the_report_says_how_many_rehearsed_faults_are_flagged(shift, found):
+def test_the_report_says_how_many_synthetic_faults_are_flagged(shift, found):
     points, rows = drive(np.random.default_rng(6), 500), np.arange(0, 500, 10)
     report = calibrate(
         observed(points, [SyntheticFault(rows, points[rows, 16:] + shift)]), FalseAlarmTarget()

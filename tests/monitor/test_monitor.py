@@ -19,7 +19,8 @@ values = st.one_of(st.floats(width=32), st.floats(0, 1, width=32), st.sampled_fr
 def test_alarms_and_neurons_agree_with_plain_comparisons(features, early):
     out = [[i for i, value in enumerate(tap) if not 0 <= value <= 1] for tap in (features, early)]
     finite = all(map(math.isfinite, features + early))
-    expected = ("flatten",) * bool(out[0]) + ("early",) * bool(out[1]) + ("nan",) * (not finite)
+    fires = {"flatten": out[0], "early": out[1], "nan": not finite}
+    expected = tuple(alarm for alarm in fires if fires[alarm])
     point = np.float32(features), np.float32(early)
     assert Monitor(BOUNDS).alarms(*point) == expected
     explanation = Monitor(BOUNDS).explain(*point)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lapproof.monitor.calibration import Observations
+from lapproof.monitor.detectors.detector import Observations
 
 
 def drive(rng, frames, likeness=0.0):
@@ -13,5 +13,5 @@ def drive(rng, frames, likeness=0.0):
     return points
 
 
-def observed(points, rehearsals=()):
-    return Observations(points[:, :16], points[:, 16:], np.arange(len(points)) / 20, rehearsals)
+def observed(points, faults=()):
+    return Observations(points[:, :16], points[:, 16:], np.arange(len(points)) / 20, faults)

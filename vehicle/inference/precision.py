@@ -8,7 +8,7 @@ import numpy as np
 
 from lapproof.errors import InputError
 from lapproof.monitor.box import neuron_scale
-from lapproof.monitor.calibration import MIN_BUFFER
+from lapproof.monitor.detectors.boxes import MIN_BUFFER, BoxDetector
 from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.recordings import Recording
@@ -19,14 +19,17 @@ TOLERANCE = MIN_BUFFER  # of a neuron's width: no more than the least buffer tha
 
 
 def require_agreement(backbone: Backbone, model: Model, recording: Recording) -> float:
-    """Compare with float32 on the CPU, as in calibration. Returns the largest difference, in widths."""
+    """The largest difference from float32 on the CPU, in widths. Refuses one above the tolerance."""
     reference = Backbone(model.backbone, model.preprocessing)
+    boxes = [detector for detector in model.bounds.detectors if isinstance(detector, BoxDetector)]
     differences = []
     for frame in islice(recording, 0, None, max(1, len(recording) // FRAMES)):
         ours, theirs = backbone(frame.image), reference(frame.image)
-        gaps = [np.abs(ours.features - theirs.features) / neuron_scale(model.bounds.flatten.width)]
-        if model.bounds.early and ours.early is not None and theirs.early is not None:
-            gaps.append(np.abs(ours.early - theirs.early) / neuron_scale(model.bounds.early.width))
+        gaps = [
+            np.abs(getattr(ours, box.layer) - getattr(theirs, box.layer)) / neuron_scale(box.hull.width)
+            for box in boxes
+            if getattr(ours, box.layer) is not None
+        ]
         differences.append(np.concatenate(gaps).max())
     if len(differences) < MIN_FRAMES:
         raise InputError(f"{recording.path}: too short to compare fp16 on. Give {MIN_FRAMES} frames or more.")

@@ -43,6 +43,7 @@ _BADLY_PACKED = (EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def save_model(model: Model, folder: Path) -> None:
+    """Write the model into a new folder, whole or not at all."""
     files = {
         "backbone.onnx": model.backbone,
         "head.onnx": model.head,
@@ -85,7 +86,7 @@ def save_model(model: Model, folder: Path) -> None:
 
 
 def load_model(folder: Path) -> Model:
-    """Open a model, checking each file against its digest.
+    """The model in a folder, with each file checked against its digest.
 
     Edited properties and a lost or damaged proof are no error: the model opens as one that is not proved.
     """
@@ -160,7 +161,7 @@ def _assemble(folder: Path, manifest: dict[str, Any]) -> Model:
 
 
 def _proof(path: Path, certificates: bytes, manifest: dict[str, Any]) -> StoredProof:
-    """The manifest's "proved" stands under its digest. Without that, the proof file has to bear it out."""
+    """The stored proof. The manifest's "proved" counts under its digest, or if the file bears it out."""
     claimed = StoredProof(**manifest["proof"], certificates=certificates)
     if claimed.verdict != "proved" or manifest.get("proof_digest") == claimed.digest:
         return claimed
@@ -197,7 +198,7 @@ def _pack(arrays: Mapping[str, Any]) -> bytes:
 
 
 def _unpack(content: bytes) -> dict[str, dict[str, Any]]:
-    """An array named "value.part" becomes `result[value][part]`."""
+    """The arrays of an npz file, with the one named "name.part" at `[name][part]`."""
     values: dict[str, dict[str, Any]] = {}
     for key, array in np.load(io.BytesIO(content), allow_pickle=False).items():
         name, part = key.split(".")

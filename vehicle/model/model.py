@@ -18,7 +18,11 @@ LabelKind = Literal["waypoint", "steering"]
 
 WAYPOINT_WIDTH_PX = 224  # the waypoint is (int(224 v), 75), and errors in pixels are 224 times those in v
 WAYPOINT_ROW_PX = 75
-_BOXES = ("flatten.", "early.", "clusters.")
+_BOXES = (
+    "flatten.",
+    "early.",
+    "clusters.",
+)  # these arrays enter a digest as boxes, and any other by its name
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,18 +35,22 @@ class Examples:
 
 @dataclass(frozen=True, eq=False)
 class StoredProof:
+    """A model's proof, as far as the car reads it."""
+
     verdict: str  # proved, violated or unknown
     subject: str  # the `Model.subject_digest` that the verdict is about
     certificates: bytes  # the content of proof.bin
 
     @cached_property
     def digest(self) -> str:
-        """Ties the verdict to its subject and its evidence."""
+        """The digest that ties the verdict to its subject and its evidence."""
         return digest_of(self.verdict.encode(), self.subject.encode(), self.certificates)
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The content of a model's folder."""
+
     backbone: bytes  # ONNX: uint8 "frame" (1, height, width, 3), blue first -> "features" and maybe "early"
     head: bytes  # ONNX: float32 "features" (batch, n) -> "v" (batch, 1) and maybe "probe" (batch, 1)
     preprocessing: Preprocessing
@@ -58,18 +66,18 @@ class Model:
 
     @cached_property
     def backbone_digest(self) -> str:
-        """Names the function from frames to activations. Bounds and logs are tied to it."""
+        """The digest of the function from frames to activations. Bounds and logs are tied to it."""
         return digest_of(self.backbone, json.dumps(dataclasses.asdict(self.preprocessing)).encode())
 
     @cached_property
     def subject_digest(self) -> str:
-        """Names what a proof is about: head, domain and properties."""
+        """The digest of what a proof is about: head, domain and properties."""
         domain = b"".join(map(_box_bytes, self.bounds.domain))
         return digest_of(self.head, domain, self.properties.encode())
 
     @cached_property
     def digest(self) -> str:
-        """Names everything that decides how the car drives and what it flags."""
+        """The digest of everything that decides how the car drives and what it flags."""
         return self.digest_with(self.subject_digest, self.label_kind)
 
     def digest_with(self, subject: str, label_kind: LabelKind) -> str:
@@ -91,6 +99,7 @@ class Model:
 
 
 def digest_of(*parts: bytes) -> str:
+    """The SHA-256 of the parts' SHA-256s, so that no bytes can pass from one part to the next."""
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
 

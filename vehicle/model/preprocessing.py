@@ -13,7 +13,7 @@ Image = NDArray[np.uint8]  # (height, width, 3), blue first, as OpenCV gives it
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """`resize` runs before the backbone. Channel order and scaling are built into the backbone's graph."""
+    """The backbone's input size, channel order and scaling. All but the size are built into its graph."""
 
     width: int = 224
     height: int = 224
@@ -22,7 +22,7 @@ class Preprocessing:
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
 
     def resize(self, image: Image) -> Image:
-        """Squeeze the whole frame to the network's size, with no crop."""
+        """The whole frame squeezed to the network's size, with no crop."""
         import cv2  # verifying reads this class too, and should not wait for OpenCV
 
         if image.shape[:2] == (self.height, self.width):

@@ -40,7 +40,7 @@ def unpack_proof(content: bytes, source: str) -> Any:
 def verdict_of_records(records: Mapping[str, Any]) -> str:
     """The best verdict that a model with these unpacked records can have had.
 
-    `verify` stores a certificate only once it has passed the auditor, and a witness only once it was run.
+    `verify` stores a certificate only once it has passed the auditor, and a counterexample once it was run.
     """
     properties = [record for name, record in records.items() if name != DIFFERENCE]
     if any(record["witness"] is not None for record in properties):

@@ -1,4 +1,8 @@
-"""Where in the image a neuron responded, from the backbone's maps before they are pooled."""
+"""Where in the image a neuron responded, from the backbone's maps before they are pooled.
+
+Like the class activation maps of Zhou et al., "Learning Deep Features for Discriminative
+Localization", 2016.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from lapproof.monitor.detectors.detector import LAYERS
 from lapproof.offline_verify.review.report.incidents import Neuron
 from lapproof.vehicle.inference.sessions import open_session
 from lapproof.vehicle.model.model import Model
@@ -21,6 +26,8 @@ LOOK_BACK = 6  # operators before a tap, among which its map is sought
 
 
 class ActivationMap:
+    """A model's backbone, run so that it also gives the feature maps behind each monitored layer."""
+
     def __init__(self, model: Model) -> None:
         self._preprocessing = model.preprocessing
         network = onnx.load_from_string(model.backbone)
@@ -29,7 +36,7 @@ class ActivationMap:
         joined = {node.output[0]: node.input for node in network.graph.node if node.op_type == "Concat"}
         self._chains = {
             tap: [_upstream(part, source) for part in joined.get(tap, [tap])]
-            for tap in ("features", "early")
+            for tap in LAYERS
             if tap in offered
         }
         self._names = sorted({name for parts in self._chains.values() for chain in parts for name in chain})
@@ -37,7 +44,7 @@ class ActivationMap:
         self._session = open_session(network.SerializeToString())
 
     def __call__(self, image: Image, neurons: Sequence[Neuron], size: tuple[int, int]) -> Map | None:
-        """From 0 to 1, at this (width, height). None if these neurons have no place in the image."""
+        """The heat from 0 to 1, at this (width, height). None if the neurons have no place in the image."""
         frame = np.ascontiguousarray(self._preprocessing.resize(image))[None]
         tensors = dict(zip(self._names, self._session.run(self._names, {"frame": frame}), strict=True))
         total = np.zeros(size[::-1], np.float32)
@@ -49,7 +56,8 @@ class ActivationMap:
                 rest = [replace(n, index=n.index - len(values)) for n in rest if n.index >= len(values)]
                 # Furthest upstream first: there the layout is still the convolutions' own.
                 maps = (_locate(tensors[name], values, out) for name in reversed(chain))
-                if out and (found := next((each for each in maps if each is not None), None)) is not None:
+                found = next((heat for heat in maps if heat is not None), None) if out else None
+                if found is not None:
                     total += cv2.resize(found, size, interpolation=cv2.INTER_CUBIC)
         peak = float(total.max())
         return np.clip(total / np.float32(peak), 0, 1) if 0 < peak < math.inf else None
@@ -92,5 +100,5 @@ def painted(image: Image, heat: Map) -> Image:
     """The image in dim grey, glowing where the heat is."""
     grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
     glow = cv2.applyColorMap((255 * heat).astype(np.uint8), cv2.COLORMAP_INFERNO)
-    share = (0.3 + 0.5 * heat)[..., None]
-    return np.asarray((1 - share) * grey + share * glow, np.uint8)
+    opacity = (0.3 + 0.5 * heat)[..., None]
+    return np.asarray((1 - opacity) * grey + opacity * glow, np.uint8)

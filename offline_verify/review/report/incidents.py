@@ -7,16 +7,20 @@ from dataclasses import dataclass
 
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import neuron_scale
-from lapproof.monitor.enlargement.quarantine import BENIGN_ALARMS
-from lapproof.monitor.incidents import Incident, IncidentTracker
+from lapproof.monitor.detectors.boxes import BoxDetector
+from lapproof.monitor.detectors.detector import layers_of
+from lapproof.monitor.incidents import Incident
 from lapproof.monitor.log.reader import Log, Pictures
-from lapproof.monitor.log.records import FAILURE, TROUBLE, Event, FrameRecord
-from lapproof.monitor.monitor import EARLY, NON_FINITE, Monitor
+from lapproof.monitor.log.records import FAILURE, Event, FrameRecord
+from lapproof.monitor.log.scan import IncidentScan
+from lapproof.monitor.monitor import NON_FINITE, STATELESS_ALARMS, Monitor
 from lapproof.offline_verify.review.drive_table import DriveTable
 
 
 @dataclass(frozen=True)
 class Neuron:
+    """A neuron that was outside its bounds."""
+
     tap: str  # the backbone's output: "features" or "early"
     index: int
     value: float
@@ -31,6 +35,8 @@ class Neuron:
 
 @dataclass(frozen=True, eq=False)
 class Finding:
+    """An incident, with what the report shows of it."""
+
     drive: DriveTable
     incident: Incident
     frame: int  # the worst one, of those with an image if there are any
@@ -41,12 +47,14 @@ class Finding:
 
     @property
     def within_bounds(self) -> bool:
-        """Only the bounds fired, and the given model's have since grown to hold every frame."""
-        return not self.novel and set(self.incident.causes) <= {*BENIGN_ALARMS, EARLY}
+        """Whether only the bounds fired, and the given model's have since grown to hold every frame."""
+        return not self.novel and STATELESS_ALARMS.issuperset(self.incident.causes)
 
 
 @dataclass(frozen=True, eq=False)
-class _Worst:
+class _Candidate:
+    """A frame that may be its incident's worst."""
+
     pictured: bool
     score: float
     record: FrameRecord
@@ -56,71 +64,59 @@ class _Worst:
 def review(drive: DriveTable, bounds: Bounds | None) -> tuple[list[Finding], list[int]]:
     """The incidents, and the numbers of the frames that have an image."""
     log = Log(drive.folder)
-    monitor, tracker, pictures = bounds and Monitor(bounds), IncidentTracker(log.id), Pictures(log)
+    scan, pictures = IncidentScan(log, bounds), Pictures(log)
+    monitor = Monitor(bounds) if bounds else None
     pictured: list[int] = []
-    worst: dict[str, _Worst] = {}
+    worst: dict[str, _Candidate] = {}
     scores: dict[str, float] = {}
     notes: dict[str, list[Event]] = {}
     novel: set[str] = set()
-    latest = None
-    for item in log.read():
+    latest = None  # a fault or a mark is shown with the frame before it
+    for item, alarms, name in scan.read():
         if isinstance(item, FrameRecord):
-            alarms = monitor.alarms(item.features, item.early) if monitor else ()
-            tracker.frame(item.number, item.time_ns, alarms + item.alarms)
-            if item.generated:
-                tracker.trouble(item.number, item.time_ns, item.generated)
-            if has_image := pictures.at(item.number) is not None:
+            has_image = pictures.at(item.number) is not None
+            if has_image:
                 pictured.append(item.number)
-            score = monitor.explain(item.features, item.early).score if monitor and alarms else item.score
-            latest = _Worst(has_image, score, item, bool(alarms))
-            if not (alarms or item.alarms or item.generated):
-                continue
-            if alarms and NON_FINITE not in alarms and item.generated != FAILURE:
-                novel.add(tracker.incidents[-1].id)
-        elif isinstance(item, Event) and item.kind in TROUBLE:
-            tracker.trouble(item.frame, item.time_ns, item.kind)
-            notes.setdefault(tracker.incidents[-1].id, []).append(item)
-        else:
-            continue
-        if latest:
-            name = tracker.incidents[-1].id
-            worst[name] = max(worst.get(name, latest), latest, key=lambda each: (each.pictured, each.score))
+            score = monitor.explain(*layers_of(item)).score if monitor and alarms else item.score
+            latest = _Candidate(has_image, score, item, bool(alarms))
+            if name and alarms and NON_FINITE not in alarms and item.generated != FAILURE:
+                novel.add(name)
+        elif name and isinstance(item, Event):
+            notes.setdefault(name, []).append(item)
+        if name and latest:
+            worst[name] = max(
+                worst.get(name, latest), latest, key=lambda frame: (frame.pictured, frame.score)
+            )
             scores[name] = max(scores.get(name, -math.inf), latest.score)
     findings = [
         Finding(
             drive=drive,
-            incident=each,
-            frame=worst[each.id].record.number if each.id in worst else each.first,
-            score=scores.get(each.id, 0.0),
-            neurons=_neurons(worst[each.id], bounds) if each.id in worst else [],
-            novel=each.id in novel,
-            notes=notes.get(each.id, []),
+            incident=incident,
+            frame=worst[incident.id].record.number if incident.id in worst else incident.first,
+            score=scores.get(incident.id, 0.0),
+            neurons=_neurons(worst[incident.id], monitor) if incident.id in worst else [],
+            novel=incident.id in novel,
+            notes=notes.get(incident.id, []),
         )
-        for each in tracker.incidents
+        for incident in scan.incidents
     ]
     return findings, pictured
 
 
-def _neurons(worst: _Worst, bounds: Bounds | None) -> list[Neuron]:
+def _neurons(worst: _Candidate, monitor: Monitor | None) -> list[Neuron]:
+    """The neurons to blame in a frame, furthest out first."""
     record = worst.record
-    excursions, boxes = (record.flatten_out, record.early_out), (None, None)
-    measured = bounds if worst.by_model else None
-    if measured:
-        explanation = Monitor(measured).explain(record.features, record.early)
-        excursions = explanation.flatten, explanation.early
+    excursions, scales = record.excursions, {}
+    if monitor and worst.by_model:
+        excursions = monitor.explain(*layers_of(record)).excursions
+        boxes = (detector for detector in monitor.bounds.detectors if isinstance(detector, BoxDetector))
+        scales = {box.layer: neuron_scale(box.hull.width) for box in boxes}
     found = []
-    taps = zip(
-        ("features", "early"),
-        (record.features, record.early),
-        excursions,
-        (measured.flatten, measured.early) if measured else boxes,
-        strict=True,
-    )
-    for tap, values, excursion, box in taps:
-        if excursion is None or values is None:
+    for layer, excursion in excursions.items():
+        values = getattr(record, layer)
+        if values is None:
             continue
-        scale = neuron_scale(box.width) if box else None
         for index, amount in zip(excursion.neurons.tolist(), excursion.amounts.tolist(), strict=True):
-            widths = None if scale is None else amount / float(scale[index])
-            found.append(Neuron(tap, index, float(values[index]), amount, widths))
+            widths = amount / float(scales[layer][index]) if layer in scales else None
+            found.append(Neuron(layer, index, float(values[index]), amount, widths))
     return sorted(found, key=lambda neuron: -neuron.excess)

@@ -1,8 +1,9 @@
-"""A network's twin in torch: its answer, its neurons and its monitor as functions of the input."""
+"""A differentiable surrogate in torch: a network's answer, neurons and monitor as functions of its input."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from lapproof.monitor.bounds import Bounds
-from lapproof.monitor.box import Activations, Box, neuron_scale
+from lapproof.monitor.box import Activations, neuron_scale
+from lapproof.monitor.detectors.boxes import BoxDetector
+from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
 from lapproof.monitor.monitor import Monitor
 from lapproof.offline_verify.models.importing.trace import upstream
 from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest, Reading, unsquashed
@@ -21,11 +24,11 @@ from lapproof.offline_verify.testing.explore.operators import mean
 from lapproof.offline_verify.testing.explore.torch_graph import TorchGraph
 
 BOX_ROOM = 0.25  # of the buffer; the search is turned back this far before the monitor's limits
-ENVELOPE_ROOM = 0.1  # of the radius
+ELLIPSOID_ROOM = 0.1  # of the radius
 
 
 class Response(NamedTuple):
-    """A row for each input of a batch."""
+    """What the surrogate gives, with a row for each input of a batch."""
 
     outputs: Tensor
     scores: Tensor  # the outputs before a last Softmax, Sigmoid or Clip, which would flatten the gradient
@@ -36,10 +39,12 @@ class Response(NamedTuple):
 
 
 class Surrogate:
+    """The model under test in torch, with the layers whose neurons are to be covered."""
+
     def __init__(self, subject: ModelUnderTest, layers: Sequence[Layer], device: torch.device) -> None:
         self._subject, self._layers, self._device = subject, layers, device
         self._monitor = subject.model and Monitor(subject.model.bounds)
-        self._limits = subject.model and _Limits(subject.model.bounds, device)
+        self._penalty = subject.model and _Penalty(subject.model.bounds, device)
         self._early = ["early"] if subject.model and subject.model.bounds.early else []
         networks = [onnx.load_from_string(stage.content) for stage in subject.stages]
         self._scores, _ = unsquashed(networks[-1].graph, subject.stages[-1].output)
@@ -51,19 +56,18 @@ class Surrogate:
         inside = {
             name for node in upstream(networks[-1].graph.node, [self._scores], ()) for name in node.output
         }
-        self._guides = [self._scores, *["probe"] * bool(subject.model and "probe" in inside)]
+        self._guides = [self._scores, "probe"] if subject.model and "probe" in inside else [self._scores]
         wanted[-1] += self._guides
         self._graphs = [TorchGraph(*pair, device) for pair in zip(networks, wanted, strict=True)]
 
     def __call__(self, items: Sequence[Item], leaves: Sequence[Tensor]) -> Response:
-        """`leaves` are the same items as tensors, which the gradients will reach."""
+        """The response to a batch. `leaves` are the same items as tensors, which the gradients will reach."""
         return Response(*torch.vmap(self._one)(torch.stack(list(map(self._prepared, items, leaves)))))
 
     def reading(self, response: Response, row: int) -> Reading:
         """What the deployed network will say, to within rounding."""
-        outputs, features, early = (
-            each[row].detach().cpu().numpy() for each in (response.outputs, response.features, response.early)
-        )
+        batches = response.outputs, response.features, response.early
+        outputs, features, early = (batch[row].detach().cpu().numpy() for batch in batches)
         alarms = self._monitor.alarms(features, early if self._early else None) if self._monitor else None
         return Reading(outputs.astype(np.float64), alarms)
 
@@ -79,55 +83,62 @@ class Surrogate:
         for graph, stage in zip(self._graphs, self._subject.stages, strict=True):
             tensors.append(graph(value))
             value = tensors[-1][stage.output]
-        levels = torch.cat([_levels(tensors[each.stage][each.tensor], each.axis) for each in self._layers])
+        levels = torch.cat(
+            [_levels(tensors[layer.stage][layer.tensor], layer.axis) for layer in self._layers]
+        )
         features = tensors[0][self._subject.stages[0].output].flatten()
         early = tensors[0]["early"].flatten() if self._early else features[:1]
-        strangeness = self._limits(features, early) if self._limits else 0 * features[0]
+        penalty = self._penalty({"features": features, "early": early}) if self._penalty else 0 * features[0]
         # A fitted head has flat stretches on which the search would stall. Its probe leads across them.
         scores = torch.stack([tensors[-1][name].flatten() for name in self._guides]).mean(0)
-        return value.flatten(), scores, levels, strangeness, features, early
+        return value.flatten(), scores, levels, penalty, features, early
 
 
-class _Limits:
-    """The monitor's boxes and early check. Its patterns have no gradient, and are only checked."""
+class _Penalty:
+    """The monitor as a penalty with a gradient. A detector that has no form here is only checked."""
 
     def __init__(self, bounds: Bounds, device: torch.device) -> None:
-        def tensors(*arrays: Activations) -> list[Tensor]:
-            return [torch.tensor(array, device=device) for array in arrays]
+        self._terms: list[tuple[str, Callable[..., Tensor], list[Tensor]]] = []
+        term: Callable[..., Tensor]
+        for detector in bounds.checked:
+            if isinstance(detector, BoxDetector):
+                term, arrays = _outside_boxes, _inner_boxes(detector)
+            elif isinstance(detector, MahalanobisDetector):
+                term, arrays = _outside_ellipsoids, (detector.shape, detector.centres, detector.radii)
+            else:
+                continue
+            self._terms.append(
+                (detector.layer, term, [torch.tensor(array, device=device) for array in arrays])
+            )
 
-        def inner(boxes: Sequence[Box], unit: Activations, room: Activations) -> list[Tensor]:
-            lower, upper = np.array([box.lower for box in boxes]), np.array([box.upper for box in boxes])
-            kept = np.minimum(BOX_ROOM * room, (upper - lower) / 2)
-            return tensors(lower + kept, upper - kept, unit)
-
-        widths = neuron_scale(bounds.flatten.width)
-        self._flatten = inner(bounds.domain, widths, 0 * widths if bounds.buffer is None else bounds.buffer)
-        self._envelope, self._early = [], []
-        if envelope := bounds.envelope:
-            self._envelope = tensors(envelope.shape, envelope.centres, envelope.radii)
-        elif bounds.early:
-            self._early = inner([bounds.early], neuron_scale(bounds.early.width), 0 * bounds.early.width)
-
-    def __call__(self, features: Tensor, early: Tensor) -> Tensor:
-        total = _outside(features, *self._flatten)
-        if self._envelope:
-            shape, centres, radii = self._envelope
-            placed = (early - centres) @ shape.T
-            length = placed[:, : len(early)].square().sum(1, keepdim=True).add(1e-12).sqrt()
-            distances = torch.cat([length, placed[:, len(early) :]], 1).amax(1)
-            return total + ((distances / radii).amin() - 1 + ENVELOPE_ROOM).relu()
-        return total + _outside(early, *self._early) if self._early else total
+    def __call__(self, layers: Mapping[str, Tensor]) -> Tensor:
+        return reduce(torch.add, (term(layers[layer], *tensors) for layer, term, tensors in self._terms))
 
 
-def _outside(point: Tensor, lower: Tensor, upper: Tensor, unit: Tensor) -> Tensor:
+def _inner_boxes(detector: BoxDetector) -> tuple[Activations, Activations, Activations]:
+    """The lower and upper bounds, (boxes, neurons), less some of the buffer, and the neurons' widths."""
+    lower = np.array([box.lower for box in detector.boxes])
+    upper = np.array([box.upper for box in detector.boxes])
+    kept = 0 if detector.buffer is None else np.minimum(BOX_ROOM * detector.buffer, (upper - lower) / 2)
+    return lower + kept, upper - kept, neuron_scale(detector.hull.width)
+
+
+def _outside_ellipsoids(point: Tensor, shape: Tensor, centres: Tensor, radii: Tensor) -> Tensor:
+    """How far the point is from the Mahalanobis detector's nearest region, in radii."""
+    whitened = (point - centres) @ shape.T
+    length = whitened[:, : len(point)].square().sum(1, keepdim=True).add(1e-12).sqrt()
+    distances = torch.cat([length, whitened[:, len(point) :]], 1).amax(1)
+    return ((distances / radii).amin() - 1 + ELLIPSOID_ROOM).relu()
+
+
+def _outside_boxes(point: Tensor, lower: Tensor, upper: Tensor, unit: Tensor) -> Tensor:
     """How far the point is from the nearest box, in widths."""
     return (torch.maximum(lower - point, point - upper).relu() / unit).sum(1).amin()
 
 
 def _levels(values: Tensor, axis: int) -> Tensor:
-    others = [each for each in range(values.dim()) if each != axis % values.dim()]
-    low, high = (
-        values.detach().amin(),
-        values.amax(),
-    )  # lowering the peak is the easiest way to raise them all
+    """Each channel's mean, scaled so that the layer's values run from 0 to 1."""
+    others = [other for other in range(values.dim()) if other != axis % values.dim()]
+    low = values.detach().amin()
+    high = values.amax()  # with its gradient: lowering the peak is the easiest way to raise them all
     return ((mean(values, others) if others else values) - low) / (high - low).clamp(min=1e-30)

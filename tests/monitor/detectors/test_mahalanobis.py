@@ -4,38 +4,52 @@ from made_drives import drive, observed
 
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Box
-from lapproof.monitor.calibration import FalseAlarmTarget, calibrate
-from lapproof.monitor.detectors.mahalanobis import THREADED_FROM, MahalanobisDetector, SyntheticFault
+from lapproof.monitor.calibration import calibrate
+from lapproof.monitor.detectors.detector import NewPoints, Origin, SyntheticFault
+from lapproof.monitor.detectors.mahalanobis import THREADED_FROM, MahalanobisDetector
 from lapproof.monitor.monitor import Monitor
+from lapproof.monitor.thresholds import FalseAlarmTarget
 
 ONE = np.float32([0.5])
 
 
-def monitor_of(envelope):
-    return Monitor(Bounds(Box([0], [1]), Box(np.zeros(envelope.size), np.ones(envelope.size)), envelope))
+def monitor_of(detector):
+    boxes = Bounds(Box([0], [1]), Box(np.zeros(detector.size), np.ones(detector.size)))
+    return Monitor(boxes.with_detectors(detector))
 
 
-@pytest.mark.parametrize(("neurons", "guards"), [(2, 0), (6, 2), (192, 3), (300, 0)])
-def test_the_check_equals_the_definition(neurons, guards):
+def fitted(points, faults=()):
+    return calibrate(observed(points, faults), FalseAlarmTarget()).bounds.find(MahalanobisDetector)
+
+
+def holds(detector, points):
+    return detector.score(points) <= 0
+
+
+@pytest.mark.parametrize(("neurons", "discriminants"), [(2, 0), (6, 2), (192, 3), (300, 0)])
+def test_the_check_equals_the_definition(neurons, discriminants):
     rng = np.random.default_rng(neurons)
     shape = np.vstack(
-        [rng.normal(size=(neurons, neurons)) / neurons, rng.normal(size=(guards, neurons)) / neurons**0.5]
+        [
+            rng.normal(size=(neurons, neurons)) / neurons,
+            rng.normal(size=(discriminants, neurons)) / neurons**0.5,
+        ]
     )
-    envelope = MahalanobisDetector(shape, rng.normal(size=(3, neurons)), [1, 0.6, 1.5])
-    points = np.float32(envelope.centres[rng.integers(3, size=60)] + rng.normal(size=(60, neurons)))
-    monitor, inside = monitor_of(envelope), []
+    detector = MahalanobisDetector(shape, rng.normal(size=(3, neurons)), [1, 0.6, 1.5])
+    points = np.float32(detector.centres[rng.integers(3, size=60)] + rng.normal(size=(60, neurons)))
+    monitor, inside = monitor_of(detector), []
     for point in points:
-        placed = [shape @ (point - centre) for centre in envelope.centres]
+        placed = [shape @ (point - centre) for centre in detector.centres]
         ratio = min(
-            np.divide([max([np.linalg.norm(y[:neurons]), *y[neurons:]]) for y in placed], envelope.radii)
+            np.divide([max([np.linalg.norm(y[:neurons]), *y[neurons:]]) for y in placed], detector.radii)
         )
         explanation = monitor.explain(ONE, point)
         assert explanation.score == pytest.approx(max(ratio - 1, -0.5), abs=1e-4)
-        assert monitor.alarms(ONE, point) == ("early",) * int(ratio > 1)
+        assert monitor.alarms(ONE, point) == (("early",) if ratio > 1 else ())
         assert (explanation.early is None) == (ratio <= 1)
         inside.append(ratio <= 1)
     assert 0 < sum(inside) < len(inside)
-    assert envelope.blocks[0].size < THREADED_FROM
+    assert detector.blocks[0].size < THREADED_FROM
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -59,46 +73,42 @@ def test_a_broken_correlation_is_flagged_and_blamed_though_each_neuron_is_in_ran
     assert amounts[3] > 0.5 > -0.5 > amounts[14]
 
 
-def test_a_guard_finds_a_rehearsed_fault_that_the_ellipsoid_lets_through():
+def test_a_discriminant_finds_a_synthetic_fault_that_the_ellipsoid_lets_through():
     rng = np.random.default_rng(1)
     points, new, shift = drive(rng, 3000), drive(rng, 1000)[:, 16:], np.full(16, 1.3, np.float32)
     rows = np.arange(0, 3000, 20)
-    unseen = SyntheticFault(rows, points[rows, 16:])  # changes nothing, and so gets no guard
-    plain, guarded = (
-        calibrate(observed(points, rehearsals), FalseAlarmTarget()).bounds.envelope
-        for rehearsals in ((), (SyntheticFault(rows, points[rows, 16:] + shift), unseen))
+    unseen = SyntheticFault(rows, points[rows, 16:])  # changes nothing, and so gets no discriminant
+    plain, capped = (
+        fitted(points, faults) for faults in ((), (SyntheticFault(rows, points[rows, 16:] + shift), unseen))
     )
-    assert len(guarded.shape) == 17
-    assert guarded.holds(new + shift).mean() < 0.6 * plain.holds(new + shift).mean()
-    assert guarded.holds(new).mean() > 0.995
+    assert len(capped.shape) == 17
+    assert holds(capped, new + shift).mean() < 0.6 * holds(plain, new + shift).mean()
+    assert holds(capped, new).mean() > 0.995
 
 
 def test_an_accepted_condition_is_inside_and_what_lies_between_and_beyond_is_not():
     rng = np.random.default_rng(2)
-    envelope = calibrate(observed(drive(rng, 2000)), FalseAlarmTarget()).bounds.envelope
+    detector = fitted(drive(rng, 2000))
     dusk, again = (drive(rng, 1000)[:, 16:] + 10 for _ in range(2))
-    wider = envelope.holding(dusk)
-    assert wider.holds(dusk * np.float32(1.0001)).all()
-    assert wider.holds(again).mean() > 0.95
-    assert not wider.holds(np.vstack([again - 5, again + 5])).any()
-    assert wider.holding(dusk) is wider
+    wider = detector.enlarge(dusk)
+    assert holds(wider, dusk * np.float32(1.0001)).all()
+    assert holds(wider, again).mean() > 0.95
+    assert not holds(wider, np.vstack([again - 5, again + 5])).any()
+    assert not len(wider.select(NewPoints(dusk, [Origin("log", row) for row in range(1000)])).values)
 
 
 def test_scattered_frames_are_all_held_by_a_limited_number_of_centres():
     points = np.random.default_rng(3).normal(0, 50, (500, 4)).astype(np.float32)
-    wider = MahalanobisDetector(np.eye(4), np.zeros((1, 4)), [1]).holding(points)
-    assert wider.holds(points).all()
+    wider = MahalanobisDetector(np.eye(4), np.zeros((1, 4)), [1]).enlarge(points)
+    assert holds(wider, points).all()
     assert len(wider.radii) <= 33
 
 
-def test_a_guard_ignores_what_a_harmless_rehearsal_shares_with_the_fault():
+def test_a_discriminant_ignores_what_a_harmless_change_shares_with_the_fault():
     points, rows = drive(np.random.default_rng(4), 3000), np.arange(0, 3000, 20)
     side_effect, fault = 5 * np.eye(16, dtype=np.float32)[:2]
     faulty = SyntheticFault(rows, points[rows, 16:] + side_effect + fault)
     harmless = SyntheticFault(rows, points[rows, 16:] + side_effect, harmless=True)
-    alone, both = (
-        calibrate(observed(points, each), FalseAlarmTarget()).bounds.envelope.shape[16]
-        for each in ([faulty], [faulty, harmless])
-    )
+    alone, both = (fitted(points, faults).shape[16] for faults in ([faulty], [faulty, harmless]))
     assert alone[0] == pytest.approx(alone[1], rel=0.2)
     assert abs(both[0]) < 0.1 * both[1]

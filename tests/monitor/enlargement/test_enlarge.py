@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 from made_logs import BACKBONE, BOUNDS, write_log
@@ -8,7 +6,7 @@ from lapproof.errors import InputError
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Box
 from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
-from lapproof.monitor.detectors.patterns import Patterns
+from lapproof.monitor.detectors.patterns import ActivationPatterns
 from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.log import writer
 from lapproof.monitor.log.summary import summarise
@@ -134,7 +132,7 @@ def test_wrong_logs_and_ids_are_refused(crash, tmp_path):
 
 
 def test_ordinary_frames_keep_their_buffer_but_not_those_near_trouble(tmp_path):
-    buffered = dataclasses.replace(BOUNDS, buffer=np.full(4, 0.2))
+    buffered = Bounds(BOUNDS.flatten, BOUNDS.early, buffer=np.full(4, 0.2))
     features = {10: high(0.9), 20: high(0.8, 1), 150: high(0.95, 2), 250: high(0.95, 2), 290: high(-1, 3)}
     write_log(tmp_path / "log", 400, features, {200: EARLY_OUT})
     result = enlarge(buffered, BACKBONE, [tmp_path / "log"])
@@ -155,11 +153,9 @@ def test_a_frame_widens_only_the_nearest_box_of_a_union(tmp_path):
     assert result.widened_neurons == 1
 
 
-def test_a_new_pattern_is_ordinary_and_the_envelope_waits_for_acceptance(tmp_path):
-    patterns = Patterns(np.full(4, 0.6), [[0]], tolerance=1)
-    bounds = dataclasses.replace(
-        BOUNDS, envelope=MahalanobisDetector(5 * np.eye(2), [[0.5, 0.5]], [1]), patterns=patterns
-    )
+def test_a_new_pattern_is_ordinary_and_the_mahalanobis_detector_waits_for_acceptance(tmp_path):
+    patterns = ActivationPatterns(np.full(4, 0.6), [[0]], tolerance=1)
+    bounds = BOUNDS.with_detectors(MahalanobisDetector(5 * np.eye(2), [[0.5, 0.5]], [1]), patterns)
     write_log(tmp_path / "log", 200, {10: [0.9] * 4}, {150: [0.9, 0.9]})
     frame = np.full(4, 0.9, np.float32), np.full(2, 0.9, np.float32)
     wider = [enlarge(bounds, BACKBONE, [tmp_path / "log"], accept_all=on).bounds for on in (False, True)]

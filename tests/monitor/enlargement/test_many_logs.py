@@ -9,10 +9,10 @@ from made_logs import BACKBONE, BOUNDS, open_writer, record, write_log
 
 from lapproof.errors import InputError
 from lapproof.monitor.bounds import Bounds
-from lapproof.monitor.box import Box, widened
+from lapproof.monitor.box import Box
+from lapproof.monitor.detectors import detector
 from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
-from lapproof.monitor.detectors.patterns import Patterns
-from lapproof.monitor.enlargement import extremes as intake
+from lapproof.monitor.detectors.patterns import ActivationPatterns
 from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.log.reader import Log, is_log
 from lapproof.monitor.log.records import FrameRecord
@@ -35,17 +35,19 @@ def write_points(folder, features, early):
 def test_any_order_and_any_workers_give_the_bounds_that_all_frames_together_would(
     tmp_path, seed, monkeypatch
 ):
-    monkeypatch.setattr(intake, "MAX_UNFAMILIAR", 5)
+    monkeypatch.setattr(detector, "MAX_SAMPLE", 5)
     monkeypatch.setattr(logs, "_WORTH_PROCESSES_BYTES", 0)
     random = np.random.default_rng(seed)
     features = np.float32(random.integers(-9, 20, (6, 40, 4)) / 4)  # coarse, so that frames tie
     early = np.float32(random.normal(0, 2, (6, 40, 2)))
-    bounds = Bounds(
-        UNIT,
-        Box(-np.ones(2), np.ones(2)),
-        MahalanobisDetector(np.eye(2), np.zeros((1, 2)), [1]),
-        patterns=Patterns.of(np.float32([[0.5] * 4]), 1),
-    ).with_domain([UNIT, Box(np.full(4, 2), np.full(4, 3))])
+    bounds = (
+        Bounds(UNIT, Box(-np.ones(2), np.ones(2)))
+        .with_detectors(
+            MahalanobisDetector(np.eye(2), np.zeros((1, 2)), [1]),
+            ActivationPatterns.of(np.float32([[0.5] * 4]), 1),
+        )
+        .with_domain([UNIT, Box(np.full(4, 2), np.full(4, 3))])
+    )
     folders = [write_points(tmp_path / str(k), features[k], early[k]) for k in range(6)]
     first = enlarge(bounds, BACKBONE, folders, accept_all=True)
     with Workers(2) as workers:
@@ -53,7 +55,7 @@ def test_any_order_and_any_workers_give_the_bounds_that_all_frames_together_woul
     np.testing.assert_equal(first.bounds.arrays(), second.bounds.arrays())
     assert (first.lower_set_by, first.upper_set_by) == (second.lower_set_by, second.upper_set_by)
     for found, whole in zip(
-        first.bounds.domain, widened(bounds.domain, features.reshape(-1, 4)), strict=True
+        first.bounds.domain, bounds.flatten_boxes.enlarge(features.reshape(-1, 4)).boxes, strict=True
     ):
         np.testing.assert_equal(vars(found), vars(whole))
     for neuron, (log, frame) in first.upper_set_by.items():
@@ -62,9 +64,9 @@ def test_any_order_and_any_workers_give_the_bounds_that_all_frames_together_woul
 
 
 def test_ten_times_the_logs_take_little_more_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(intake, "MAX_UNFAMILIAR", 100)
+    monkeypatch.setattr(detector, "MAX_SAMPLE", 100)
     random, box = np.random.default_rng(0), Box(np.zeros(64), np.ones(64))
-    bounds = Bounds(box, box, MahalanobisDetector(np.eye(64), np.zeros((1, 64)), [1]))
+    bounds = Bounds(box, box).with_detectors(MahalanobisDetector(np.eye(64), np.zeros((1, 64)), [1]))
     folders = [write_points(tmp_path / str(k), *random.normal(3, 0.02, (2, 100, 64))) for k in range(40)]
 
     def peak(some):

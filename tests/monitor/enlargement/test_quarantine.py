@@ -1,6 +1,5 @@
 """What may be taken into the bounds near trouble, and on whose word. Frames are 0.05 s apart."""
 
-import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -37,15 +36,24 @@ def test_what_led_up_to_a_stop_is_held_back(tmp_path, event):
     assert taken(tmp_path / "log") == [10]
 
 
-@pytest.mark.parametrize("event", ["stop: the time was up", "stop: the recording ended", "armed"])
-def test_a_planned_end_is_no_trouble(tmp_path, event):
+@pytest.mark.parametrize(
+    "event",
+    [
+        "stop: the time was up",
+        "stop: the recording ended",
+        "armed",
+        "would stop: an incident lasted 2 s",
+        "would stop: any",
+    ],
+)
+def test_a_planned_end_or_a_stop_that_was_not_made_is_no_trouble(tmp_path, event):
     write_log(tmp_path / "log", 141, {130: OUT}, events={140: event})
     assert taken(tmp_path / "log") == [130]
 
 
 @pytest.mark.parametrize(("bounds", "sees_crashes"), [(Bounds(BOUNDS.flatten, None), True), (BOUNDS, False)])
 def test_without_an_early_check_that_sees_crashes_every_incident_is_trouble(tmp_path, bounds, sees_crashes):
-    bounds, in_buffer = dataclasses.replace(bounds, buffer=np.full(4, 0.2)), [0.9, 0.5, 0.5, 0.5]
+    bounds, in_buffer = Bounds(bounds.flatten, bounds.early, buffer=np.full(4, 0.2)), [0.9, 0.5, 0.5, 0.5]
     name = write_log(tmp_path / "log", 300, {10: in_buffer, 150: in_buffer, 200: OUT})
     assert taken(tmp_path / "log", bounds, sees_crashes=sees_crashes) == [10]
     assert taken(tmp_path / "log", bounds, sees_crashes=sees_crashes, accept=[f"{name}-200"]) == [10, 200]

@@ -14,12 +14,12 @@ import pytest
 from made_logs import PERIOD_NS, open_writer, record
 
 from lapproof.errors import InputError
+from lapproof.monitor.detectors.detector import Excursion
 from lapproof.monitor.log import disk, writer
 from lapproof.monitor.log.reader import Log
 from lapproof.monitor.log.records import Event, ImageRecord
 from lapproof.monitor.log.segments import Segment
 from lapproof.monitor.log.summary import summarise
-from lapproof.monitor.monitor import Excursion
 
 OUT = [2, 0, 0, 0]
 

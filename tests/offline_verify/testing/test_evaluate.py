@@ -1,12 +1,19 @@
+from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from tiny_model import grey, spotted, tiny_model
 
+from lapproof.errors import InputError
+from lapproof.monitor.detectors.detector import Observations
+from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.offline_verify.corruptions import FAULTS, faint
-from lapproof.offline_verify.testing.evaluate import Mahalanobis, Neighbours, evaluate, mean_detection
+from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
+from lapproof.offline_verify.testing.evaluate import evaluate, evaluate_monitor, mean_detection
+from lapproof.vehicle.model.folder import save_model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recordings import Frame, Recording
 
@@ -30,17 +37,54 @@ def test_alarms_and_errors_equal_a_hand_count():
     assert result.frozen_after_s is None
 
 
+@pytest.fixture
+def folders(tmp_path):
+    """A model, and twelve images of which the sixth is spotted."""
+    save_model(tiny_model(), tmp_path / "model")
+    (tmp_path / "drive").mkdir()
+    for number in range(12):
+        cv2.imwrite(str(tmp_path / "drive" / f"{number}.png"), spotted() if number == 5 else grey())
+    return str(tmp_path / "model"), str(tmp_path / "drive")
+
+
+def test_python_gets_what_the_command_prints(folders, cli):
+    stages = set()
+    result = evaluate_monitor(
+        *folders, first=2, last=9, samples=3, progress=lambda stage, *_: stages.add(stage)
+    )
+    assert (result.frames, result.flagged, result.samples, stages) == (8, [5], 3, {"Clean frames", "Faults"})
+    assert result.facts == cli("evaluate", *folders, "--first", 2, "--last", 9, "--samples", 3, "--json").data
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"samples": 0}, "samples is 0. .* from 1 to 5000"),
+        ({"samples": 5001}, "samples is 5001"),
+        ({"samples": 2.5}, "samples is 2.5"),
+        ({"first": -1}, "first is -1"),
+        ({"last": "9"}, "last is '9'"),
+        ({"first": 12}, "has no frames .*12 to the end"),
+        ({"first": 3, "last": 2}, "has no frames .*3 to 2"),
+    ],
+)
+def test_bad_options_are_refused(folders, options, message):
+    with pytest.raises(InputError, match=message):
+        evaluate_monitor(*folders, **options)
+
+
 def test_labels_of_the_other_kind_are_not_compared():
     assert not evaluate(Pilot(tiny_model()), Spotted(Path("spotted"), "made", "steering"), samples=1).errors
 
 
-def test_the_peers_equal_scipys():
+def test_the_baselines_equal_scipys():
     rng = np.random.default_rng(0)
     known, points = (np.float32(rng.normal(size=(n, 5)) * [1, 2, 3, 4, 5] + 1) for n in (500, 20))
     inverse = np.linalg.inv(np.cov(known.T, bias=True))
     distances = cdist(points, known.mean(axis=0)[None], "mahalanobis", VI=inverse)[:, 0]
-    assert Mahalanobis(known)(points) == pytest.approx(distances, rel=2e-3)
-    assert Neighbours(known, 3)(points) == pytest.approx(
+    seen, target = Observations(known, None, np.arange(500)), FalseAlarmTarget()
+    assert MahalanobisBaseline.fit(seen, target).score(points) == pytest.approx(distances, rel=2e-3)
+    assert replace(KnnBaseline.fit(seen, target), k=3).score(points) == pytest.approx(
         np.sort(cdist(points, known, "cosine"))[:, 2], abs=1e-5
     )
     assert mean_detection(np.arange(100), [np.array([98, 98.5]), np.array([np.nan])]) == 0.75
