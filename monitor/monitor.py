@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,9 +47,7 @@ class Explanation(NamedTuple):
 class Monitor:
     """Runs a model's detectors on a frame, which is given as its activations at each of `LAYERS`.
 
-        alarms = Monitor(model.bounds).alarms(*layers_of(backbone(image)))
-
-    Only a call with a time leaves any state, so without one frames may come in any order.
+    alarms = Monitor(model.bounds).alarms(*layers_of(backbone(image)))
     """
 
     def __init__(self, bounds: Bounds) -> None:
@@ -63,10 +61,14 @@ class Monitor:
                 self._checks.append((layer, detector.contains, detector.alarm))
                 self._explainers.append((layer, detector.explain))
 
-    def alarms(self, *layers: Activations | None, time_s: float | None = None) -> tuple[str, ...]:
-        """Why to flag this frame: nothing if it is in distribution. A layer that is None is outside.
+    def alarms(self, *layers: Activations | None) -> tuple[str, ...]:
+        """Why to flag this frame by itself: nothing if it is in distribution. It leaves no state."""
+        return self.check(layers, None)
 
-        With `time_s`, the frame is also compared with those before it.
+    def check(self, layers: Sequence[Activations | None], time_s: float | None) -> tuple[str, ...]:
+        """A drive's next frame's alarms. With a time, the frame is also compared with those before it.
+
+        A layer that is None is outside.
         """
         alarms: tuple[str, ...] = ()
         for layer, contains, alarm in self._checks:

@@ -155,7 +155,7 @@ class Pilot:
                 )
 
     def _decide(self, taps: LayerOutputs, image: Image | None, time_s: float | None, started_ns: int) -> Step:
-        alarms = self.monitor.alarms(*layers_of(taps), time_s=started_ns / 1e9 if time_s is None else time_s)
+        alarms = self.monitor.check(layers_of(taps), started_ns / 1e9 if time_s is None else time_s)
         v = self._head(taps.features)  # the very array that was checked, so the proof applies
         if not math.isfinite(v) and NON_FINITE not in alarms:
             alarms += (NON_FINITE,)

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
+from numpy import less_equal
 from numpy.typing import ArrayLike, NDArray
 
 from lapproof.monitor.box import Activations, Box, freeze, hull, neuron_scale
@@ -59,9 +60,10 @@ class BoxDetector(Detector):
         return np.asarray(np.min([_excess(box, points, self._unit) for box in self.boxes], axis=0))
 
     def contains(self, point: Activations) -> bool:
-        # NaN loses both comparisons. Comparing bytes costs half of `.all()`, and this runs on every tick.
+        # NaN loses both comparisons. This runs on every tick: comparing bytes costs half of `.all()`, and
+        # the function a tenth less than its operator.
         for lower, upper, all_true in self._sides:
-            if (lower <= point).tobytes() == all_true == (point <= upper).tobytes():
+            if less_equal(lower, point).tobytes() == all_true == less_equal(point, upper).tobytes():
                 return True
         return False
 

@@ -125,7 +125,12 @@ class MahalanobisDetector(Detector):
         rows = -(-len(self.shape) // count)
         rows += -rows % 8 if (rows + -rows % 8) * self.size < THREADED_FROM else 0  # whole vector registers
         padded = np.pad(self.shape, ((0, count * rows - len(self.shape)), (0, 0)))
-        return np.ascontiguousarray(padded.reshape(count, rows, self.size).transpose(0, 2, 1))
+        # It starts on a cache line. Left to chance, half of all runs take a seventh longer over the product.
+        memory = np.empty(padded.size + 16, np.float32)
+        start = -memory.ctypes.data % 64 // memory.itemsize
+        blocks = memory[start : start + padded.size].reshape(count, self.size, rows)
+        blocks[:] = padded.reshape(count, rows, self.size).transpose(0, 2, 1)
+        return blocks
 
     def _ratios(self, points: Activations) -> Matrix:
         """Distance over radius, (frames, centres). It is at most 1 inside, and never so for NaN."""

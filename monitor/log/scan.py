@@ -46,7 +46,7 @@ class IncidentScan:
             if isinstance(item, FrameRecord):
                 if self._monitor:
                     self._require_sizes(item)
-                    alarms = self._monitor.alarms(*layers_of(item))
+                    alarms = self._monitor.check(layers_of(item), None)
                 incident = self._tracker.frame(item.number, item.time_ns, alarms + item.alarms)
                 if item.generated:
                     incident = self._tracker.trouble(item.number, item.time_ns, item.generated)
