@@ -11,8 +11,7 @@ from lapproof.errors import InputError
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.detectors import DETECTORS
 from lapproof.monitor.detectors.detector import Observations, layers_of
-from lapproof.monitor.thresholds import FalseAlarmTarget as FalseAlarmTarget
-from lapproof.monitor.thresholds import minutes_of
+from lapproof.monitor.thresholds import FalseAlarmTarget, minutes_of
 
 MAX_BOXES = 64
 WEAK_BELOW = 0.8  # of the synthetic faults; an early check that flags fewer may miss a crash too

@@ -149,8 +149,8 @@ def _add_headroom(problem: Problem, budget: Budget, result: SolveResult) -> None
 def _stands(problem: Problem, result: SolveResult, audit: bool) -> bool:
     """Whether the outcome is a proof that stands. One that fails its audit is withdrawn."""
     if isinstance(result.outcome, Proved) and audit:
+        from lapproof.offline_verify.audit.bounds import Rejected
         from lapproof.offline_verify.audit.evidence import audit_once
-        from lapproof.offline_verify.audit.rules import Rejected
 
         started = time.perf_counter()
         try:

@@ -112,7 +112,7 @@ def test_a_users_type_checker_knows_every_name(tmp_path):
 
 
 def test_the_names_are_documented_and_no_command_module_hides_one():
-    source = ast.parse(Path(lapproof.__file__).read_text())
+    source = ast.parse(Path(lapproof.__file__).with_suffix(".pyi").read_text())
     typed = {node.names[0].asname for node in ast.walk(source) if isinstance(node, ast.ImportFrom)} - {None}
     assert typed == set(dir(lapproof))
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "donkeycar.md"))

@@ -33,8 +33,8 @@ from lapproof.monitor.log.summary import summarise
 from lapproof.monitor.log.writer import LogWriter
 from lapproof.offline_verify.solver.bab import Budget, solve
 from lapproof.offline_verify.spec.formats.load import load_problem
-from lapproof.offline_verify.spec.proof_file import MAGIC
 from lapproof.vehicle.model import folder as model_folder
+from lapproof.vehicle.model.proof_envelope import MAGIC
 
 PROOFS = STORED_0_1 / "proofs"
 SEGMENT = "log/segment-000000.mcap"
@@ -354,12 +354,12 @@ def test_a_proof_that_would_blow_up(refusal, message):
 
 def test_the_cap_on_a_proof_holds_for_all_its_boxes_together():
     problem = load_problem(PROOFS / "net.onnx", PROOFS / "tight.vnnlib")
-    effort = Budget(
+    budget = Budget(
         proof_bytes=10 * solve(problem, Budget(splits="inputs")).certificate.stored_bytes, splits="inputs"
     )
-    assert solve(problem, effort).verdict == "proved"
+    assert solve(problem, budget).verdict == "proved"
     many = dataclasses.replace(problem, regions=problem.regions * 11)
-    assert "the proof grew past" in solve(many, effort).reason
+    assert "the proof grew past" in solve(many, budget).reason
 
 
 def test_a_segment_full_of_false_chunks(refusal):

@@ -19,7 +19,7 @@ from lapproof.vehicle.loop import Clock
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recorder import LogSettings, Recorder
 from lapproof.vehicle.safety.controller import TOOK_OVER, ControlEvent, Controller, watching_settings
-from lapproof.vehicle.safety.supervisor import SafetySettings, State, Stop
+from lapproof.vehicle.safety.supervisor import SafetySettings, Stop, SupervisorState
 from lapproof.vehicle.safety.watchdog_thread import WatchdogThread
 from lapproof.vehicle.user_frames import Colours, UserFrame, require_colours
 
@@ -107,7 +107,7 @@ class DonkeyPilot:
         self._throttle_open = self._started = self._ended = False
 
     @property
-    def state(self) -> State:
+    def state(self) -> SupervisorState:
         return self._controller.state
 
     def run(
@@ -208,7 +208,7 @@ class DonkeyPilot:
             self._report(before, events)
         return sent or ended
 
-    def _report(self, before: State, events: list[ControlEvent]) -> None:
+    def _report(self, before: SupervisorState, events: list[ControlEvent]) -> None:
         self._frames.log_events(events)
         state, stop = self.state, self.state.stop
         is_news = stop != before.stop or before.requested_s is not None

@@ -17,7 +17,7 @@ from lapproof.vehicle.frame_watcher import FrameWatcher, fault_of, logger
 from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recorder import LogSettings, Recorder
 from lapproof.vehicle.safety.controller import BY_OPERATOR, ControlEvent, Controller, unproved
-from lapproof.vehicle.safety.supervisor import DEVICE_WAIT_S, Mode, SafetySettings, State, Stop
+from lapproof.vehicle.safety.supervisor import DEVICE_WAIT_S, Mode, SafetySettings, Stop, SupervisorState
 from lapproof.vehicle.safety.watchdog_thread import WatchdogThread
 from lapproof.vehicle.user_frames import Colours, UserFrame, require_colours
 
@@ -262,7 +262,7 @@ class Guard:
             if not _is_active(self._controller.state):
                 self._watchdog.rest()
 
-    def _report(self, before: State, state: State) -> None:
+    def _report(self, before: SupervisorState, state: SupervisorState) -> None:
         with self._deciding:
             events, self._unlogged = self._unlogged, []
         self._frames.log_events(events)
@@ -275,7 +275,7 @@ def require_proof(pilot: Pilot, allow_unproved: bool) -> None:
         raise InputError(f"Will not drive: {refusal}.")
 
 
-def _is_active(state: State) -> bool:
+def _is_active(state: SupervisorState) -> bool:
     return state.armed or state.requested_s is not None
 
 

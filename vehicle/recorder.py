@@ -20,6 +20,7 @@ import numpy as np
 from pydantic import Field
 
 from lapproof.files import PathName, as_path
+from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.incidents import LEAD_UP_NS, QUIET_NS
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
 from lapproof.monitor.log.writer import IMAGES, ORDINARY, RESERVE_BYTES, LogWriter
@@ -111,7 +112,7 @@ class Recorder:
         """
         if self._pilot is None:
             raise ValueError("this log was opened with no pilot")
-        explanation = self._pilot.monitor.explain(step.taps.features, step.taps.early)
+        explanation = self._pilot.monitor.explain(*layers_of(step.taps))
         with self._lock:
             record = FrameRecord(
                 number=self._number + 1 if number is None else int(number),

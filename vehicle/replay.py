@@ -12,12 +12,13 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
 from lapproof.monitor.log.reader import Item, Log, Loss, Pictures, is_log
-from lapproof.monitor.log.records import FAULT, STOP, TROUBLE, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.records import FAULT, STOP, TROUBLE, WOULD_STOP, Event, FrameRecord, ImageRecord
 from lapproof.monitor.log.summary import Summary, summarise
 from lapproof.progress import Progress, silent
 from lapproof.settings import validate_settings
@@ -28,16 +29,14 @@ from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recorder import ImageFormat, KeptImages, LogSettings, Recorder
 from lapproof.vehicle.recordings import Frame, Recording, open_recording
 from lapproof.vehicle.recordings.decoding import decode_image
-from lapproof.vehicle.results import LogResult
 from lapproof.vehicle.safety.controller import Controller, Observation
 from lapproof.vehicle.safety.replay_controller import ReplayController
-from lapproof.vehicle.safety.supervisor import SafetySettings, State
+from lapproof.vehicle.safety.supervisor import SafetySettings, SupervisorState
 from lapproof.vehicle.simulator import RATE_HZ, Simulation
 from lapproof.vehicle.view.live import live_view
 from lapproof.vehicle.view.observers import Observers
 from lapproof.vehicle.view.video import video_file
 
-WOULD_STOP = "would stop"
 SIMULATOR_THROTTLE = 0.15
 OFF_LANE_S = 2.0  # after this long outside its lane, the simulated car has crashed
 STAGE = "Replaying"
@@ -63,7 +62,7 @@ def replay(
     on_step: Callable[[int, Step], None] | None = None,
     interrupted: Callable[[], bool] | None = None,
     progress: Progress = silent,
-) -> LogResult:
+) -> Summary:
     """Run a recording, a log or the simulator through a model and its monitor, and write a new log.
 
     Where a car with the default safety settings would have stopped, the log gets a "would stop" event.
@@ -88,11 +87,11 @@ def replay(
         progress: Is given a stage's name, the steps done and the steps in all.
 
     Returns:
-        The new log's folder and its summary.
+        The new log's summary.
 
     Example:
         result = replay("m1", "~/mycar/data", "day2", video="day2.mp4")
-        print(len(result.summary.flagged), "of", result.summary.frames)
+        print(len(result.flagged), "of", result.frames)
     """
     out = as_path(out)
     require_new(out)
@@ -113,7 +112,7 @@ def replay(
             summary = replay_log(pilot, opened, out, settings, progress, observers)
         else:
             summary = replay_recording(pilot, opened, out, settings, progress, observers)
-    return LogResult(out, summary, "interrupted." if interrupted and interrupted() else None)
+    return replace(summary, error="interrupted.") if interrupted and interrupted() else summary
 
 
 def _check_length(source: PathName | Simulation, laps: float | None, frames: int | None) -> None:
@@ -231,18 +230,18 @@ def drive_simulation(
     laps: float = 1.0,
     settings: LogSettings | None = None,
     progress: Progress = silent,
-    audience: Observers | None = None,
+    observers: Observers | None = None,
 ) -> Summary:
     """Drive the simulated car in closed loop for `frames`, or else for `laps`. A crash ends it with a fault.
 
     Its controller never touches the throttle for an incident, and is armed again after any stop.
     """
-    observers = audience or Observers()
+    observers = observers or Observers()
     throttle = SIMULATOR_THROTTLE
     safety = SafetySettings(
         throttle=throttle, slow_throttle=throttle, max_throttle=throttle, on_incident="log"
     )
-    controller = Controller(safety, State("driving", slow_until_s=-math.inf))
+    controller = Controller(safety, SupervisorState("driving", slow_until_s=-math.inf))
 
     def camera(recorder: Recorder) -> Iterator[Frame]:
         number = off_lane = stalled = 0

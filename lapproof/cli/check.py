@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lapproof.cli import audit
 from lapproof.cli.command import BAD_INPUT, EXIT_CODES, Commands, Output, add_command
 from lapproof.cli.options import add_timeout, add_workers, open_workers, use_one_blas_thread
 from lapproof.cli.proof_options import add_arithmetic, add_method
@@ -45,7 +44,6 @@ def register(commands: Commands) -> None:
     add("--no-audit", action="store_true", help="take a proof as the search gives it, without the auditor")
     add_arithmetic(check)
     add_workers(check)
-    audit.register(commands)
 
 
 def _check(arguments: argparse.Namespace) -> Output:

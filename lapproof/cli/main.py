@@ -23,7 +23,7 @@ GROUPS = {  # under each heading of --help, the modules that declare its command
     "make a model": ("train", "importing", "calibrate"),
     "on the car": ("car",),
     "review drives": ("replay", "report", "export"),
-    "prove": ("verify", "history", "check", "robust"),
+    "prove": ("verify", "history", "check", "audit", "robust"),
     "test": ("explore", "sample"),
 }
 ENDING = """\

@@ -104,12 +104,6 @@ def allow_negative_lists(parser: argparse.ArgumentParser) -> None:
     parser._negative_number_matcher = re.compile(r"-\.?\d")
 
 
-def shortened(values: list[float], between: str = ",") -> str:
-    return between.join(f"{value:.9g}" for value in values[:12]) + " ... (--json lists all)" * (
-        len(values) > 12
-    )
-
-
 def use_one_blas_thread() -> None:
     """Call before NumPy is imported. The matrices are small, and the cores are better spent on processes."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -149,9 +149,9 @@ def _source(arguments: argparse.Namespace) -> Path | Simulation:
 
 
 def _inspect(arguments: argparse.Namespace) -> Output:
-    from lapproof.cli.text.logs import summary_output
+    from lapproof.cli.text.logs import log_text
     from lapproof.monitor.log.summary import summarise
 
     with progress_bars() as progress:
         summary = summarise(arguments.log, progress)
-    return summary_output(summary, arguments.log)
+    return Output(summary, log_text(summary))

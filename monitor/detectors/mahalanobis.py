@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations, freeze, neuron_scale
 from lapproof.monitor.detectors.boxes import EarlyBox
-from lapproof.monitor.detectors.detector import Detector, Excursion, Observations
-from lapproof.monitor.detectors.detector import SyntheticFault as SyntheticFault
+from lapproof.monitor.detectors.detector import Detector, Excursion, Observations, SyntheticFault
 from lapproof.monitor.kmeans import cluster
 from lapproof.monitor.thresholds import FalseAlarmBudget, FalseAlarmTarget, Scores, held_out_blocks
 

@@ -30,6 +30,7 @@ BY_MONITOR = ("an incident lasted", "the monitor flagged")  # how the detail of 
 AS_PLANNED = ("the recording ended", "the time was up")  # the whole detail of a planned end
 # Where a replay's model would have stopped the car. It opens no incident and holds nothing back.
 WOULD_STOP = "would stop"
+ARMED = "armed"
 
 # What `explore` made of a frame. Each opens an incident. Only a harmless one can ever be taken in.
 HARMLESS = "generated"

@@ -5,18 +5,27 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from lapproof.files import PathName
 from lapproof.monitor.incidents import Incident
 from lapproof.monitor.log.reader import Log, Loss
-from lapproof.monitor.log.records import AS_PLANNED, STOP, WOULD_STOP, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.records import (
+    ARMED,
+    AS_PLANNED,
+    FAULT,
+    STOP,
+    WOULD_STOP,
+    Event,
+    FrameRecord,
+    ImageRecord,
+)
 from lapproof.monitor.log.scan import IncidentScan
 from lapproof.monitor.log.writer import IMAGES, ORDINARY
 from lapproof.progress import Progress
-from lapproof.serialise import Serialisable
+from lapproof.serialise import UNLESS_NONE, Serialisable
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Summary(Serialisable):
     counts: dict[str, int]
     losses: list[Loss]
     header: dict[str, Any]  # free-form. What JSON cannot hold, such as bytes, is given as its `repr`
+    error: str | None = field(default=None, metadata=UNLESS_NONE)  # "interrupted.", if a replay was
 
 
 def summarise(folder: PathName, progress: Progress | None = None) -> Summary:
@@ -111,11 +121,7 @@ def summarise_log(
         outside_domain=outside_domain,
         incidents=scan.incidents,
         events=events,
-        stops=[
-            LoggedStop(event.frame, event.detail)
-            for event in events
-            if event.kind in (STOP, WOULD_STOP) and event.detail not in AS_PLANNED
-        ],
+        stops=list(_stops(events)),
         images=images,
         latency_ms=Latency(*(_quantile(latencies, q) for q in (0.5, 0.99, 1))) if latencies else None,
         counts=log.counts,
@@ -131,3 +137,13 @@ def _quantile(histogram: Counter[float], fraction: float) -> float:
         if left <= 0:
             break
     return value
+
+
+def _stops(events: Iterable[Event]) -> Iterator[LoggedStop]:
+    """Each stop. A fault is one only if the car was armed."""
+    armed = False
+    for event in events:
+        stopped = event.kind in (STOP, WOULD_STOP) or (event.kind == FAULT and armed)
+        if stopped and event.detail not in AS_PLANNED:
+            yield LoggedStop(event.frame, event.detail)
+        armed = event.kind == ARMED or (armed and not stopped)

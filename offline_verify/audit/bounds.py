@@ -63,7 +63,7 @@ class Bounder:
         self.layers, self.float32, self.exact = network.layers, float32, exact
         self.weights = [self.number(layer.weight) for layer in self.layers]
         self.biases = [self.number(layer.bias) for layer in self.layers]
-        self.leaks = [self.number(layer.leak) for layer in self.layers]
+        self.negative_slopes = [self.number(layer.negative_slope) for layer in self.layers]
         self.spans = [
             slice(*ends) for ends in pairwise([0, *accumulate(layer.size for layer in self.layers)])
         ]
@@ -93,8 +93,8 @@ class Bounder:
         return NeuronBounds(lower[None], upper[None], -far, far, zero)
 
     def activate(self, index: int, z: Numbers) -> Numbers:
-        smooth, bent = self.layers[index].smooth, np.maximum(z, self.leaks[index] * z)
-        return np.where(smooth, np.tanh(z), bent) if smooth.any() else bent
+        is_tanh, bent = self.layers[index].is_tanh, np.maximum(z, self.negative_slopes[index] * z)
+        return np.where(is_tanh, np.tanh(z), bent) if is_tanh.any() else bent
 
     def inputs_of(self, index: int, state: NeuronBounds) -> tuple[Numbers, Numbers]:
         if not index:
@@ -106,7 +106,8 @@ class Bounder:
         """The neurons of a layer that need a relaxation: unstable ReLUs, and every tanh."""
         layer, span = self.layers[index], self.spans[index]
         return np.asarray(
-            ((state.lower[:, span] < 0) & (state.upper[:, span] > 0) & (layer.leak < 1)) | layer.smooth
+            ((state.lower[:, span] < 0) & (state.upper[:, span] > 0) & (layer.negative_slope < 1))
+            | layer.is_tanh
         )
 
     def refresh(self, index: int, state: NeuronBounds, lines: list[Numbers]) -> None:
@@ -151,23 +152,25 @@ class Bounder:
 
     def lines(self, index: int, state: NeuronBounds) -> Numbers:
         """A layer's linear relaxation: lower slope and offset, upper ones, and whether the first is free."""
-        layer, span, leak = self.layers[index], self.spans[index], self.leaks[index]
+        layer, span, negative_slope = self.layers[index], self.spans[index], self.negative_slopes[index]
         lower, upper, slack = state.lower[:, span], state.upper[:, span], state.slack[:, span]
         crossing = (lower < 0) & (upper > 0)
         width = np.where(crossing, upper - lower, 1)
         share = np.where(crossing, upper / width, self.number(upper > 0))
-        chord = leak + (1 - leak) * share
-        ramp = leak + (1 - leak) * np.minimum(np.maximum((32 * share - 15) / 2, 0), 1)  # any would be sound
-        top = np.where(crossing, (leak - chord) * lower, 0)
-        lines = np.stack([ramp, 0 * top, chord, top, crossing & ~layer.smooth])
-        if layer.smooth.any():
+        chord = negative_slope + (1 - negative_slope) * share
+        ramp = negative_slope + (1 - negative_slope) * np.minimum(
+            np.maximum((32 * share - 15) / 2, 0), 1
+        )  # any would be sound
+        top = np.where(crossing, (negative_slope - chord) * lower, 0)
+        lines = np.stack([ramp, 0 * top, chord, top, crossing & ~layer.is_tanh])
+        if layer.is_tanh.any():
             slope = np.clip(
                 (np.tanh(upper + 1e-6) - np.tanh(lower - 1e-6)) / (np.abs(upper - lower) + 2e-6), 0, 1
             )
             turn = np.arctanh(np.minimum(np.sqrt(1 - slope), 1 - 2.0**-53))  # where tanh has that slope
             z = np.stack([lower, upper, np.clip(turn, lower, upper), np.clip(-turn, lower, upper)])
             rest = np.tanh(z) - slope * z
-            lines[:4] = np.where(layer.smooth, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4])
+            lines[:4] = np.where(layer.is_tanh, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4])
         lines[1] -= slack
         lines[3] += slack
         return np.asarray(lines)
@@ -189,7 +192,7 @@ class Bounder:
             span = self.spans[k]
             low_slope, low_offset, high_slope, high_offset, free = lines[k].take(box, axis=1)
             if slopes is not None:
-                given = self.number(np.clip(np.nan_to_num(slopes[:, span]), self.layers[k].leak, 1))
+                given = self.number(np.clip(np.nan_to_num(slopes[:, span]), self.layers[k].negative_slope, 1))
                 low_slope = np.where((free != 0) & ~np.isnan(slopes[:, span]), given, low_slope)
             positive, negative = np.maximum(on_h, 0), np.minimum(on_h, 0)
             total = total + _dot(positive, low_offset) + _dot(negative, high_offset)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from lapproof.offline_verify.audit.bounds import Bounder, NeuronBounds, Numbers, over_box, require
-from lapproof.offline_verify.audit.bounds import Rejected as Rejected
 from lapproof.offline_verify.spec.certificate import LEAF, Claim, Lemmas
 from lapproof.offline_verify.spec.network import Indices, Network
 
@@ -21,7 +20,7 @@ def check_claim(network: Network, claim: Claim, float32: bool) -> None:
     rows = check_form(network, claim)
     if claim.exact:
         work = len(claim.tree.variable) * sum(layer.weight.size for layer in network.layers)
-        rational = all(layer.exact and not layer.smooth.any() for layer in network.layers)
+        rational = all(layer.exact and not layer.is_tanh.any() for layer in network.layers)
         require(rational and not float32 and work <= MAX_EXACT_WORK, "it cannot be checked exactly")
     bounder = Bounder(network, float32, claim.exact, rows)
     with np.errstate(all="ignore"):

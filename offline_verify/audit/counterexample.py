@@ -78,14 +78,14 @@ def _really_met(network: Network, cases: tuple[Disjunct, ...], x: Array) -> tupl
     exact = _to_fractions(x)
     for layer in network.layers:
         z = _to_fractions(layer.weight) @ exact + _to_fractions(layer.bias)
-        exact = np.maximum(z, _to_fractions(layer.leak) * z)
+        exact = np.maximum(z, _to_fractions(layer.negative_slope) * z)
     return tuple(case for case in close if _meets(case, x, exact))
 
 
 def is_rational(network: Network, most_weights: int) -> bool:
     """Whether the network can be run exactly, and is small enough for that."""
     small = sum(layer.weight.size for layer in network.layers) <= most_weights
-    return small and all(layer.exact and not layer.smooth.any() for layer in network.layers)
+    return small and all(layer.exact and not layer.is_tanh.any() for layer in network.layers)
 
 
 def _meets(case: Disjunct, x: Array, y: Array) -> bool:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from lapproof.offline_verify.audit import rules
+from lapproof.offline_verify.audit.bounds import Rejected
 from lapproof.offline_verify.audit.counterexample import confirm_anywhere
 from lapproof.offline_verify.spec.certificate import Certificate
 from lapproof.offline_verify.spec.network import Array
@@ -49,7 +50,7 @@ def audit_record(statement: Problem | Question, record: ProofRecord | None, meth
             return Unknown("there is no proof that fits this property", method)
         try:
             audit_once(problem, record.certificate)
-        except rules.Rejected as error:
+        except Rejected as error:
             return Unknown(f"the proof is rejected: {error}", method)
         return Proved(record.certificate, method)
     if record and record.witness is not None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 
 from lapproof.offline_verify.audit.bounds import Bounder, NeuronBounds, Numbers, over_box, require
-from lapproof.offline_verify.audit.bounds import Rejected as Rejected
 from lapproof.offline_verify.audit.claims import bound_box, check_claim
 from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
 from lapproof.offline_verify.spec.network import Array, Network
@@ -109,8 +108,8 @@ def _steepest(bounder: Bounder, state: NeuronBounds, row: Array, directions: Arr
     for layer, span in zip(bounder.layers[::-1], bounder.spans[::-1], strict=True):
         # The gradient in this layer's outputs is from low to high, and each neuron's slope from flat to
         # steep.
-        flat = np.where(layer.smooth, 0, np.where(state.lower[0, span] >= 0, 1, layer.leak))
-        steep = np.where((state.upper[0, span] > 0) | layer.smooth, 1, layer.leak)
+        flat = np.where(layer.is_tanh, 0, np.where(state.lower[0, span] >= 0, 1, layer.negative_slope))
+        steep = np.where((state.upper[0, span] > 0) | layer.is_tanh, 1, layer.negative_slope)
         known.insert(0, (low, high, size, flat, steep))
         low, high = np.minimum(low * flat, low * steep), np.maximum(high * flat, high * steep)
         noise += np.maximum(-low, high) @ state.slack[0, span]
@@ -158,7 +157,9 @@ def _merged(network: Network, region: Region, argument: Argument, float32: bool)
         for sign, stands_for in ((1, merged.above), (-1, merged.below)):
             mine = np.flatnonzero(stands_for >= 0)
             theirs = stands_for[mine]
-            same = (layer.leak[mine] == fake.leak[theirs]) & (layer.smooth[mine] == fake.smooth[theirs])
+            same = (layer.negative_slope[mine] == fake.negative_slope[theirs]) & (
+                layer.is_tanh[mine] == fake.is_tanh[theirs]
+            )
             require(same, "it merges neurons with different activations")
             weight = sign * layer.weight[mine]
             rows = _gather(np.maximum(weight, 0), above, low.shape[1]) + _gather(

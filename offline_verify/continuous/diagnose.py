@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lapproof.monitor.box import Box
-from lapproof.monitor.enlargement.enlarge import Enlargement, Origin
+from lapproof.monitor.detectors.detector import Origin
+from lapproof.monitor.enlargement.enlarge import Enlargement
 from lapproof.offline_verify.audit.counterexample import confirm_anywhere
 from lapproof.offline_verify.continuous.cycle import Child, part_of
 from lapproof.offline_verify.continuous.prove_model import prove_model

@@ -24,7 +24,7 @@ def calibrate_on(data: Dataset, recipe: TrainingConfig) -> Calibration:
     target = FalseAlarmTarget(
         recipe.false_incidents_per_minute, recipe.false_alarm_rate, recipe.boxes, recipe.patterns
     )
-    fitted = calibrate(Observations(data.features, data.early, data.times_s, data.rehearsals), target)
+    fitted = calibrate(Observations(data.features, data.early, data.times_s, data.synthetic_faults), target)
     outliers = fitted.report.strange_frames
     outliers += sum(last - first + 1 for stretch in data.left_out for first, last in stretch.outliers)
     return Calibration(fitted.bounds, dataclasses.replace(fitted.report, strange_frames=outliers))

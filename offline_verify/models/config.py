@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from lapproof.monitor.calibration import MAX_BOXES, FalseAlarmTarget
+from lapproof.monitor.calibration import MAX_BOXES
+from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.settings import Settings, load_settings
 
 HeadKind = Literal["probe", "plain"]  # a linear probe plus a residual, clamped; or dense layers alone

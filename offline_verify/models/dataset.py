@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lapproof.errors import InputError
 from lapproof.monitor.box import Activations
-from lapproof.monitor.detectors.mahalanobis import SyntheticFault
+from lapproof.monitor.detectors.detector import SyntheticFault
 from lapproof.offline_verify.models.screening import LeftOut, Seen, picture_statistics, screen
 from lapproof.offline_verify.models.synthetic_faults import FaultSynthesiser
 from lapproof.progress import Progress
@@ -42,7 +42,7 @@ class Dataset:
     damaged: int
     unlabelled: int
     notes: tuple[str, ...] = ()  # what the readers had to assume
-    rehearsals: tuple[SyntheticFault, ...] = ()
+    synthetic_faults: tuple[SyntheticFault, ...] = ()
     places: tuple[tuple[int, int], ...] = ()  # each row's recording, by its index, and frame number
     left_out: tuple[LeftOut, ...] = ()  # these frames have no row
 
@@ -192,7 +192,7 @@ def extract(
         is_training=is_training,
         is_held_out=is_held_out,
         times_s=np.array([each.time_s for each in kept]),
-        rehearsals=rehearser.rehearsals(is_kept),
+        synthetic_faults=rehearser.synthetic_faults(is_kept),
         damaged=damaged,
         unlabelled=read - len(seen),
         notes=(*(note for each in recordings for note in each.notes), *remarks),

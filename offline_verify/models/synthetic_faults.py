@@ -46,7 +46,7 @@ class FaultSynthesiser:
             if (early := self._backbone(faulty).early) is not None:
                 self._made[turn][self._row] = early
 
-    def rehearsals(self, kept: NDArray[np.bool_]) -> tuple[SyntheticFault, ...]:
+    def synthetic_faults(self, kept: NDArray[np.bool_]) -> tuple[SyntheticFault, ...]:
         """The faults made from the offered frames that `kept` marks, with rows numbered among those."""
         numbers = np.cumsum(kept) - 1
         found = []

@@ -18,7 +18,7 @@ from lapproof.offline_verify.spec.transforms import on_outputs
 def by_containment(task: ReuseTask) -> Argument:
     """The stored argument itself, if it already proves the region."""
     task.require_same_network()
-    check_deadline(task.effort.deadline)
+    check_deadline(task.budget.deadline)
     region, stored = task.as_stored().region, task.stored
     first, last = stored.claims[0], stored.claims[-1]
     if stored.rule == "merged":

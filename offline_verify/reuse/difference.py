@@ -40,7 +40,8 @@ def bound_difference(
     if len(old.layers) != len(new.layers):
         return None
     same_activations = all(
-        np.array_equal(before.leak, after.leak) and np.array_equal(before.smooth, after.smooth)
+        np.array_equal(before.negative_slope, after.negative_slope)
+        and np.array_equal(before.is_tanh, after.is_tanh)
         for before, after in zip(old.layers, new.layers, strict=True)
     )
     claims: dict[str, Claim] = {}

@@ -12,7 +12,6 @@ import math
 
 import numpy as np
 
-from lapproof.offline_verify.reuse.containment import by_containment as by_containment
 from lapproof.offline_verify.reuse.containment import proved_margins
 from lapproof.offline_verify.reuse.lipschitz import drift, gradient_bounds
 from lapproof.offline_verify.reuse.replay import try_replay

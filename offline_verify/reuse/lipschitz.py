@@ -17,7 +17,7 @@ from lapproof.offline_verify.solver.deadline import check_deadline
 from lapproof.offline_verify.solver.ibp import Interval
 from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.result import Inconclusive
-from lapproof.offline_verify.solver.root import plain_root
+from lapproof.offline_verify.solver.root import crown_root
 from lapproof.offline_verify.spec.certificate import Argument, Claim
 from lapproof.offline_verify.spec.network import Array
 from lapproof.offline_verify.spec.problem import Problem
@@ -26,12 +26,12 @@ from lapproof.offline_verify.spec.problem import Problem
 def by_lipschitz(task: ReuseTask) -> Argument:
     """The stored claim as a `lipschitz` argument, if no row can drift by more than its margin."""
     task.require_same_network()
-    check_deadline(task.effort.deadline)
+    check_deadline(task.budget.deadline)
     claim, problem = task.whole_claim(), task.as_stored().problem
     margins = proved_margins(claim, problem.regions[0].cases)
     if margins is None or not np.all(margins > 0):
         raise Inconclusive("the stored proof has no margin")
-    needed = drift(problem, claim, task.effort.deadline)
+    needed = drift(problem, claim, task.budget.deadline)
     if not np.all(margins >= needed):
         worst = int(np.argmax(np.nan_to_num(needed / margins, nan=np.inf)))
         raise Inconclusive(
@@ -61,7 +61,7 @@ def gradient_bounds(
     disjuncts, network = problem.regions[0].cases, problem.network
     layout = Layout.of(network.layers, problem.float32)
     with np.errstate(all="ignore"):
-        root = plain_root(layout, lower, upper, deadline)
+        root = crown_root(layout, lower, upper, deadline)
     on_y = np.vstack([disjunct.outputs for disjunct in disjuncts])
     on_x = np.vstack(
         [

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable
 
 from lapproof.offline_verify.audit.counterexample import confirm
-from lapproof.offline_verify.reuse.headroom import add_headroom, by_containment, with_margin
+from lapproof.offline_verify.reuse.containment import by_containment
+from lapproof.offline_verify.reuse.headroom import add_headroom, with_margin
 from lapproof.offline_verify.reuse.lipschitz import by_lipschitz
 from lapproof.offline_verify.reuse.propositions import layer_boxes
 from lapproof.offline_verify.reuse.propositions.network_abstraction import by_merged_network, merge_neurons
@@ -25,7 +26,7 @@ PREPARE_S = 20.0  # for making what a chosen method needs and the stored proof l
 
 def _by_replay(task: ReuseTask) -> Argument | Violated:
     claim, problem = task.whole_claim(), task.as_stored().problem
-    result = replay(problem, claim, task.effort, task.same_network).result
+    result = replay(problem, claim, task.budget, task.same_network).result
     if isinstance(result, Claim):
         return Argument("direct", (result,), summed=task.stored.summed)
     if isinstance(result, Unknown):

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lapproof.offline_verify.audit.claims import Rejected, check_form
+from lapproof.offline_verify.audit.bounds import Rejected
+from lapproof.offline_verify.audit.claims import check_form
 from lapproof.offline_verify.solver.alpha_beta_crown import Duals, dual_bound
 from lapproof.offline_verify.solver.bab import BranchAndBound, Budget, RegionResult
 from lapproof.offline_verify.solver.batch import Context, OpenNodes, Subproblems, bound_batch

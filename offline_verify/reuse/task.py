@@ -19,7 +19,7 @@ class ReuseTask:
     problem: Problem  # with the one region to be proved
     stored: Argument
     same_network: bool  # as the stored argument's, so that its claims still hold
-    effort: Budget
+    budget: Budget
 
     @property
     def region(self) -> Region:

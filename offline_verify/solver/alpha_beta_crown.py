@@ -23,7 +23,7 @@ from lapproof.offline_verify.solver.relaxation import (
     dot,
     relax,
 )
-from lapproof.offline_verify.spec.certificate import Table
+from lapproof.offline_verify.spec.certificate import SparseMatrix
 from lapproof.offline_verify.spec.network import Array, Indices, Mask
 
 Single = Array  # of float32
@@ -49,7 +49,7 @@ class Duals:
         )
 
     @staticmethod
-    def from_table(table: Table, spec: PaddedSpec) -> Duals:
+    def from_table(table: SparseMatrix, spec: PaddedSpec) -> Duals:
         """The duals that a certificate holds."""
         row, column = np.divmod(table.places(), table.width)
         hidden = (table.width - spec.rows) // 2
@@ -60,10 +60,10 @@ class Duals:
         duals.weights[:] = np.maximum(duals.weights, 0) / spec.scale
         return duals
 
-    def table(self, spec: PaddedSpec) -> Table:
+    def table(self, spec: PaddedSpec) -> SparseMatrix:
         """The duals for a certificate, whose weights are on the rows as they were before scaling."""
         beta = np.where(self.beta, self.beta, np.float32(np.nan))
-        return Table.of(np.hstack([self.weights * spec.scale.astype(np.float32), self.alpha, beta]))
+        return SparseMatrix.of(np.hstack([self.weights * spec.scale.astype(np.float32), self.alpha, beta]))
 
     def take(self, rows: Indices) -> Duals:
         return Duals(self.weights[rows], self.alpha[rows], self.beta[rows])

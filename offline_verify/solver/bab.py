@@ -28,7 +28,7 @@ from lapproof.offline_verify.solver.deadline import TIME_LIMIT, OutOfTime, check
 from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
 from lapproof.offline_verify.solver.parallel import WorkDistributor
 from lapproof.offline_verify.solver.pgd import pgd_attack
-from lapproof.offline_verify.solver.root import optimised_root, plain_root
+from lapproof.offline_verify.solver.root import alpha_crown_root, crown_root
 from lapproof.offline_verify.solver.tree import SearchTree
 from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
 from lapproof.offline_verify.spec.network import Array
@@ -157,7 +157,7 @@ class BranchAndBound:
         splits_inputs = splits == "inputs" or (splits == "auto" and self._free_inputs <= FEW_INPUTS)
         try:
             with np.errstate(all="ignore"):
-                root = plain_root(self.layout, self.region.lower, self.region.upper, deadline)
+                root = crown_root(self.layout, self.region.lower, self.region.upper, deadline)
                 tree = SearchTree(Context(self.layout, self.spec, root, splits_inputs))
                 tree.close_roots_by_crown(deadline)
         except OutOfTime:
@@ -199,7 +199,7 @@ class BranchAndBound:
     def new_tree(self, splits_inputs: bool) -> SearchTree:
         """An empty tree. Neuron splitting keeps its root's bounds throughout, so they are alpha-CROWN's."""
         arguments = self.layout, self.region.lower, self.region.upper, self.budget.deadline
-        root, alpha = (plain_root(*arguments), None) if splits_inputs else optimised_root(*arguments)
+        root, alpha = (crown_root(*arguments), None) if splits_inputs else alpha_crown_root(*arguments)
         return SearchTree(Context(self.layout, self.spec, root, splits_inputs), alpha)
 
     def _opened_tree(self, splits_inputs: bool) -> SearchTree:
@@ -300,7 +300,8 @@ class BranchAndBound:
         if not tree.undecided:
             return claim
         # Some leaves are too close to call in floating point. Rational arithmetic has no rounding error.
-        from lapproof.offline_verify.audit.claims import Rejected, check_claim
+        from lapproof.offline_verify.audit.bounds import Rejected
+        from lapproof.offline_verify.audit.claims import check_claim
 
         check_deadline(self.budget.deadline)
         try:

@@ -26,7 +26,7 @@ from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
 from lapproof.offline_verify.solver.lp import solve_lp
 from lapproof.offline_verify.solver.pgd import margin_at, pgd, pgd_attack
 from lapproof.offline_verify.solver.relaxation import PreActivationBounds, dot
-from lapproof.offline_verify.spec.certificate import Table
+from lapproof.offline_verify.spec.certificate import SparseMatrix
 from lapproof.offline_verify.spec.network import Array, Indices, Mask
 
 ATTACK_EVERY = 6  # batches
@@ -103,7 +103,7 @@ class BatchResult:
 
     leaves: Indices  # in the tree
     leaf_depth: Indices
-    duals: Table  # of the leaves
+    duals: SparseMatrix  # of the leaves
     undecided: int  # how many of the leaves are not closed, but too close to call in floating point
     open: OpenNodes
     variable: Indices  # where to split each open node

@@ -102,7 +102,11 @@ def _packed_relaxation(layout: Layout, index: int, bounds: PreActivationBounds) 
     """A layer's lines as functions of `weight @ h`: the lower one, and what the upper one adds to it."""
     layer, span = layout.hidden_layers[index]
     lines = relax(
-        bounds.lower[:, span], bounds.upper[:, span], layer.leak, layer.smooth, bounds.rounding_error[:, span]
+        bounds.lower[:, span],
+        bounds.upper[:, span],
+        layer.negative_slope,
+        layer.is_tanh,
+        bounds.rounding_error[:, span],
     )
     steeper = lines.upper_slope - lines.lower_slope
     offset = lines.lower_offset + lines.lower_slope * layer.bias

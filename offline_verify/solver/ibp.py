@@ -58,7 +58,7 @@ def symbolic_bounds(
         of_below, of_above = over_box(below), over_box(above)
         lower, upper = layer.activate(of_below[0] - error), layer.activate(of_above[1] + error)
         for rows, (least, most), constant in ((below, of_below, lower), (above, of_above, upper)):
-            unstable = layer.smooth | ((least < error) & (most > -error) & (layer.leak < 1))
-            rows *= np.where(most < 0, layer.leak, 1)[:, None]
+            unstable = layer.is_tanh | ((least < error) & (most > -error) & (layer.negative_slope < 1))
+            rows *= np.where(most < 0, layer.negative_slope, 1)[:, None]
             rows[unstable] = np.outer(constant[unstable], unit)
     return lower, upper

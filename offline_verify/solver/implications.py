@@ -17,7 +17,7 @@ from lapproof.offline_verify.solver.crown import back_substitute
 from lapproof.offline_verify.solver.deadline import check_deadline
 from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.relaxation import LinearRelaxation, PreActivationBounds, concretise
-from lapproof.offline_verify.spec.certificate import LEAF, Lemmas, Table, Tree
+from lapproof.offline_verify.spec.certificate import LEAF, Lemmas, SparseMatrix, Tree
 from lapproof.offline_verify.spec.network import Array, Indices
 
 _BUDGET_NS = 4_000_000  # for the implications of one side; in a large network only the likeliest are tried
@@ -49,7 +49,7 @@ class Implications:
     def lemmas(self) -> Lemmas:
         """The multipliers, for a certificate."""
         rows = np.reshape(list(self._multipliers.values()), (len(self._multipliers), 2 * self.layout.hidden))
-        return Lemmas(np.array(list(self._multipliers), np.intp), Table.of(rows))
+        return Lemmas(np.array(list(self._multipliers), np.intp), SparseMatrix.of(rows))
 
     def snapshot(self) -> Implications:
         """A copy of the bounds so far, for a worker. Its `lemmas` are only those that it learns itself."""

@@ -64,11 +64,11 @@ class Layout:
     @cached_property
     def negative_slope(self) -> Array:
         """Each hidden neuron's slope below 0: 0 for a ReLU, and 1 for one that is linear or a tanh."""
-        return np.concatenate([np.empty(0), *(layer.leak for layer in self.layers[:-1])])
+        return np.concatenate([np.empty(0), *(layer.negative_slope for layer in self.layers[:-1])])
 
     @cached_property
     def is_tanh(self) -> Mask:
-        return np.concatenate([np.empty(0, np.bool_), *(layer.smooth for layer in self.layers[:-1])])
+        return np.concatenate([np.empty(0, np.bool_), *(layer.is_tanh for layer in self.layers[:-1])])
 
     @cached_property
     def pass_cost_ns(self) -> int:

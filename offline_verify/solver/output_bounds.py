@@ -13,7 +13,7 @@ import numpy as np
 from lapproof.offline_verify.solver.alpha_beta_crown import Duals, Schedule, dual_bound, optimise_alpha
 from lapproof.offline_verify.solver.ibp import Interval, ibp_bounds, symbolic_bounds
 from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
-from lapproof.offline_verify.solver.root import optimised_root, plain_root
+from lapproof.offline_verify.solver.root import alpha_crown_root, crown_root
 from lapproof.offline_verify.spec.network import Array, Network
 
 _SCHEDULE = Schedule(steps=40, rate=0.4, last_rate=0.01, stop_above_zero=False)
@@ -25,7 +25,7 @@ def crown_bounds(
     """Bounds on each output by CROWN."""
     layout, spec = Layout.of(network.layers, float32), _both_sides(network)
     with np.errstate(all="ignore"):
-        root = plain_root(layout, lower, upper, deadline)
+        root = crown_root(layout, lower, upper, deadline)
         duals = Duals.crown(np.ones((spec.disjuncts, 1)), layout.hidden)
         least = dual_bound(layout, spec, root, duals).value
     return least[: network.outputs], -least[network.outputs :]
@@ -37,7 +37,7 @@ def alpha_crown_bounds(
     """Bounds on each output by alpha-CROWN, which optimises the hidden neurons' bounds too."""
     layout, spec = Layout.of(network.layers, float32), _both_sides(network)
     with np.errstate(all="ignore"):
-        root, _ = optimised_root(layout, lower, upper, deadline)
+        root, _ = alpha_crown_root(layout, lower, upper, deadline)
         duals = optimise_alpha(layout, spec, root, _SCHEDULE, deadline)
         least = dual_bound(layout, spec, root, duals).value
     return least[: network.outputs], -least[network.outputs :]

@@ -33,7 +33,7 @@ from lapproof.offline_verify.workers import Shared, Task, Workers
 T = TypeVar("T")
 
 _MAX_BYTES = 32 << 20  # in one task's result
-_SLICE_SHARE = 1 / 12  # of the search so far, which bounds what waiting for the last task can cost
+_SLICE_FRACTION = 1 / 12  # of the search so far, which bounds what waiting for the last task can cost
 _LONGEST_SLICE_S = 12.0
 _REMOTE_SLICE_S = 0.2  # at least: some ten round trips
 _CLIENT_S = 0.025  # a task's cost to the client, which has to serve every worker within a slice
@@ -151,7 +151,7 @@ class WorkDistributor:
         if scarce:
             return _REMOTE_SLICE_S / 2 if remote else 0.0
         least_s = max(_REMOTE_SLICE_S, 2 * _CLIENT_S * count) if remote else _CLIENT_S * count
-        return min(max(_SLICE_SHARE * elapsed_s, least_s), _LONGEST_SLICE_S)
+        return min(max(_SLICE_FRACTION * elapsed_s, least_s), _LONGEST_SLICE_S)
 
     def _shared_implications(self, tree: SearchTree, elapsed_s: float) -> Shared[Implications]:
         """The tree's implications, sent anew when there are more and the search has aged by a quarter."""

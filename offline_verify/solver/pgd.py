@@ -86,6 +86,6 @@ def _forward(network: Network, x: Array) -> tuple[Array, list[Array]]:
     for layer in network.layers:
         z = h @ layer.weight.T + layer.bias
         h = layer.activate(z)
-        slope = np.maximum(z > 0, layer.leak)
-        derivatives.append(np.where(layer.smooth, 1 - h * h, slope) if layer.smooth.any() else slope)
+        slope = np.maximum(z > 0, layer.negative_slope)
+        derivatives.append(np.where(layer.is_tanh, 1 - h * h, slope) if layer.is_tanh.any() else slope)
     return h, derivatives

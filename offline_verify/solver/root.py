@@ -13,7 +13,7 @@ from lapproof.offline_verify.solver.crown import pre_activation_bounds
 from lapproof.offline_verify.solver.deadline import check_deadline, is_past
 from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
 from lapproof.offline_verify.solver.relaxation import PreActivationBounds
-from lapproof.offline_verify.spec.certificate import Lemmas, Table
+from lapproof.offline_verify.spec.certificate import Lemmas, SparseMatrix
 from lapproof.offline_verify.spec.network import Array, Indices
 
 _SCHEDULE = Schedule(steps=20, rate=0.4, last_rate=0.05, stop_above_zero=False)
@@ -22,20 +22,20 @@ _BLOCK = 256  # sides that are bounded at once
 
 def no_alpha(layout: Layout) -> Lemmas:
     """The `root_slopes` of a root that CROWN alone has bounded."""
-    return Lemmas(np.empty(0, np.intp), Table.join(layout.hidden, []))
+    return Lemmas(np.empty(0, np.intp), SparseMatrix.join(layout.hidden, []))
 
 
-def plain_root(layout: Layout, lower: Array, upper: Array, deadline: float) -> PreActivationBounds:
+def crown_root(layout: Layout, lower: Array, upper: Array, deadline: float) -> PreActivationBounds:
     """CROWN's pre-activation bounds over the box."""
     return pre_activation_bounds(layout, (lower[None], upper[None]), deadline)
 
 
-def optimised_root(
+def alpha_crown_root(
     layout: Layout, lower: Array, upper: Array, deadline: float
 ) -> tuple[PreActivationBounds, Lemmas]:
     """alpha-CROWN's pre-activation bounds over the box, and their alphas. Past the deadline, CROWN's."""
     optimised: list[Indices] = [np.empty(0, np.intp)]
-    tables: list[Table] = []
+    tables: list[SparseMatrix] = []
 
     def tighten(index: int, bounds: PreActivationBounds) -> None:
         span = layout.spans[index]
@@ -50,10 +50,10 @@ def optimised_root(
             alpha[:, : span.start] = duals.alpha
             _tighten_sides(layout, index, bounds, sides, alpha)
             optimised.append(sides)
-            tables.append(Table.of(alpha))
+            tables.append(SparseMatrix.of(alpha))
 
     bounds = pre_activation_bounds(layout, (lower[None], upper[None]), deadline, tighten=tighten)
-    return bounds, Lemmas(np.concatenate(optimised), Table.join(layout.hidden, tables))
+    return bounds, Lemmas(np.concatenate(optimised), SparseMatrix.join(layout.hidden, tables))
 
 
 def stored_root(

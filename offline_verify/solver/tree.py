@@ -15,7 +15,7 @@ from lapproof.offline_verify.solver.batch import BatchResult, Context, OpenNodes
 from lapproof.offline_verify.solver.deadline import check_deadline
 from lapproof.offline_verify.solver.implications import Implications
 from lapproof.offline_verify.solver.root import no_alpha
-from lapproof.offline_verify.spec.certificate import LEAF, Claim, Lemmas, Table, Tree
+from lapproof.offline_verify.spec.certificate import LEAF, Claim, Lemmas, SparseMatrix, Tree
 from lapproof.offline_verify.spec.network import Array, Indices
 from lapproof.offline_verify.spec.problem import Region
 
@@ -34,7 +34,7 @@ class _Splits(NamedTuple):
 
 class _Leaves(NamedTuple):
     nodes: Indices
-    duals: Table
+    duals: SparseMatrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ class SearchTree:
         elif len(result.open):
             self.push(self._split(result.open, result.variable, result.point, deadline))
 
-    def _close(self, nodes: Indices, depth: Indices, duals: Table) -> None:
+    def _close(self, nodes: Indices, depth: Indices, duals: SparseMatrix) -> None:
         self._leaves.append(_Leaves(nodes, duals))
         self.closed_fraction += float((0.5**depth).sum()) / self.context.spec.disjuncts
         self.proof_bytes += duals.stored_bytes + 64 * len(nodes)
@@ -263,7 +263,9 @@ class SearchTree:
             splits_inputs=self.context.splits_inputs,
             root_slopes=self.root_alpha,
             implications=self.implications.lemmas(),
-            tree=Tree(variable, point, link, Table.join(width, [leaves.duals for leaves in self._leaves])),
+            tree=Tree(
+                variable, point, link, SparseMatrix.join(width, [leaves.duals for leaves in self._leaves])
+            ),
             exact=self.undecided > 0,
         )
 

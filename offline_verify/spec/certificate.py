@@ -27,7 +27,7 @@ _BITS_SET = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(a
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class SparseMatrix:
     """A matrix of float32 in which most entries are absent. In dense form, NaN marks those."""
 
     width: int
@@ -35,15 +35,15 @@ class Table:
     values: NDArray[np.float32]
 
     @staticmethod
-    def of(dense: NDArray[np.floating]) -> Table:
+    def of(dense: NDArray[np.floating]) -> SparseMatrix:
         present = np.isfinite(dense)
-        return Table(dense.shape[1], np.packbits(present, axis=1), dense[present].astype(np.float32))
+        return SparseMatrix(dense.shape[1], np.packbits(present, axis=1), dense[present].astype(np.float32))
 
     @staticmethod
-    def join(width: int, parts: Sequence[Table]) -> Table:
-        parts = [Table.of(np.empty((0, width))), *parts]
+    def join(width: int, parts: Sequence[SparseMatrix]) -> SparseMatrix:
+        parts = [SparseMatrix.of(np.empty((0, width))), *parts]
         present = np.vstack([part.present for part in parts])
-        return Table(width, present, np.concatenate([part.values for part in parts]))
+        return SparseMatrix(width, present, np.concatenate([part.values for part in parts]))
 
     def __len__(self) -> int:
         return len(self.present)
@@ -64,10 +64,10 @@ class Table:
         spare_bits = self.present[:, -1:] & (0xFF >> (self.width % 8 or 8))
         return bool(self._starts[-1] == len(self.values) and not spare_bits.any())
 
-    def take(self, rows: Indices) -> Table:
+    def take(self, rows: Indices) -> SparseMatrix:
         starts, counts = self._starts[rows], self._starts[rows + 1] - self._starts[rows]
         places = np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-        return Table(self.width, self.present[rows], self.values[places])
+        return SparseMatrix(self.width, self.present[rows], self.values[places])
 
     def places(self) -> Indices:
         """Where each value belongs in the flattened matrix."""
@@ -84,7 +84,7 @@ class Lemmas:
     """Rows of a table, each filed under a side."""
 
     sides: Indices
-    table: Table
+    table: SparseMatrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class Tree:
     variable: Indices  # the input or neuron that a node splits, or LEAF
     point: Array  # the first child lies at or below this, the second at or above
     link: Indices  # a split's first child (the second follows it), or a leaf's row in `duals`
-    duals: Table  # a weight for each row of the case; a lower slope for each neuron; a multiplier for each
+    duals: SparseMatrix  # a weight for each row of the disjunct, and each neuron's alpha and beta
 
 
 @dataclass(frozen=True, eq=False)

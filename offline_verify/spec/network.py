@@ -19,7 +19,7 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """`z = weight @ h + bias`; then `tanh(z)` where `smooth`, and `max(z, leak * z)` elsewhere.
+    """`z = weight @ h + bias`; then `tanh(z)` where `is_tanh`, and `max(z, negative_slope * z)` elsewhere.
 
     One layer may stand for several operators of a file, multiplied out. The magnitudes bound what
     that, and running the operators in floating point, can do to z. With unit roundoff u and
@@ -29,8 +29,8 @@ class Layer:
 
     weight: Array  # (outputs, inputs)
     bias: Array
-    leak: Array  # from 0 to 1 for each neuron: 0 is a ReLU, 1 passes z on. 1 where smooth
-    smooth: Mask
+    negative_slope: Array  # from 0 to 1 for each neuron: 0 is a ReLU, 1 passes z on. 1 for a tanh
+    is_tanh: Mask
     weight_magnitude: Array  # `weight`, had every factor and term been taken positive
     bias_magnitude: Array  # likewise, plus allowances for underflow and for an inexact tanh before it
     roundings: int  # the most that any one term goes through
@@ -41,15 +41,15 @@ class Layer:
         return len(self.bias)
 
     def activate(self, z: Array) -> Array:
-        bent = np.maximum(z, self.leak * z)
-        return np.where(self.smooth, np.tanh(z), bent) if self.smooth.any() else bent
+        bent = np.maximum(z, self.negative_slope * z)
+        return np.where(self.is_tanh, np.tanh(z), bent) if self.is_tanh.any() else bent
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
     """A feed-forward network from a flat input to a flat output."""
 
-    layers: tuple[Layer, ...]  # the last one is affine: its leak is 1 and nothing is smooth
+    layers: tuple[Layer, ...]  # the last one is affine: every slope is 1, and there is no tanh
 
     @property
     def inputs(self) -> int:
@@ -70,15 +70,17 @@ class Network:
 UNDERFLOW = 2.0**-102
 
 
-def dense(weight: ArrayLike, bias: ArrayLike, leak: ArrayLike = 0.0, smooth: ArrayLike = False) -> Layer:
+def dense(
+    weight: ArrayLike, bias: ArrayLike, negative_slope: ArrayLike = 0.0, is_tanh: ArrayLike = False
+) -> Layer:
     """The layer of one matrix product and one addition."""
     matrix, offset = np.array(weight, dtype=np.float64, ndmin=2), np.array(bias, dtype=np.float64, ndmin=1)
-    curved = np.broadcast_to(np.asarray(smooth, dtype=np.bool_), offset.shape)
+    curved = np.broadcast_to(np.asarray(is_tanh, dtype=np.bool_), offset.shape)
     return Layer(
         weight=matrix,
         bias=offset,
-        leak=np.where(curved, 1.0, np.asarray(leak, dtype=np.float64)),
-        smooth=curved,
+        negative_slope=np.where(curved, 1.0, np.asarray(negative_slope, dtype=np.float64)),
+        is_tanh=curved,
         weight_magnitude=np.abs(matrix),
         bias_magnitude=np.abs(offset) + UNDERFLOW * (2 + np.abs(matrix).sum(axis=1)),
         roundings=matrix.shape[1] + 2,

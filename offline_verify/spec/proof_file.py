@@ -22,14 +22,19 @@ from lapproof.offline_verify.spec.certificate import (
     Claim,
     Lemmas,
     MergedLayer,
-    Table,
+    SparseMatrix,
     Tree,
 )
 from lapproof.offline_verify.spec.network import Array, Network
 from lapproof.offline_verify.spec.outcome import Outcome, Proved, Violated
 from lapproof.offline_verify.spec.problem import Disjunct
-from lapproof.vehicle.model.proof_envelope import MAGIC as MAGIC
-from lapproof.vehicle.model.proof_envelope import MALFORMED, MAX_BYTES, VERSION, unpack_proof, with_checksum
+from lapproof.vehicle.model.proof_envelope import (
+    MALFORMED,
+    MAX_BYTES,
+    VERSION,
+    unpack_proof,
+    with_checksum,
+)
 
 CHECK, ROBUST = "check", "robust"  # the name of a file's one record: the command that wrote it
 
@@ -54,7 +59,13 @@ def network_digest(network: Network) -> str:
     """A digest of the weights and activations, by which reuse knows an unchanged network."""
     digest = hashlib.sha256()
     for layer in network.layers:
-        for array in (np.array(layer.weight.shape), layer.weight, layer.bias, layer.leak, layer.smooth):
+        for array in (
+            np.array(layer.weight.shape),
+            layer.weight,
+            layer.bias,
+            layer.negative_slope,
+            layer.is_tanh,
+        ):
             digest.update(array.tobytes())
     return digest.hexdigest()
 
@@ -185,8 +196,8 @@ def _lemmas(stored: dict[str, Any]) -> Lemmas:
     return Lemmas(_array(stored["sides"], "<i4", 1), _table(stored["table"]))
 
 
-def _table(stored: dict[str, Any]) -> Table:
-    table = Table(
+def _table(stored: dict[str, Any]) -> SparseMatrix:
+    table = SparseMatrix(
         int(stored["width"]), _array(stored["present"], "|u1", 2), _array(stored["values"], "<f4", 1)
     )
     if not table.is_consistent():

@@ -31,8 +31,8 @@ def summed(network: Network, region: Region) -> tuple[Network, Region]:
     layer = Layer(
         weight=signed @ last.weight,
         bias=signed @ last.bias - [limits.sum() for _, limits in rows],
-        leak=np.ones(len(rows)),
-        smooth=np.zeros(len(rows), np.bool_),
+        negative_slope=np.ones(len(rows)),
+        is_tanh=np.zeros(len(rows), np.bool_),
         weight_magnitude=size @ last.weight_magnitude,
         bias_magnitude=size @ last.bias_magnitude + [np.abs(limits).sum() for _, limits in rows],
         roundings=last.roundings + last.size + max([0, *(len(limits) for _, limits in rows)]) + 4,
@@ -50,7 +50,9 @@ def on_outputs(case: Disjunct) -> Disjunct:
 def sliced(network: Network, start: int, stop: int) -> Network:
     """Layers `start` up to `stop`, the last without its activation."""
     last = network.layers[stop - 1]
-    affine = dataclasses.replace(last, leak=np.ones(last.size), smooth=np.zeros(last.size, np.bool_))
+    affine = dataclasses.replace(
+        last, negative_slope=np.ones(last.size), is_tanh=np.zeros(last.size, np.bool_)
+    )
     return Network((*network.layers[start : stop - 1], affine))
 
 
@@ -58,11 +60,14 @@ def merged_network(network: Network, layers: Sequence[MergedLayer]) -> Network:
     """The network of a `merged` argument. A merged neuron has the activation of one that it stands for."""
     built = []
     for real, merged in zip(network.layers, layers, strict=True):
-        leak, smooth = np.ones(len(merged.bias)), np.zeros(len(merged.bias), np.bool_)
+        negative_slope, is_tanh = np.ones(len(merged.bias)), np.zeros(len(merged.bias), np.bool_)
         for stands_for in (merged.above, merged.below):
             mapped = stands_for >= 0
-            leak[stands_for[mapped]], smooth[stands_for[mapped]] = real.leak[mapped], real.smooth[mapped]
-        built.append(dense(merged.weight, merged.bias, leak, smooth))
+            negative_slope[stands_for[mapped]], is_tanh[stands_for[mapped]] = (
+                real.negative_slope[mapped],
+                real.is_tanh[mapped],
+            )
+        built.append(dense(merged.weight, merged.bias, negative_slope, is_tanh))
     return Network(tuple(built))
 
 
@@ -85,12 +90,12 @@ def _difference_network(old: Network, new: Network) -> Network:
     """A network whose outputs are never less than `new - old` and `old - new`, which have one shape.
 
     As in ReluDiff (Paulsen, Wang and Wang, 2020), the change d of a neuron's input is followed, in place of
-    the second network: no activation here lets its output rise by more than `max(d, leak * d)`. Each layer
-    holds the old neurons, then how far each can have risen, then how far it can have fallen.
+    the second network: no activation here lets its output rise by more than `max(d, negative_slope * d)`.
+    Each layer holds the old neurons, then how far each can have risen, then how far it can have fallen.
     """
     layers = []
     for index, (a, b) in enumerate(zip(old.layers, new.layers, strict=True)):
-        if not (np.array_equal(a.leak, b.leak) and np.array_equal(a.smooth, b.smooth)):
+        if not (np.array_equal(a.negative_slope, b.negative_slope) and np.array_equal(a.is_tanh, b.is_tanh)):
             raise ValueError("the networks differ in shape")
         change, none = b.weight - a.weight, 0 * a.weight
         up, down = np.maximum(b.weight, 0), np.maximum(-b.weight, 0)
@@ -98,13 +103,13 @@ def _difference_network(old: Network, new: Network) -> Network:
         both = [a.weight_magnitude + b.weight_magnitude, b.weight_magnitude, b.weight_magnitude]
         magnitude = np.block([[a.weight_magnitude, none, none], both, both])
         columns = slice(None) if index else slice(old.inputs)
-        leak = np.where(a.smooth, 0.0, a.leak)
+        negative_slope = np.where(a.is_tanh, 0.0, a.negative_slope)
         layers.append(
             Layer(
                 weight=weight[:, columns],
                 bias=np.r_[a.bias, b.bias - a.bias, a.bias - b.bias],
-                leak=np.r_[a.leak, leak, leak],
-                smooth=np.r_[a.smooth, np.zeros(2 * a.size, np.bool_)],
+                negative_slope=np.r_[a.negative_slope, negative_slope, negative_slope],
+                is_tanh=np.r_[a.is_tanh, np.zeros(2 * a.size, np.bool_)],
                 weight_magnitude=magnitude[:, columns],
                 bias_magnitude=np.r_[a.bias_magnitude, np.tile(a.bias_magnitude + b.bias_magnitude, 2)],
                 roundings=max(a.roundings, b.roundings) + 1,
@@ -122,8 +127,8 @@ def side_by_side(first: Network, second: Network) -> Network:
             Layer(
                 weight=join((a.weight, b.weight)),
                 bias=np.r_[a.bias, b.bias],
-                leak=np.r_[a.leak, b.leak],
-                smooth=np.r_[a.smooth, b.smooth],
+                negative_slope=np.r_[a.negative_slope, b.negative_slope],
+                is_tanh=np.r_[a.is_tanh, b.is_tanh],
                 weight_magnitude=join((a.weight_magnitude, b.weight_magnitude)),
                 bias_magnitude=np.r_[a.bias_magnitude, b.bias_magnitude],
                 roundings=max(a.roundings, b.roundings),

@@ -30,7 +30,7 @@ class TurnHead:
 
     @property
     def network(self) -> Network:
-        return Network((dense(self.weight, self.bias, leak=1.0),))
+        return Network((dense(self.weight, self.bias, negative_slope=1.0),))
 
     def __call__(self, x: Array) -> Array:
         """The logits, in float32."""

@@ -63,11 +63,11 @@ def _relu_layers(network: Network) -> list[tuple[Array, Array]] | None:
     layers = []
     carried = np.zeros(network.inputs, bool)
     for layer in network.layers:
-        plain = layer.exact and not layer.smooth.any() and np.isin(layer.leak, (0, 1)).all()
+        plain = layer.exact and not layer.is_tanh.any() and np.isin(layer.negative_slope, (0, 1)).all()
         if not (plain and is_float32(layer.weight) and is_float32(layer.bias)):
             return None
         weight = np.hstack([layer.weight, -layer.weight[:, carried]])
-        carried = (layer.leak == 1) & (layer is not network.layers[-1])
+        carried = (layer.negative_slope == 1) & (layer is not network.layers[-1])
         layers.append((np.vstack([weight, -weight[carried]]), np.hstack([layer.bias, -layer.bias[carried]])))
     return layers
 
@@ -89,8 +89,12 @@ class _Writer:
 
     def activate(self, layer: Layer) -> None:
         """Add the layer's activation. Each neuron takes its own share of z, of relu(z) and of tanh(z)."""
-        z, bent = self._last, ~layer.smooth
-        shares = {"Identity": bent * layer.leak, "Relu": bent * (1 - layer.leak), "Tanh": layer.smooth}
+        z, bent = self._last, ~layer.is_tanh
+        shares = {
+            "Identity": bent * layer.negative_slope,
+            "Relu": bent * (1 - layer.negative_slope),
+            "Tanh": layer.is_tanh,
+        }
         terms = [self._add("Mul", self._add(kind, z), share) for kind, share in shares.items() if share.any()]
         functools.reduce(functools.partial(self._add, "Add"), terms)
 

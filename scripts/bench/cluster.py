@@ -200,7 +200,7 @@ def _costs_of(problem, splits, slice_s):
     with (
         cluster_of(2) as cluster,
         Workers(cluster=cluster.address) as workers,
-        mock.patch.multiple(sharing, _SLICE_SHARE=100, _LONGEST_SLICE_S=slice_s),
+        mock.patch.multiple(sharing, _SLICE_FRACTION=100, _LONGEST_SLICE_S=slice_s),
         mock.patch.object(Task, "finish", counted),
     ):
         scheduler = psutil.Process(cluster.scheduler.pid)

@@ -10,7 +10,7 @@ import onnx
 
 from lapproof.monitor.monitor import Monitor
 from lapproof.offline_verify.testing.explore.constraints import rectangle_size, specks
-from lapproof.offline_verify.testing.explore.models import DeployedModel, Reading, load_models
+from lapproof.offline_verify.testing.explore.models import DeployedModel, Prediction, load_models
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker
 from lapproof.offline_verify.testing.explore.options import PICTURE_CONSTRAINTS, ExploreOptions
 from lapproof.offline_verify.testing.explore.oracle import Oracle
@@ -80,7 +80,7 @@ class Forward:
 
     def __call__(self, images):
         rows = zip(*self.taps(images), strict=True)
-        return [Reading(np.array([self._head(row[0])]), self._monitor.alarms(*row)) for row in rows]
+        return [Prediction(np.array([self._head(row[0])]), self._monitor.alarms(*row)) for row in rows]
 
     def seconds_per_frame(self, image):
         self([image] * self.batch)

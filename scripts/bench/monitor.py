@@ -17,7 +17,7 @@ import onnx
 
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.calibration import calibrate
-from lapproof.monitor.detectors.detector import Observations
+from lapproof.monitor.detectors.detector import Observations, layers_of
 from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.monitor import Monitor
 from lapproof.monitor.thresholds import FalseAlarmTarget
@@ -66,11 +66,11 @@ def row(name, monitor, trial):
     """Print the fractions of frames that `monitor` flags."""
 
     def flagged(steps):
-        return np.mean([bool(monitor.alarms(step.taps.features, step.taps.early)) for step in steps])
+        return np.mean([bool(monitor.alarms(*layers_of(step.taps))) for step in steps])
 
     full, faint = ([flagged(steps) for steps in sets.values()] for sets in (trial.faulty, trial.faint))
     clean, *faults = (
-        np.array([monitor.explain(step.taps.features, step.taps.early).score for step in steps])
+        np.array([monitor.explain(*layers_of(step.taps)).score for step in steps])
         for steps in (trial.clean, *trial.faint.values())
     )
     print(

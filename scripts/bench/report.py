@@ -82,8 +82,8 @@ def clients(port):
 def time_ticks(pilot, folder):
     print("\n| Live page | Frame to command, p50 | p99 | max |\n|---|---|---|---|")
 
-    def drive(name, audience):
-        ms = drive_simulation(pilot, Simulation(), folder / name, VIEW_FRAMES, audience=audience).latency_ms
+    def drive(name, observers):
+        ms = drive_simulation(pilot, Simulation(), folder / name, VIEW_FRAMES, observers=observers).latency_ms
         print(f"| {name} | {ms.p50:g} ms | {ms.p99:g} ms | {ms.max:g} ms |", flush=True)
 
     drive("none", Observers([lambda *_: time.sleep(1 / RATE_HZ)]))

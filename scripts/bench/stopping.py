@@ -18,7 +18,7 @@ from lapproof.offline_verify.corruptions import FAULTS
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.replay import SIMULATOR_THROTTLE
 from lapproof.vehicle.safety.controller import Controller, Observation
-from lapproof.vehicle.safety.supervisor import SafetySettings, State
+from lapproof.vehicle.safety.supervisor import SafetySettings, SupervisorState
 from lapproof.vehicle.simulator import Simulation
 from lapproof.vehicle.simulator.bicycle import CarState
 
@@ -38,7 +38,7 @@ def drive(pilot, seed, response, fault=None):
     settings = SafetySettings(
         throttle=throttle, slow_throttle=SLOW_FRACTION * throttle, max_throttle=throttle, **response
     )
-    controller, image = Controller(settings, State("driving")), None
+    controller, image = Controller(settings, SupervisorState("driving")), None
     while simulation.time_s < fault_s + WATCHED_S if fault else simulation.laps < end:
         if not fault or simulation.time_s < fault_s:
             image = simulation.frame()

@@ -19,14 +19,9 @@ from lapproof.offline_verify.methods import REUSE_METHODS
 from lapproof.offline_verify.prove import Options, PreviousProof, prove
 from lapproof.offline_verify.solver.bab import Budget
 from lapproof.offline_verify.spec.formats.load import load_problem
-from lapproof.offline_verify.spec.proof_file import (
-    MAGIC,
-    network_digest,
-    read_evidence,
-    read_records,
-    write_records,
-)
+from lapproof.offline_verify.spec.proof_file import network_digest, read_evidence, read_records, write_records
 from lapproof.vehicle.model.folder import load_model
+from lapproof.vehicle.model.proof_envelope import MAGIC
 
 FOLDER = Path(__file__).parents[2] / "tests" / "stored" / "0.1.0" / "proofs"
 STORED = {

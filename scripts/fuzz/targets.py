@@ -21,7 +21,7 @@ import mutations
 import numpy as np
 import proofs
 
-from lapproof.cli.text.logs import summary_output
+from lapproof.cli.text.logs import log_text
 from lapproof.errors import InputError
 from lapproof.monitor.log import records, segments
 from lapproof.monitor.log.reader import Log, Loss
@@ -34,7 +34,6 @@ from lapproof.offline_verify.spec.formats.onnx_reader import read_onnx
 from lapproof.offline_verify.spec.formats.vnnlib import read_vnnlib
 from lapproof.offline_verify.spec.properties import parse_properties, turn_contracts
 from lapproof.offline_verify.standalone.vnnlib_writer import write_vnnlib
-from lapproof.serialise import as_json
 from lapproof.settings import parse_settings
 from lapproof.vehicle.actuators.link import DRIVERS
 from lapproof.vehicle.car.settings import PRESETS, CarSettings, load_car
@@ -122,7 +121,8 @@ def _log(data, folder):
         for chunk in msgpack.unpackb(data):
             segment.write_chunk([(records.Channel(c), 0, msgpack.packb(fields)) for c, fields in chunk])
     segment.finish()
-    json.dumps(as_json(summary_output(summarise(log), log).result), allow_nan=False)
+    json.dumps((summary := summarise(log)).facts, allow_nan=False)
+    log_text(summary)
     for export, name in ((export_csv, "t.csv"), (export_npz, "t.npz"), (export_mcap, "t.mcap")):
         with suppress(InputError):
             export([log], out / name)
@@ -238,12 +238,12 @@ def _serial(preset, modules, *seeds):
 
 _FORMATS, _LOG = (
     partial(_in, "lapproof.offline_verify.spec.formats"),
-    _in("lapproof.monitor.log", "reader records segments summary"),
+    _in("lapproof.monitor.log", "reader records segments scan summary"),
 )
 _AUDIT = _in(
     "lapproof.offline_verify", "spec.proof_file audit.bounds audit.claims audit.evidence audit.rules"
 )
-_REUSE = _in("lapproof.offline_verify.reuse", "replay propositions.layer_boxes lipschitz task")
+_REUSE = _in("lapproof.offline_verify.reuse", "containment replay propositions.layer_boxes lipschitz task")
 _ONNX = _FORMATS("onnx_file onnx_reader onnx_arithmetic onnx_shapes onnx_windows symbolic affine")
 _VESC = b"!\0\6\2|!" + VALUES_REPLY[2:-3] + b"|" + VALUES_REPLY[:9] + b"|" + VALUES_REPLY[9:] + b"||||"
 TARGETS = {

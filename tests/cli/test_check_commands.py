@@ -193,7 +193,7 @@ def test_a_run_that_fails_leaves_no_earlier_result(cli, tmp_path, net):
     assert (done.returncode, (tmp_path / "r").read_text()) == (2, "")
 
 
-@pytest.mark.parametrize(("step", "least"), [("plain_root", -99), ("optimised_root", -6)])
+@pytest.mark.parametrize(("step", "least"), [("crown_root", -99), ("alpha_crown_root", -6)])
 def test_a_step_that_is_cut_off_leaves_the_bounds_so_far(tmp_path, net, monkeypatch, step, least):
     def endless(*_):
         while True:
@@ -204,4 +204,4 @@ def test_a_step_that_is_cut_off_leaves_the_bounds_so_far(tmp_path, net, monkeypa
     monkeypatch.setattr(search, step, endless)
     facts = check_network(*files, timeout_s=0.5, method="neurons").facts
     assert (facts["verdict"], least <= facts["margin"][0] < 0) == ("unknown", True)
-    assert step == "plain_root" or facts["margin"][1] >= 0.0099
+    assert step == "crown_root" or facts["margin"][1] >= 0.0099

@@ -61,7 +61,7 @@ def test_help_loads_no_library():
         "build_parser().format_help(); print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert loaded - sys.stdlib_module_names <= {"lapproof", "offline_verify", "vehicle", "monitor"}
+    assert loaded - sys.stdlib_module_names == {"lapproof", "lazy_loader"}
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,9 @@ from lapproof.offline_verify.reuse import registry
 from lapproof.offline_verify.solver.bab import Budget
 from lapproof.offline_verify.solver.result import Inconclusive
 from lapproof.offline_verify.spec.formats.load import load_problem
-from lapproof.offline_verify.spec.proof_file import (
-    MAGIC,
-    network_digest,
-    read_evidence,
-    read_records,
-    write_records,
-)
+from lapproof.offline_verify.spec.proof_file import network_digest, read_evidence, read_records, write_records
 from lapproof.vehicle.model.folder import load_model
+from lapproof.vehicle.model.proof_envelope import MAGIC
 
 FOLDER = STORED_0_1 / "proofs"
 PROOFS = {  # the network, the property, its leaves, and the way of reuse that it is for

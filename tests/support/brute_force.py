@@ -59,7 +59,7 @@ def perturbed(random, network, size):
             dense(
                 layer.weight + size * random.normal(size=layer.weight.shape),
                 layer.bias + size * random.normal(size=layer.size),
-                layer.leak,
+                layer.negative_slope,
             )
             for layer in network.layers
         )
@@ -69,15 +69,15 @@ def perturbed(random, network, size):
 def least_excess(problem):
     """The least, over points and cases, of the largest excess of a row."""
     layers, inputs, best = problem.network.layers, problem.network.inputs, np.inf
-    choices = [(1,) if leak == 1 else (1, -1) for layer in layers[:-1] for leak in layer.leak]
+    choices = [(1,) if leak == 1 else (1, -1) for layer in layers[:-1] for leak in layer.negative_slope]
     for pattern in itertools.product(*choices):
         h, signs, limits = np.eye(inputs, inputs + 1), iter(pattern), []  # rows are affine in x
         for layer in layers:
             h = layer.weight @ h + np.outer(layer.bias, np.eye(inputs + 1)[-1])
             for neuron in range(layer.size if layer is not layers[-1] else 0):
                 sign = next(signs)
-                limits += [-sign * h[neuron]] if layer.leak[neuron] < 1 else []
-                h[neuron] *= 1 if sign > 0 else layer.leak[neuron]
+                limits += [-sign * h[neuron]] if layer.negative_slope[neuron] < 1 else []
+                h[neuron] *= 1 if sign > 0 else layer.negative_slope[neuron]
         for region in problem.regions:
             for each in region.cases:
                 rows = each.outputs @ h

@@ -10,13 +10,13 @@ from lapproof.offline_verify.solver.bab import solve
 from lapproof.offline_verify.spec.outcome import Proved, Violated
 
 
-def lie(problem, effort):
+def lie(problem, budget):
     """For a safe problem, a point that is not unsafe. For an unsafe one, the proof for one safe corner."""
     (region,) = problem.regions
-    if isinstance(solve(problem, effort), Proved):
+    if isinstance(solve(problem, budget), Proved):
         return Violated(region.lower, np.full(problem.network.outputs, 99.0), "attack")
     corner = dataclasses.replace(region, upper=region.lower)
-    return solve(dataclasses.replace(problem, regions=(corner,)), effort)
+    return solve(dataclasses.replace(problem, regions=(corner,)), budget)
 
 
 def install():

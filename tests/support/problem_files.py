@@ -10,7 +10,7 @@ def write_network(path, network):
     for k, layer in enumerate(network.layers):
         constants |= {f"w{k}": np.float32(layer.weight.T), f"b{k}": np.float32(layer.bias)}
         nodes.append(helper.make_node("Gemm", [value, f"w{k}", f"b{k}"], [value := f"z{k}"]))
-        if not layer.leak.any():
+        if not layer.negative_slope.any():
             nodes.append(helper.make_node("Relu", [value], [value := f"h{k}"]))
     ends = [floats("x", [1, network.inputs])], [floats(value, [1, network.outputs])]
     path.write_bytes(serialised(nodes, *ends, **constants))

@@ -38,7 +38,7 @@ def save_images(count, strange):
 
 
 def would_stop(result):
-    events = result.summary.events
+    events = result.events
     return [(event.frame, event.time_ns, event.detail) for event in events if event.kind == "would stop"]
 
 
@@ -54,7 +54,7 @@ def test_a_recording_is_replayed_whole_and_silently_with_the_result_that_the_com
         progress=lambda *stage: stages.append(stage),
     )
     assert capfd.readouterr() == ("", "")
-    assert (result.log, result.error, would_stop(result)) == (Path("log"), None, [STOP])
+    assert (result.log, result.error, would_stop(result)) == ("log", None, [STOP])
     assert steps == [(number, number in LONG_INCIDENT) for number in range(100)]
     assert stages[-1] == ("Replaying", 100, 100)
     assert cv2.VideoCapture("log.mp4").get(cv2.CAP_PROP_FRAME_COUNT) == 100
@@ -114,8 +114,8 @@ def test_an_interrupted_replay_keeps_its_log_and_says_so():
         interrupted=lambda: 3 in seen,
     )
     assert [urlsplit(url).hostname for url in urls] == ["127.0.0.1"]
-    assert (result.facts["error"], result.summary.frames) == ("interrupted.", 4)
-    assert (result.summary.complete, result.summary.counts["frames_after_the_stop"]) == (True, 6)
+    assert (result.facts["error"], result.frames) == ("interrupted.", 4)
+    assert (result.complete, result.counts["frames_after_the_stop"]) == (True, 6)
 
 
 @pytest.mark.parametrize(

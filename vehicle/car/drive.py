@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
-from lapproof.monitor.log.summary import summarise
+from lapproof.monitor.log.summary import Summary, summarise
 from lapproof.staging import require_new
 from lapproof.vehicle.actuators.link import find_keepalives
 from lapproof.vehicle.cameras.camera import Camera
@@ -23,7 +23,6 @@ from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recorder import ImageFormat, KeptImages, Recorder, nearest_folder, next_log, room_s
-from lapproof.vehicle.results import LogResult
 from lapproof.vehicle.safety.controller import unproved
 from lapproof.vehicle.safety.signals import stopping_on_signals
 from lapproof.vehicle.safety.supervisor import IncidentResponse, Stop
@@ -60,7 +59,7 @@ def drive_car(
     on_view: Callable[[str], None] | None = None,
     on_status: Callable[[DriveStatus], None] | None = None,
     on_hazard: Callable[[str], None] = logger.warning,
-) -> LogResult:
+) -> Summary:
     """Drive a car under the monitor, the safety controller and the watchdog process, and log the drive.
 
     Call it from the main thread. Until it returns it has the terminal's keys and the signals: Ctrl-C,
@@ -86,11 +85,11 @@ def drive_car(
         on_hazard: Is given a warning if, after the drive, the actuator would set off by itself.
 
     Returns:
-        The log's folder and its summary, whatever stopped the car on the way.
+        The log's summary, whatever stopped the car on the way.
 
     Example:
         result = drive_car("m1", "mycar.toml", out_in="logs", gamepad="/dev/input/js0", seconds=60)
-        print(result.log, len(result.summary.incidents))
+        print(result.log, len(result.incidents))
     """
     if threading.current_thread() is not threading.main_thread():
         raise InputError("a drive must take the signals that stop the car. Start it from the main thread.")
@@ -120,7 +119,7 @@ def drive_car(
         loop.run(page)
     if hazard := loop.watchdog.status.hazard:  # before the summary, which takes long for a long log
         on_hazard(hazard_warning(hazard, max(find_keepalives(settings.actuator.port), default=None)))
-    return LogResult(log, summarise(log))
+    return summarise(log)
 
 
 def _check_driver(model: PathName | None, manual: bool, shadow: bool, record: KeptImages | None) -> None:

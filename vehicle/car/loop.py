@@ -18,7 +18,7 @@ from lapproof.vehicle.recorder import Recorder
 from lapproof.vehicle.recordings import Frame
 from lapproof.vehicle.safety.controller import Controller, Observation, command_fields
 from lapproof.vehicle.safety.signals import ReceivedSignals
-from lapproof.vehicle.safety.supervisor import Mode, State, Stop
+from lapproof.vehicle.safety.supervisor import Mode, Stop, SupervisorState
 from lapproof.vehicle.safety.watchdog import Watchdog
 from lapproof.vehicle.view.live import LiveView
 
@@ -69,7 +69,9 @@ class CarLoop:
     recorder: Recorder
 
     def __post_init__(self) -> None:
-        self._controller = Controller(self.car.safety, State(stop=self.inhibit), self.options.by_hand)
+        self._controller = Controller(
+            self.car.safety, SupervisorState(stop=self.inhibit), self.options.by_hand
+        )
         self._step: Step | None = None
         self._frame_count = 0
         self._started_s = math.inf
@@ -133,7 +135,7 @@ class CarLoop:
         sent = command_fields(state.steering, state.throttle, state.mode)
         return {**sent, "telemetry": self.watchdog.status.telemetry or None}
 
-    def _tick(self, frame: Frame | None) -> State:
+    def _tick(self, frame: Frame | None) -> SupervisorState:
         """Run the controller once, and tell the watchdog. Only a new frame renews a command to move."""
         now_s = time.monotonic()
         operator = self._operator_input(now_s)

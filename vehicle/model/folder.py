@@ -16,7 +16,7 @@ from typing import Any, get_args
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.files import read_file, require_no_zip_bomb
+from lapproof.files import PathName, as_path, read_file, require_no_zip_bomb
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.folders import MANIFEST, what_was_given
 from lapproof.settings import read_text
@@ -85,11 +85,12 @@ def save_model(model: Model, folder: Path) -> None:
             (draft / name).write_bytes(content)
 
 
-def load_model(folder: Path) -> Model:
+def load_model(path: PathName) -> Model:
     """The model in a folder, with each file checked against its digest.
 
     Edited properties and a lost or damaged proof are no error: the model opens as one that is not proved.
     """
+    folder = as_path(path)
     if not (folder / MANIFEST).is_file():
         cause = what_was_given(folder, f"it has no {MANIFEST}")
         raise InputError(

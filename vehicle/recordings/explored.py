@@ -27,14 +27,14 @@ class _Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Answer(_Record):
+class AnswerRecord(_Record):
     """What one network gave for one input."""
 
     value: float | None  # v, the output or the class; None if it is not finite
     alarms: tuple[str, ...] | None  # None for a network with no monitor
 
 
-class Made(_Record):
+class GeneratedRecord(_Record):
     """An input that was generated from a seed."""
 
     file: ImagePath | None  # None for a row of features
@@ -42,10 +42,10 @@ class Made(_Record):
     constraint: str
     moved: float
     silent: bool
-    answers: tuple[Answer, ...]  # one for each network
+    answers: tuple[AnswerRecord, ...]  # one for each network
 
 
-class Tried(_Record):
+class SeedRecord(_Record):
     """A seed, and the inputs that were generated from it."""
 
     number: int  # of the frame in its recording, or of the row
@@ -53,18 +53,18 @@ class Tried(_Record):
     place: Fraction  # how far along the recording it is
     label: Fraction | None
     label_source: Literal["seed", "vote"] | None
-    answers: tuple[Answer, ...]
+    answers: tuple[AnswerRecord, ...]
     constraints: tuple[str, ...]  # those that were tried; none if the networks disagreed already
     steps: int
-    failures: tuple[Made, ...]  # at most one for each constraint
-    harmless: Made | None
+    failures: tuple[GeneratedRecord, ...]  # at most one for each constraint
+    harmless: GeneratedRecord | None
 
     @property
-    def generated(self) -> tuple[Made, ...]:
+    def generated(self) -> tuple[GeneratedRecord, ...]:
         return (*self.failures, self.harmless) if self.harmless else self.failures
 
 
-class Network(_Record):
+class ModelRecord(_Record):
     """A model under test, and its neuron coverage."""
 
     path: str
@@ -84,10 +84,10 @@ class Exploration(_Record):
     label_kind: LabelKind | None
     source: str
     settings: dict[str, Any]
-    models: tuple[Network, ...] = pydantic.Field(min_length=1)
+    models: tuple[ModelRecord, ...] = pydantic.Field(min_length=1)
     coverage_before: Fraction
     coverage_after: Fraction
-    seeds: tuple[Tried, ...]
+    seeds: tuple[SeedRecord, ...]
 
     @pydantic.model_validator(mode="after")
     def _each_network_answers(self) -> Exploration:
@@ -97,7 +97,7 @@ class Exploration(_Record):
         return self
 
     @property
-    def failures(self) -> list[tuple[Tried, Made]]:
+    def failures(self) -> list[tuple[SeedRecord, GeneratedRecord]]:
         return [(seed, made) for seed in self.seeds for made in seed.failures]
 
     def counts(self, constraint: str | None = None) -> dict[str, int]:

@@ -10,9 +10,13 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 from lapproof.vehicle.model.model import LabelKind
-from lapproof.vehicle.recordings.decoding import Samples, bits_used, mark_of, read_samples, to_8_bits
-from lapproof.vehicle.recordings.decoding import decode_image as decode_image
-from lapproof.vehicle.recordings.decoding import read_image as read_image
+from lapproof.vehicle.recordings.decoding import (
+    Samples,
+    bits_used,
+    mark_of,
+    read_samples,
+    to_8_bits,
+)
 from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S, Frame, Recording
 
 JPEG_SUFFIXES = frozenset({".jfif", ".jpe", ".jpeg", ".jpg"})

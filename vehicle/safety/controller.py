@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lapproof.monitor.log.records import FAULT, MARK, STOP
+from lapproof.monitor.log.records import ARMED, FAULT, MARK, STOP
 from lapproof.vehicle.controls.operator_input import LOST_S, OperatorInput
 from lapproof.vehicle.loop import Sent
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.pilot import Step
-from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
+from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, Stop, SupervisorState, advance
 
 BY_OPERATOR = "the operator stopped the car"
 TOOK_OVER = "the operator took over"
@@ -22,7 +22,7 @@ TOOK_OVER = "the operator took over"
 _PRECEDENCE = ("operator", "inhibited", "device", "fault", "deadman", "end")
 STALE_TICKS = 2  # may carry input from a hang, since a loop can hang after it has read its controls
 _STALE_REQUEST = Stop("inhibited", "the request to arm was made while the loop stood still")
-_NO_INPUT, _DISARMED = OperatorInput(), State()
+_NO_INPUT, _DISARMED = OperatorInput(), SupervisorState()
 
 
 class ControlEvent(NamedTuple):
@@ -53,7 +53,9 @@ class Controller:
         state, events = controller.tick(now_s, Observation(step), OperatorInput(arm=True))
     """
 
-    def __init__(self, settings: SafetySettings, state: State = _DISARMED, by_hand: bool = False) -> None:
+    def __init__(
+        self, settings: SafetySettings, state: SupervisorState = _DISARMED, by_hand: bool = False
+    ) -> None:
         self.settings, self.state, self._by_hand = settings, state, by_hand
         self.failures: tuple[str, ...] = ()  # of the camera and the devices, at the latest tick
         self._ticked_s: float | None = None
@@ -63,7 +65,7 @@ class Controller:
 
     def tick(
         self, now_s: float, seen: Observation, operator: OperatorInput = _NO_INPUT, stops: Iterable[Stop] = ()
-    ) -> tuple[State, list[ControlEvent]]:
+    ) -> tuple[SupervisorState, list[ControlEvent]]:
         """The state after this tick, and the events to log.
 
         `stops` are those that only the caller can know: of its devices, its dead-man and its end.
@@ -95,7 +97,7 @@ class Controller:
     def stop(self, stop: Stop) -> list[ControlEvent]:
         """Stop between two ticks, and cancel any request to arm. A car that stands keeps its first cause."""
         if self.state.armed:
-            return self._enter(State("stopped", self.state.arming, stop=stop))
+            return self._enter(SupervisorState("stopped", self.state.arming, stop=stop))
         if self.state.requested_s is not None:
             self.state = replace(self.state, stop=stop, requested_s=None)
         return [ControlEvent(STOP, BY_OPERATOR)] if stop.detail == BY_OPERATOR else []
@@ -129,7 +131,7 @@ class Controller:
             return Inputs(now_s, stops, operator.arm)
         return Inputs(now_s, stops, operator.arm, step.steering, flagged=step.flagged, blind=step.blind)
 
-    def _enter(self, state: State) -> list[ControlEvent]:
+    def _enter(self, state: SupervisorState) -> list[ControlEvent]:
         """Make this the state, and return the events that say what changed."""
         before, self.state = self.state, state
         if before.armed and state.stop:
@@ -137,11 +139,11 @@ class Controller:
             return [ControlEvent(FAULT if state.stop.is_failure else STOP, state.stop.detail)]
         if state.armed and not before.armed:
             self._logged.clear()
-            return [ControlEvent("armed")]
+            return [ControlEvent(ARMED)]
         if state.mode == "manual" and before.mode != "manual":
             return [ControlEvent(STOP, TOOK_OVER)]
         if state.arming > before.arming and state.stop:  # stopped by the very frame that it was armed on
-            return [ControlEvent("armed"), ControlEvent(STOP, state.stop.detail)]
+            return [ControlEvent(ARMED), ControlEvent(STOP, state.stop.detail)]
         return []
 
     def _new_failures(self) -> list[ControlEvent]:

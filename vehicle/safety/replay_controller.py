@@ -8,7 +8,7 @@ from lapproof.monitor.incidents import QUIET_NS
 from lapproof.vehicle.pilot import Step
 from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S
 from lapproof.vehicle.safety.controller import Controller, Observation, watching_settings
-from lapproof.vehicle.safety.supervisor import State
+from lapproof.vehicle.safety.supervisor import SupervisorState
 
 MAX_PERIOD_NS = 1_000_000_000  # a longer time between two frames is a pause, and not driving
 _PAUSE_NS = round(ASSUMED_PERIOD_S * 1e9)  # what a pause counts as
@@ -47,4 +47,4 @@ class ReplayController:
 
 
 def _armed() -> Controller:
-    return Controller(_SETTINGS, State("driving"))
+    return Controller(_SETTINGS, SupervisorState("driving"))

@@ -61,7 +61,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class State:
+class SupervisorState:
     """The supervisor's mode, the command in force, and what it remembers between ticks."""
 
     mode: Mode = "disarmed"
@@ -79,7 +79,7 @@ class State:
         return self.mode not in ("disarmed", "stopped")
 
 
-def advance(state: State, inputs: Inputs, settings: SafetySettings) -> State:
+def advance(state: SupervisorState, inputs: Inputs, settings: SafetySettings) -> SupervisorState:
     """The state after one tick. A stop is latched: only a new request to arm leaves it."""
     stops = inputs.stops
     if not (math.isfinite(inputs.steering) and math.isfinite(inputs.stick or 0.0)):
@@ -93,21 +93,21 @@ def advance(state: State, inputs: Inputs, settings: SafetySettings) -> State:
     now_s, steering = inputs.now_s, _clamp(inputs.steering)
     if inputs.stick is not None:
         throttle = _clamp(inputs.stick) * settings.max_throttle
-        return State("manual", state.arming, steering, throttle, slow_until_s=now_s)
+        return SupervisorState("manual", state.arming, steering, throttle, slow_until_s=now_s)
     incident_s = _incident(state, inputs, settings)
     if incident_s:
         return _respond(state, inputs, settings, incident_s)
     fraction = min(1.0, (now_s - state.slow_until_s) / settings.ramp_s)
     throttle = min(settings.throttle, (1 - fraction) * settings.slow_throttle + fraction * settings.throttle)
-    return State("driving", state.arming, steering, throttle, slow_until_s=state.slow_until_s)
+    return SupervisorState("driving", state.arming, steering, throttle, slow_until_s=state.slow_until_s)
 
 
-def _try_arming(state: State, inputs: Inputs, stops: tuple[Stop, ...]) -> State:
+def _try_arming(state: SupervisorState, inputs: Inputs, stops: tuple[Stop, ...]) -> SupervisorState:
     requested_s = inputs.now_s if inputs.arm else state.requested_s
     if requested_s is None:
         return state
     if not stops:
-        return State("driving", state.arming + 1, slow_until_s=inputs.now_s)
+        return SupervisorState("driving", state.arming + 1, slow_until_s=inputs.now_s)
     # A request waits for the dead-man, since taking hold of it is itself a person's decision to go.
     # After any other obstacle, the car must not set off by itself.
     awaited = ("deadman", "device") if inputs.now_s - requested_s < DEVICE_WAIT_S else ("deadman",)
@@ -115,7 +115,7 @@ def _try_arming(state: State, inputs: Inputs, stops: tuple[Stop, ...]) -> State:
     return replace(state, stop=refusal or stops[0], requested_s=None if refusal else requested_s)
 
 
-def _incident(state: State, inputs: Inputs, settings: SafetySettings) -> tuple[float, float] | None:
+def _incident(state: SupervisorState, inputs: Inputs, settings: SafetySettings) -> tuple[float, float] | None:
     if settings.on_incident == "log":
         return None
     if inputs.flagged:
@@ -126,8 +126,8 @@ def _incident(state: State, inputs: Inputs, settings: SafetySettings) -> tuple[f
 
 
 def _respond(
-    state: State, inputs: Inputs, settings: SafetySettings, incident_s: tuple[float, float]
-) -> State:
+    state: SupervisorState, inputs: Inputs, settings: SafetySettings, incident_s: tuple[float, float]
+) -> SupervisorState:
     now_s = inputs.now_s
     blind_since_s = now_s if state.blind_since_s is None else state.blind_since_s
     if settings.on_incident == "stop":
@@ -138,12 +138,14 @@ def _respond(
         return _stopped(state, Stop("incident", detail))
     if incident_s[1] - incident_s[0] >= settings.stop_after_s:
         return _stopped(state, Stop("incident", f"an incident lasted {settings.stop_after_s:g} s"))
-    slow = State("slow", state.arming, _clamp(inputs.steering), settings.slow_throttle, slow_until_s=now_s)
+    slow = SupervisorState(
+        "slow", state.arming, _clamp(inputs.steering), settings.slow_throttle, slow_until_s=now_s
+    )
     return replace(slow, incident_s=incident_s, blind_since_s=blind_since_s if inputs.blind else None)
 
 
-def _stopped(state: State, stop: Stop) -> State:
-    return State("stopped", state.arming, stop=stop)
+def _stopped(state: SupervisorState, stop: Stop) -> SupervisorState:
+    return SupervisorState("stopped", state.arming, stop=stop)
 
 
 def _clamp(value: float) -> float:

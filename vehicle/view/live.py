@@ -16,6 +16,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, cast
 
 from lapproof.files import IMPORT_ROOT
+from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.monitor import Monitor
 from lapproof.vehicle.controls.operator_input import OperatorInput
 from lapproof.vehicle.loop import Sent
@@ -123,7 +124,7 @@ class LiveView:
             "marks": self._marks,
         }
         if step and self._monitor:
-            score = self._monitor.explain(step.taps.features, step.taps.early).score
+            score = self._monitor.explain(*layers_of(step.taps)).score
             state |= {"score": score if math.isfinite(score) else None, "alarms": step.alarms}
             state["monitor"] = monitor_state(step.alarms)[0]
         return state

@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.monitor import Monitor
 from lapproof.staging import staged_file
 from lapproof.vehicle.loop import Observer, Sent
@@ -71,7 +72,7 @@ class _VideoEncoder:
         height, width = frame.image.shape[:2]
         self._size = self._size or (16 * round(HEIGHT_PX * min(max(width / height, 1), 3) / 16), HEIGHT_PX)
         state, colour = monitor_state(step.alarms)
-        score = self._monitor.explain(step.taps.features, step.taps.early).score
+        score = self._monitor.explain(*layers_of(step.taps)).score
         bar = np.full((BAR_PX, self._size[0], 3), colour, np.uint8)
         facts = f"frame {frame.number}   v {step.v:.2f}   score {score:+.2f}"
         if throttle is not None:

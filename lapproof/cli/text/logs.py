@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
-from pathlib import Path
-
-from lapproof.cli.command import Output
-from lapproof.monitor.log.records import STOP, TROUBLE
+from lapproof.monitor.log.records import STOP, TROUBLE, WOULD_STOP
 from lapproof.monitor.log.summary import Summary
-from lapproof.vehicle.results import LogResult
 
 SHOWN = 20  # incidents, events or losses; --json has them all
 
 
-def summary_output(summary: Summary, folder: Path) -> Output:
-    """The output for anyone's log. Its header is free-form, and JSON has no bytes, NaN or infinity."""
-    header = json.dumps(summary.header, default=repr, skipkeys=True)
-    summary = dataclasses.replace(summary, header=json.loads(header, parse_constant=lambda _: None))
-    result = LogResult(folder, summary)
-    return Output(result, log_text(result))
-
-
-def log_text(result: LogResult) -> str:
-    lines = _overview(result.summary, result.log) + _lists(result.summary)
+def log_text(summary: Summary) -> str:
+    lines = _overview(summary) + _lists(summary)
     return "\n".join(map(_printable, lines))
 
 
-def _overview(summary: Summary, folder: Path) -> list[str]:
+def _overview(summary: Summary) -> list[str]:
     state = "complete" if summary.complete else "INCOMPLETE"
-    lines = [
-        f"{folder}: {summary.frames} frames in {summary.duration_s:.1f} s, {summary.images} images, {state}"
-    ]
+    length = f"{summary.frames} frames in {summary.duration_s:.1f} s"
+    lines = [f"{summary.log}: {length}, {summary.images} images, {state}"]
     if summary.header.get("backbone") == "":
         lines.append("No model watched this drive")
     elif summary.frames:
@@ -65,7 +50,7 @@ def _lists(summary: Summary) -> list[str]:
         + ", ".join(incident.causes)
         for incident in (largest if len(largest) > SHOWN else summary.incidents)
     ]
-    stops = [f"frame {event.frame}: {event.detail}" for event in summary.events if event.kind == "would stop"]
+    stops = [f"frame {event.frame}: {event.detail}" for event in summary.events if event.kind == WOULD_STOP]
     listed = [event for event in summary.events if event.kind in (*TROUBLE, STOP)]
     events = [f"frame {event.frame}: {event.kind} {event.detail}".rstrip() for event in listed]
     return (

@@ -96,15 +96,15 @@ def built_in_range(network: Network) -> tuple[float, float]:
     weight, offset = network.layers[-1].weight[0], float(network.layers[-1].bias[0])
     for layer in reversed(network.layers[:-1]):
         used = np.flatnonzero(weight)
-        if len(used) == 1 and layer.smooth[used[0]]:
+        if len(used) == 1 and layer.is_tanh[used[0]]:
             return offset - abs(float(weight[used[0]])), offset + abs(float(weight[used[0]]))
-        if len(used) == 2 and not layer.leak[used].any() and weight[used].sum() == 0:
+        if len(used) == 2 and not layer.negative_slope[used].any() and weight[used].sum() == 0:
             if not np.array_equal(*layer.weight[used]):
                 break
             # A clip is the difference of two ReLUs that differ in their bias alone.
             far = offset + float(weight[used] @ layer.bias[used])
             return min(offset, far), max(offset, far)
-        if layer.smooth[used].any() or (layer.leak[used] != 1).any():
+        if layer.is_tanh[used].any() or (layer.negative_slope[used] != 1).any():
             break
         weight, offset = weight @ layer.weight, offset + float(weight @ layer.bias)  # neurons that only carry
     return UNBOUNDED

@@ -19,8 +19,8 @@ from lapproof.offline_verify.models.training.probe import standardisation
 from lapproof.progress import Progress
 from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX, Examples, Model
+from lapproof.vehicle.recordings.decoding import read_image
 from lapproof.vehicle.recordings.explored import Exploration, read_exploration
-from lapproof.vehicle.recordings.image_files import read_image
 
 SAME_FRAME = 1e-3  # between scaled features; another machine or thread count rounds differently
 ROWS_AT_ONCE = 256

@@ -90,7 +90,7 @@ class _Chain:
     def __init__(self, task: ReuseTask) -> None:
         if task.stored.rule != "chain" or task.stored.summed:
             raise Inconclusive("the stored proof has no state abstractions")
-        check_deadline(task.effort.deadline)
+        check_deadline(task.budget.deadline)
         claims = task.stored.claims
         self.task, self.depth = task, len(task.problem.network.layers)
         self.cuts = [0, *(claim.stop for claim in claims)]
@@ -125,7 +125,7 @@ class _Chain:
         """The results of `prove_links`. A stored claim that already says as much is taken as it is."""
         known = [self._stored_claim(link) for link in links]
         new = [link for link, claim in zip(links, known, strict=True) if claim is None]
-        proved = iter(prove_links(self.task.problem, new, self.task.effort))
+        proved = iter(prove_links(self.task.problem, new, self.task.budget))
         return [claim or next(proved) for claim in known]
 
     def _stored_claim(self, link: Link) -> Claim | None:
@@ -145,7 +145,7 @@ class _Chain:
         before = [link for link in self.links_from(0) if link.stop <= start]
         box, why_not = self.boxes[start], "no layer is left in which to rejoin the stored boxes"
         for layer in range(start + 1, self.depth):
-            link, box = next_box(self.task.problem, layer - 1, layer, box, pad, self.task.effort.deadline)
+            link, box = next_box(self.task.problem, layer - 1, layer, box, pad, self.task.budget.deadline)
             before.append(link)
             if layer + 1 in self.unsafe:
                 after = self.prove([self.link(layer, layer + 1, box), *self.links_from(layer + 1)])

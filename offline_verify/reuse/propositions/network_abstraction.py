@@ -20,7 +20,7 @@ from lapproof.offline_verify.solver.ibp import Interval
 from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.relaxation import concretise
 from lapproof.offline_verify.solver.result import Inconclusive
-from lapproof.offline_verify.solver.root import plain_root
+from lapproof.offline_verify.solver.root import crown_root
 from lapproof.offline_verify.spec.certificate import Argument, Claim, MergedLayer
 from lapproof.offline_verify.spec.network import Array, Indices, Layer, Network
 from lapproof.offline_verify.spec.outcome import Unknown, Violated
@@ -54,7 +54,7 @@ def by_merged_network(task: ReuseTask) -> Argument:
     problem, abstraction, claim = task.as_stored().problem, task.stored.merged, task.stored.claims[0]
     if not _same_shape(problem.network, abstraction):
         raise Inconclusive("the stored proof is for a network of another shape")
-    deadline = task.effort.deadline
+    deadline = task.budget.deadline
     for index, error in enumerate(_rounding_errors(problem, deadline)):
         merged = abstraction[index]
         needed, _ = _needed_biases(problem, abstraction[:index], merged, error, deadline)
@@ -64,7 +64,7 @@ def by_merged_network(task: ReuseTask) -> Argument:
             raise Inconclusive(f"layer {index + 1} sticks out of the merged network by {by:.3g}")
     if contains_box(claim, task.region.lower, task.region.upper):
         return task.stored
-    result = try_replay(_abstract_problem(problem, abstraction), claim, task.effort.within(SEARCH_S))
+    result = try_replay(_abstract_problem(problem, abstraction), claim, task.budget.within(SEARCH_S))
     if not isinstance(result, Claim):
         raise Inconclusive(f"on the new box, {_why_not(result)}")
     return Argument("merged", (result,), abstraction, summed=True)
@@ -106,7 +106,7 @@ def _coarsest_partition(network: Network) -> Partition:
     for layer, following in zip(network.layers[-2::-1], network.layers[:0:-1], strict=True):
         later = partition[0] >= 0
         needed = (later @ (following.weight > 0)) | (later[::-1] @ (following.weight < 0))
-        kinds = np.unique(np.where(layer.smooth, -1, layer.leak), return_inverse=True)[1]
+        kinds = np.unique(np.where(layer.is_tanh, -1, layer.negative_slope), return_inverse=True)[1]
         partition.insert(0, _renumbered(np.where(needed, 2 * kinds + [[0], [1]], -1)))
     return partition
 
@@ -197,7 +197,7 @@ def _inputs_of(problem: Problem, before: Abstraction, merged: MergedLayer, deadl
         return region.lower[None], region.upper[None]
     part = merged_network(Network(problem.network.layers[: len(before) + 1]), (*before, merged))
     layout = Layout.of(part.layers, False)
-    root = plain_root(layout, region.lower, region.upper, deadline)
+    root = crown_root(layout, region.lower, region.upper, deadline)
     layer, span = layout.hidden_layers[-1]
     return layer.activate(root.lower[:, span]), layer.activate(root.upper[:, span])
 
@@ -216,7 +216,7 @@ def _require_kept_sides(layer: Layer, before: Abstraction, merged: MergedLayer) 
 def _rounding_errors(problem: Problem, deadline: float) -> list[Array]:
     """How far rounding can move each layer of the real network."""
     (region,), layout = problem.regions, Layout.of(problem.network.layers, problem.float32)
-    return plain_root(layout, region.lower, region.upper, deadline).rounding_errors_by_layer(layout)
+    return crown_root(layout, region.lower, region.upper, deadline).rounding_errors_by_layer(layout)
 
 
 def _same_shape(network: Network, abstraction: Abstraction) -> bool:

@@ -79,7 +79,9 @@ def next_box(
         raise Inconclusive(f"layer {stop} could overflow")
     room = pad * (high - low) + 1e-7 * np.maximum(-low, high) + 1e-30
     low, high = low - room, high + room
-    is_relu = (layer.leak == 0) & ~layer.smooth  # below 0 its z makes no difference, so needs no limit
+    is_relu = (
+        layer.negative_slope == 0
+    ) & ~layer.is_tanh  # below 0 its z makes no difference, so needs no limit
     high = np.where(is_relu, np.maximum(high, 0), high)
     rows, neurons = np.eye(layer.size), range(layer.size)
     outside = [at_most(-rows[k], -high[k]) for k in neurons]

@@ -9,8 +9,14 @@ from pathlib import Path
 
 from lapproof.offline_verify.review.report.clips import jpeg_url
 from lapproof.vehicle.model.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX
-from lapproof.vehicle.recordings.explored import Answer, Exploration, Made, Tried, read_exploration
-from lapproof.vehicle.recordings.image_files import read_image
+from lapproof.vehicle.recordings.decoding import read_image
+from lapproof.vehicle.recordings.explored import (
+    AnswerRecord,
+    Exploration,
+    GeneratedRecord,
+    SeedRecord,
+    read_exploration,
+)
 from lapproof.vehicle.view.overlay import jpeg, with_waypoint
 
 MAX_GALLERIES = 20
@@ -21,8 +27,8 @@ QUALITY = 90
 
 @dataclass(frozen=True)
 class Exhibit:
-    seed: Tried
-    made: Made
+    seed: SeedRecord
+    made: GeneratedRecord
     before: str | None  # a data URL; None for a row of features, or a file that is lost
     after: str | None
 
@@ -38,14 +44,14 @@ class Gallery:
     def name(self) -> str:
         return self.folder.resolve().name
 
-    def words(self, answer: Answer) -> str:
+    def words(self, answer: AnswerRecord) -> str:
         if answer.value is None:
             return "not a number"
         if self.stored.kind == "waypoint":
             return f"x = {int(WAYPOINT_WIDTH_PX * min(max(answer.value, 0), 1))}"
         return f"class {answer.value:g}" if self.stored.kind == "classifier" else f"{answer.value:.4g}"
 
-    def place(self, answer: Answer) -> str | None:
+    def place(self, answer: AnswerRecord) -> str | None:
         """The waypoint in CSS, if the answer is one."""
         if self.stored.kind != "waypoint" or answer.value is None:
             return None
@@ -59,7 +65,7 @@ def make_gallery(folder: Path) -> Gallery:
     return Gallery(folder, stored, _exhibits(folder, silent), _exhibits(folder, others))
 
 
-def _exhibits(folder: Path, worst_first: Sequence[tuple[Tried, Made]]) -> list[Exhibit]:
+def _exhibits(folder: Path, worst_first: Sequence[tuple[SeedRecord, GeneratedRecord]]) -> list[Exhibit]:
     """The constraints take turns, so that a rare kind of failure is not crowded out."""
     names = dict.fromkeys(made.constraint for _, made in worst_first)
     turns = itertools.zip_longest(

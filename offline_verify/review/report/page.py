@@ -15,7 +15,6 @@ import jinja2
 
 from lapproof.errors import InputError
 from lapproof.monitor.enlargement.quarantine import REASONS
-from lapproof.monitor.monitor import FLATTEN, PATTERN
 from lapproof.offline_verify.review.drive_table import distinct, read_table
 from lapproof.offline_verify.review.report import charts, clips
 from lapproof.offline_verify.review.report.activation_map import ActivationMap
@@ -32,7 +31,6 @@ from lapproof.vehicle.recordings.explored import is_exploration
 
 TIMEOUT_S = 10.0
 MAX_LOGS = 200
-CAUSES = {**REASONS, FLATTEN: "it left the proof's domain", PATTERN: "a new pattern of neurons was on"}
 FATES = ("held", "open", "trouble", "taken", "known")  # in the order that they deserve a look
 
 
@@ -142,7 +140,7 @@ def _render(**facts: Any) -> bytes:
 
 
 def _cause(name: str) -> str:
-    return CAUSES.get(name, f"alarm '{name}'")
+    return REASONS.get(name, f"alarm '{name}'")
 
 
 def _clock(seconds: float) -> str:

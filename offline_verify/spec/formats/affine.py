@@ -166,7 +166,7 @@ class Affine:
             exact=all(part.exact for part in parts),
         )
 
-    def layer(self, leak: Array, smooth: Mask) -> Layer:
+    def layer(self, negative_slope: Array, is_tanh: Mask) -> Layer:
         full = self.dense()
         multiplied_out = self.folding + _most_terms(full.weight_magnitude) + 1
         roundings = max(self.running, multiplied_out) + 1  # one more, as the magnitudes were rounded too
@@ -176,7 +176,7 @@ class Affine:
         magnitudes = full.weight_magnitude, self.bias_magnitude + allowances
         if not all(np.isfinite(magnitude).all() for magnitude in magnitudes):
             raise InputError("its weights overflow when they are multiplied out. Rescale them")
-        return Layer(full.weight, self.bias, leak, smooth, *magnitudes, roundings, self.exact)
+        return Layer(full.weight, self.bias, negative_slope, is_tanh, *magnitudes, roundings, self.exact)
 
     def _multiplies_exactly(self, factors: Array) -> bool:
         """True only if no product of a factor and an entry is rounded. Two float32s fit in a double."""

@@ -37,7 +37,7 @@ class Neurons:
     size: int
     depth: int
     parents: tuple[Node, ...]
-    leak: Array
+    negative_slope: Array
     noise: float = 0.0  # above 0 for a tanh
 
 
@@ -136,14 +136,16 @@ def concatenate(tensors: Sequence[SymbolicTensor], axis: int) -> SymbolicTensor:
     return replace(stacked, index=np.concatenate(shaped, axis))
 
 
-def _neurons(tensor: SymbolicTensor, leak: ArrayLike, noise: float = 0.0) -> SymbolicTensor:
-    parent, leaks = tensor.flat(), _finite(leak, tensor.shape).ravel()
-    return _shaped(Neurons(parent.size, max(parent.depth, 0) + 1, (parent,), leaks, noise), tensor.shape)
+def _neurons(tensor: SymbolicTensor, negative_slope: ArrayLike, noise: float = 0.0) -> SymbolicTensor:
+    parent, negative_slopes = tensor.flat(), _finite(negative_slope, tensor.shape).ravel()
+    return _shaped(
+        Neurons(parent.size, max(parent.depth, 0) + 1, (parent,), negative_slopes, noise), tensor.shape
+    )
 
 
-def relu(tensor: SymbolicTensor, leak: ArrayLike = 0.0) -> SymbolicTensor:
-    """A leaky ReLU: z where z >= 0, and `leak * z` elsewhere."""
-    slopes = _finite(leak, tensor.shape)
+def relu(tensor: SymbolicTensor, negative_slope: ArrayLike = 0.0) -> SymbolicTensor:
+    """A leaky ReLU: z where z >= 0, and `negative_slope * z` elsewhere."""
+    slopes = _finite(negative_slope, tensor.shape)
     if np.all((slopes >= 0) & (slopes <= 1)):
         return _neurons(tensor, slopes)
     return add(relu(tensor), scale(relu(scale(tensor, -1.0)), -slopes))
@@ -188,9 +190,9 @@ def chain(entry: SymbolicTensor, result: SymbolicTensor) -> Network:
         carried = _narrowest_cut(wanted, known)
         forms = fold([*(node.parents[0] for node in neurons), *carried], known)
         passing = sum(node.size for node in carried)
-        leak = np.concatenate([*(node.leak for node in neurons), np.ones(passing)])
-        smooth = np.concatenate([*(np.full(n.size, n.noise > 0) for n in neurons), np.zeros(passing, bool)])
-        layers.append(Affine.stack(forms).layer(leak, smooth))
+        negative_slope = np.concatenate([*(node.negative_slope for node in neurons), np.ones(passing)])
+        is_tanh = np.concatenate([*(np.full(n.size, n.noise > 0) for n in neurons), np.zeros(passing, bool)])
+        layers.append(Affine.stack(forms).layer(negative_slope, is_tanh))
         carries.append([node not in known for node in carried])
         known = _read_back(neurons, dict(zip(carried, forms[len(neurons) :], strict=True)))
     layers.append(fold([output], known)[0].layer(np.ones(output.size), np.zeros(output.size, bool)))
@@ -245,7 +247,9 @@ def _read_back(neurons: list[Neurons], carried: dict[Node, Affine]) -> dict[Node
             late = carried[node].scalings
             form = replace(form, running=late, scalings=late, gain=carried[node].gain)
         elif isinstance(node, Neurons):
-            leaky = int(np.any((node.leak > 0) & (node.leak < 1)))  # the product with the slope is rounded
+            leaky = int(
+                np.any((node.negative_slope > 0) & (node.negative_slope < 1))
+            )  # the product with the slope is rounded
             form = replace(form, noise=form.noise + node.noise, running=leaky, folding=leaky)
         known[node], start = form, start + node.size
     return known

@@ -18,12 +18,17 @@ from torch import Tensor
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.testing.explore.batch import SeedBatch, SeedResult
-from lapproof.offline_verify.testing.explore.models import DeployedModel, Item, ModelUnderTest, Reading
+from lapproof.offline_verify.testing.explore.models import (
+    DeployedModel,
+    ModelUnderTest,
+    NetworkInput,
+    Prediction,
+)
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker, Covered, Levels, covered_by
 from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.offline_verify.testing.explore.oracle import Oracle
 from lapproof.offline_verify.testing.explore.seed_search import SeedSearch
-from lapproof.offline_verify.testing.explore.surrogate import Response, Surrogate
+from lapproof.offline_verify.testing.explore.surrogate import Surrogate, SurrogateOutput
 
 ROUNDING = 1e-3  # by which a surrogate's outputs and scaled neurons may differ from onnxruntime's
 FLOAT16_ROUNDING = 0.02
@@ -31,14 +36,14 @@ TARGETS = 4  # neurons that a seed tries to switch on
 NEAREST = 8  # they are drawn from this many of those not covered, the nearest to the threshold
 
 # By the id of each item that may be saved: the item, so that its id stays its own, and its neurons in torch.
-_LevelsById = dict[int, tuple[Item, Levels]]
+_LevelsById = dict[int, tuple[NetworkInput, Levels]]
 
 
 class GradientAscent:
     """Searches batches of seeds. `sample` is an input on which torch must agree with onnxruntime."""
 
     def __init__(
-        self, models: Sequence[ModelUnderTest], oracle: Oracle, options: ExploreOptions, sample: Item
+        self, models: Sequence[ModelUnderTest], oracle: Oracle, options: ExploreOptions, sample: NetworkInput
     ) -> None:
         torch.set_num_threads(1)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -99,20 +104,26 @@ class GradientAscent:
                     search.advance(gradient.cpu().numpy())
             active = [search for search in active if not search.done]
 
-    def _observe(self, search: SeedSearch, responses: Sequence[Response], row: int, gained: int) -> None:
+    def _observe(
+        self, search: SeedSearch, responses: Sequence[SurrogateOutput], row: int, gained: int
+    ) -> None:
         readings = [
             surrogate.reading(response, row)
             for surrogate, response in zip(self._surrogates, responses, strict=True)
         ]
-        monitor_penalty = min(response.strangeness[row].item() for response in responses)
+        monitor_penalty = min(response.monitor_penalty[row].item() for response in responses)
         search.observe(readings, monitor_penalty, gained)
 
     def _objective(
-        self, active: Sequence[SeedSearch], responses: Sequence[Response], levels: Tensor, wanted: Levels
+        self,
+        active: Sequence[SeedSearch],
+        responses: Sequence[SurrogateOutput],
+        levels: Tensor,
+        wanted: Levels,
     ) -> Tensor:
         """The objective, summed over the batch, in which no seed affects another."""
         monitor_weights = self._tensor(np.array([search.monitor_weight for search in active]))
-        terms = [-(monitor_weights * response.strangeness).sum() for response in responses]
+        terms = [-(monitor_weights * response.monitor_penalty).sum() for response in responses]
         for network, response in enumerate(responses):
             rows = zip(active, response.scores.detach().cpu().numpy(), strict=True)
             weights = [0 * row if search.done else search.score_weights(network, row) for search, row in rows]
@@ -131,7 +142,7 @@ class GradientAscent:
         return weights
 
     def _result(self, search: SeedSearch, batch: SeedBatch, seen: _LevelsById) -> SeedResult:
-        def covered(items: Sequence[Item], known: Covered) -> Covered:
+        def covered(items: Sequence[NetworkInput], known: Covered) -> Covered:
             """What they cover in onnxruntime. The surrogates only say which cannot cover anything new."""
             floor = self._options.threshold - self._rounding
             promising = [
@@ -156,11 +167,11 @@ class GradientAscent:
             patch=search.patch,
         )
 
-    def _confirm(self, item: Item) -> list[Reading]:
+    def _confirm(self, item: NetworkInput) -> list[Prediction]:
         return [deployed(item) for deployed in self._deployed]
 
     def _checked_surrogate(
-        self, tested: ModelUnderTest, deployed: DeployedModel, tracker: CoverageTracker, sample: Item
+        self, tested: ModelUnderTest, deployed: DeployedModel, tracker: CoverageTracker, sample: NetworkInput
     ) -> Surrogate:
         """The network's surrogate, if on the sample it has a gradient and gives what onnxruntime does."""
         surrogate = Surrogate(tested, tracker.layers, self.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lapproof.offline_verify.testing.explore.models import Item, Reading
+from lapproof.offline_verify.testing.explore.models import NetworkInput, Prediction
 from lapproof.offline_verify.testing.explore.neurons import Covered
 from lapproof.offline_verify.testing.explore.oracle import OracleVerdict
 from lapproof.offline_verify.testing.explore.patches import UniversalPatch
@@ -28,9 +28,9 @@ class SeedBatch:
 class GeneratedInput:
     """A seed as one constraint has changed it, and what the networks make of it."""
 
-    item: Item
+    item: NetworkInput
     constraint: str
-    readings: Sequence[Reading]
+    readings: Sequence[Prediction]
     verdict: OracleVerdict
 
 
@@ -39,7 +39,7 @@ class SeedResult:
     """What the search from one seed found. All of it was read from the deployed networks."""
 
     number: int
-    readings: Sequence[Reading]  # on the seed
+    readings: Sequence[Prediction]  # on the seed
     constraints: tuple[str, ...]  # that were tried
     steps: int
     failures: Sequence[GeneratedInput]

@@ -12,12 +12,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lapproof.offline_verify.testing.explore.models import Item
+from lapproof.offline_verify.testing.explore.models import NetworkInput
 from lapproof.offline_verify.testing.explore.options import FEATURE_CONSTRAINT, ExploreOptions
 
 Gradient = NDArray[np.float32]  # of the objective, in the item's shape
 # Yields a candidate, and is sent the gradient there. It ends when it has nothing new to try.
-Walk = Generator[Item, Gradient, None]
+Walk = Generator[NetworkInput, Gradient, None]
 
 MOMENTUM = 0.6
 DECAY = 0.85  # of a step's size, so that the last ones can settle just inside the monitor's limits
@@ -26,10 +26,12 @@ KEPT_SPECKS = 0.75  # at most, from one step to the next
 SPECKS_ACROSS = 70  # so that a speck is 2 pixels wide in 160 x 120, and 3 in 224 x 224
 
 
-def lighting(seed: Item, gradient: Gradient, options: ExploreOptions, random: np.random.Generator) -> Walk:
+def lighting(
+    seed: NetworkInput, gradient: Gradient, options: ExploreOptions, random: np.random.Generator
+) -> Walk:
     """Candidates with one number of levels added to every pixel. The climb starts from each limit in turn."""
 
-    def uphill(item: Item) -> int:
+    def uphill(item: NetworkInput) -> int:
         return 1 if gradient[(item > 0) & (item < 255)].sum() > 0 else -1
 
     tried, end = set[int](), uphill(seed) * options.brightness
@@ -42,7 +44,9 @@ def lighting(seed: Item, gradient: Gradient, options: ExploreOptions, random: np
             offset += uphill(item) * options.step
 
 
-def rectangle(seed: Item, gradient: Gradient, options: ExploreOptions, random: np.random.Generator) -> Walk:
+def rectangle(
+    seed: NetworkInput, gradient: Gradient, options: ExploreOptions, random: np.random.Generator
+) -> Walk:
     """Candidates in which one rectangle, where the gradient is strong, is an adversarial patch."""
     height, width = rectangle_size(seed, options.rectangle, random)
     if not height:
@@ -68,14 +72,16 @@ def rectangle(seed: Item, gradient: Gradient, options: ExploreOptions, random: n
         gradient = yield item
 
 
-def rectangle_size(seed: Item, fraction: float, random: np.random.Generator) -> tuple[int, int]:
+def rectangle_size(seed: NetworkInput, fraction: float, random: np.random.Generator) -> tuple[int, int]:
     """A random shape that covers nearly `fraction` of the frame, and never more."""
     area = int(fraction * seed.shape[0] * seed.shape[1])
     height = min(max(round(math.sqrt(area * WIDEST ** random.uniform(-1, 1))), 1), area, seed.shape[0])
     return height, min(area // max(height, 1), seed.shape[1])
 
 
-def dirt(seed: Item, gradient: Gradient, options: ExploreOptions, random: np.random.Generator) -> Walk:
+def dirt(
+    seed: NetworkInput, gradient: Gradient, options: ExploreOptions, random: np.random.Generator
+) -> Walk:
     """Candidates with black specks. Those that the gradient would darken stay; the rest are thrown anew.
 
     The gradient on a clean pixel says next to nothing of what a speck there would do; on a speck it does.
@@ -100,14 +106,16 @@ def dirt(seed: Item, gradient: Gradient, options: ExploreOptions, random: np.ran
         gradient = yield item
 
 
-def specks(seed: Item, fraction: float) -> tuple[int, int]:
+def specks(seed: NetworkInput, fraction: float) -> tuple[int, int]:
     """The side of a speck, and how many fit within `fraction` of the frame."""
     height, width = seed.shape[:2]
     side = min(max(1, round(math.sqrt(height * width) / SPECKS_ACROSS)), height, width)
     return side, min(int(fraction * height * width) // side**2, (height // side) * (width // side))
 
 
-def features(seed: Item, gradient: Gradient, options: ExploreOptions, random: np.random.Generator) -> Walk:
+def features(
+    seed: NetworkInput, gradient: Gradient, options: ExploreOptions, random: np.random.Generator
+) -> Walk:
     """Candidates in which one binary feature after another goes from 0 to 1, and none goes back."""
     item, addable = seed, np.isin(np.arange(len(seed)), options.addable)
     for _ in range(options.added):
@@ -123,7 +131,7 @@ def _normalised(values: Gradient) -> Gradient:
     return values / np.float32(max(float(np.abs(values).mean()), 1e-30))
 
 
-WALKS: dict[str, Callable[[Item, Gradient, ExploreOptions, np.random.Generator], Walk]] = {
+WALKS: dict[str, Callable[[NetworkInput, Gradient, ExploreOptions, np.random.Generator], Walk]] = {
     "lighting": lighting,
     "rectangle": rectangle,
     "dirt": dirt,

@@ -12,7 +12,7 @@ import numpy as np
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
 from lapproof.offline_verify.testing.explore.features import read_features
-from lapproof.offline_verify.testing.explore.models import Item, load_models
+from lapproof.offline_verify.testing.explore.models import NetworkInput, load_models
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker, Covered, covered_by
 from lapproof.offline_verify.testing.explore.options import ExploreOptions, checked_threshold
 from lapproof.offline_verify.workers import Workers
@@ -77,7 +77,7 @@ def measure_coverage(
         raise InputError("there is no data. Give at least one recording or CSV file.")
     (tested,) = load_models([as_path(model)], preset)
     recordings: list[Recording] = []
-    items: Iterator[Item]
+    items: Iterator[NetworkInput]
     if preprocessing := tested.preprocessing:
         recordings = [open_recording(path) for path in paths]
         total = sum(map(len, recordings))
@@ -110,5 +110,5 @@ def measure_coverage(
     )
 
 
-def _cover(items: Sequence[Item], tracker: CoverageTracker, threshold: float) -> tuple[Covered, int]:
+def _cover(items: Sequence[NetworkInput], tracker: CoverageTracker, threshold: float) -> tuple[Covered, int]:
     return covered_by([tracker], items, threshold), len(items)

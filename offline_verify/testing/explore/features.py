@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest
+from lapproof.offline_verify.testing.explore.models import ModelUnderTest, NetworkInput
 from lapproof.tables import NumberReader, is_empty, open_csv, parse_number, split_heading, trimmed
 
 MAX_BYTES = 1 << 30
@@ -20,7 +20,7 @@ _TRUTHS = {"false": 0.0, "true": 1.0}  # as pandas and spreadsheets write binary
 _ADVICE = "Write numbers like 0, 1 or -12.5, under one row of names at most"
 
 
-def read_features(path: Path, tested: ModelUnderTest) -> Item:
+def read_features(path: Path, tested: ModelUnderTest) -> NetworkInput:
     """A float32 row for each input in the file, which has a column for each feature and no other."""
     size, values = math.prod(tested.shape), array("f")
     if not path.is_file():
@@ -51,7 +51,7 @@ def read_features(path: Path, tested: ModelUnderTest) -> Item:
     return np.frombuffer(values, np.float32).reshape(-1, size)
 
 
-def addable_columns(rows: Item, asked: Sequence[int], path: Path) -> tuple[int, ...]:
+def addable_columns(rows: NetworkInput, asked: Sequence[int], path: Path) -> tuple[int, ...]:
     """The columns that a search may set to 1: those asked for, or else all that hold only 0 and 1."""
     binary = np.flatnonzero(((rows == 0) | (rows == 1)).all(axis=0)).tolist()
     if not binary:

@@ -27,7 +27,7 @@ from lapproof.vehicle.model.model import Examples, Model, digest_of
 from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.pilot import Pilot
 
-Item = NDArray[Any]  # a uint8 frame of any size, or a float32 row of features
+NetworkInput = NDArray[Any]  # a uint8 frame of any size, or a float32 row of features
 MAX_MODELS = 16
 ONE_THREAD = InferenceSettings(threads=1)  # the cores go to processes, and rounding stays the same on any
 _MOVERS = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze")
@@ -55,20 +55,20 @@ class ModelUnderTest:
     digest: str
 
     @property
-    def blank(self) -> Item:
+    def blank(self) -> NetworkInput:
         """An input of zeros."""
         return (
             np.zeros((1, 1, 3), np.uint8) if self.preprocessing else np.zeros(self.shape, np.float32).ravel()
         )
 
-    def prepare(self, item: Item) -> Item:
+    def prepare(self, item: NetworkInput) -> NetworkInput:
         """The first stage's input."""
         sized = self.preprocessing.resize(item) if self.preprocessing else item
         return np.ascontiguousarray(sized).reshape(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class Prediction:
     """What a network and its monitor say of one input."""
 
     outputs: NDArray[np.float64]  # flat
@@ -86,12 +86,12 @@ class DeployedModel:
             else open_stage(tested.stages[0].content, tested)
         )
 
-    def __call__(self, item: Item) -> Reading:
+    def __call__(self, item: NetworkInput) -> Prediction:
         if isinstance(self._runner, Pilot):
             step = self._runner.step(item, time_s=0.0, colours="bgr")  # with no time, no frozen camera
-            return Reading(np.array([step.v if step.finite else math.nan]), step.alarms)
+            return Prediction(np.array([step.v if step.finite else math.nan]), step.alarms)
         (outputs,) = run_stage(self._runner, [self._tested.stages[0].output], self._tested.prepare(item))
-        return Reading(outputs.astype(np.float64).ravel(), None)
+        return Prediction(outputs.astype(np.float64).ravel(), None)
 
 
 def open_stage(content: bytes, tested: ModelUnderTest) -> Session:
@@ -108,7 +108,7 @@ def open_stage(content: bytes, tested: ModelUnderTest) -> Session:
     return session
 
 
-def run_stage(session: Session, names: Sequence[str], value: Item) -> list[Item]:
+def run_stage(session: Session, names: Sequence[str], value: NetworkInput) -> list[NetworkInput]:
     return list(session.run(list(names), {session.get_inputs()[0].name: value}))
 
 

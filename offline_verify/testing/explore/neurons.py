@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.trace import upstream
 from lapproof.offline_verify.testing.explore.models import (
-    Item,
     ModelUnderTest,
+    NetworkInput,
     input_of,
     open_stage,
     run_stage,
@@ -42,7 +42,7 @@ _SAME_NEURONS = {
 
 
 @dataclass(frozen=True)
-class Layer:
+class NeuronLayer:
     """Where in a model's graphs one layer's neurons are read."""
 
     stage: int
@@ -72,7 +72,9 @@ class CoverageTracker:
             self._sessions.append(open_stage(network.SerializeToString(), tested))
             self._names.append(list(dict.fromkeys([stage.output, *axes])))
         tensors = self._run(tested.blank)
-        layers = [Layer(stage, name, axis, tensors[stage][name].shape[axis]) for stage, name, axis in found]
+        layers = [
+            NeuronLayer(stage, name, axis, tensors[stage][name].shape[axis]) for stage, name, axis in found
+        ]
         self.layers = tuple(layer for layer in layers if layer.size > 1)  # one value cannot be scaled
         if not self.layers:
             raise InputError(
@@ -81,7 +83,7 @@ class CoverageTracker:
             )
         self.size = sum(layer.size for layer in self.layers)
 
-    def levels(self, item: Item) -> Levels:
+    def levels(self, item: NetworkInput) -> Levels:
         """Each neuron's scaled mean. A layer whose values are all alike has none on."""
         tensors, parts = self._run(item), []
         for layer in self.layers:
@@ -93,7 +95,7 @@ class CoverageTracker:
                 )
         return np.concatenate(parts)
 
-    def _run(self, item: Item) -> list[dict[str, Item]]:
+    def _run(self, item: NetworkInput) -> list[dict[str, NetworkInput]]:
         value, tensors = self._tested.prepare(item), []
         for session, names in zip(self._sessions, self._names, strict=True):
             outputs = run_stage(session, names, value)
@@ -102,7 +104,9 @@ class CoverageTracker:
         return tensors
 
 
-def covered_by(trackers: Sequence[CoverageTracker], items: Iterable[Item], threshold: float) -> Covered:
+def covered_by(
+    trackers: Sequence[CoverageTracker], items: Iterable[NetworkInput], threshold: float
+) -> Covered:
     """Whether any of the items switches each neuron on, for one network after another."""
     covered = np.zeros(sum(tracker.size for tracker in trackers), np.bool_)
     for item in items:

@@ -15,7 +15,12 @@ import numpy as np
 import onnx
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.testing.explore.models import DeployedModel, ModelUnderTest, Reading, unsquashed
+from lapproof.offline_verify.testing.explore.models import (
+    DeployedModel,
+    ModelUnderTest,
+    Prediction,
+    unsquashed,
+)
 from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 
@@ -40,7 +45,7 @@ class Oracle:
     index: int = 0  # the output of a regression
     boundary: float = 0.0  # between the two classes of a classifier with one output
 
-    def answer(self, reading: Reading) -> float:
+    def answer(self, reading: Prediction) -> float:
         """v, the output or the class; NaN if the network gave no finite numbers."""
         outputs = reading.outputs
         if not np.isfinite(outputs).all():
@@ -55,12 +60,12 @@ class Oracle:
             return abs(int(WAYPOINT_WIDTH_PX * one) - int(WAYPOINT_WIDTH_PX * other))
         return float(one != other) if self.kind == "classifier" else abs(one - other)
 
-    def agree(self, readings: Sequence[Reading]) -> bool:
+    def agree(self, readings: Sequence[Prediction]) -> bool:
         """Whether the networks' answers are finite, and within the limit of each other."""
         answers = [self.answer(reading) for reading in readings]
         return all(map(math.isfinite, answers)) and self.distance(min(answers), max(answers)) <= self.limit
 
-    def judge(self, before: Sequence[Reading], after: Sequence[Reading]) -> OracleVerdict:
+    def judge(self, before: Sequence[Prediction], after: Sequence[Prediction]) -> OracleVerdict:
         pairs = [(self.answer(old), self.answer(new)) for old, new in zip(before, after, strict=True)]
         if not np.isfinite(pairs).all():
             return OracleVerdict()

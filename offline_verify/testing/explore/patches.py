@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lapproof.offline_verify.testing.explore.models import Item
+from lapproof.offline_verify.testing.explore.models import NetworkInput
 
 TRIES = 5  # on one seed, before it gets a search of its own
 
@@ -24,16 +24,16 @@ class UniversalPatch:
     origin: int  # the number of the seed that it was made for
     frame_shape: tuple[int, ...]
     place: tuple[slice, slice]
-    pixels: Item
+    pixels: NetworkInput
 
     @classmethod
-    def cut(cls, origin: int, seed: Item, changed: Item) -> UniversalPatch:
+    def cut(cls, origin: int, seed: NetworkInput, changed: NetworkInput) -> UniversalPatch:
         """The least rectangle around the change, which lies within the one that was searched."""
         rows, columns = np.nonzero((seed != changed).any(axis=2))
         place = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
         return cls(origin, seed.shape, place, changed[place].copy())
 
-    def applied_to(self, seed: Item) -> Item:
+    def applied_to(self, seed: NetworkInput) -> NetworkInput:
         item = seed.copy()
         item[self.place] = self.pixels
         return item

@@ -13,7 +13,7 @@ import numpy as np
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.testing.explore.batch import SeedBatch, SeedResult
-from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest
+from lapproof.offline_verify.testing.explore.models import ModelUnderTest, NetworkInput
 from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.offline_verify.testing.explore.oracle import Oracle
 from lapproof.offline_verify.testing.explore.patches import PatchPool, needs_patch_seed
@@ -50,7 +50,7 @@ class BatchSearcher:
     """What a worker keeps between tasks. torch is loaded only here, so a cluster's client needs none."""
 
     def __init__(
-        self, models: Sequence[ModelUnderTest], oracle: Oracle, options: ExploreOptions, sample: Item
+        self, models: Sequence[ModelUnderTest], oracle: Oracle, options: ExploreOptions, sample: NetworkInput
     ) -> None:
         self._created_s: float | None = time.monotonic()
         try:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lapproof.offline_verify.testing.explore.batch import GeneratedInput
 from lapproof.offline_verify.testing.explore.constraints import WALKS, Gradient, Walk
-from lapproof.offline_verify.testing.explore.models import Item, Reading
+from lapproof.offline_verify.testing.explore.models import NetworkInput, Prediction
 from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.offline_verify.testing.explore.oracle import Oracle
 from lapproof.offline_verify.testing.explore.patches import UniversalPatch
@@ -25,7 +25,7 @@ NEAR_SILENCE = 0.3
 MIN_CLASSIFIER_WEIGHT = 0.1  # as a fraction of its full weight
 MIN_ROOM = 1.5  # limits, between the waypoint and the edge that it is pushed towards
 
-Confirm = Callable[[Item], list[Reading]]  # runs the deployed networks
+Confirm = Callable[[NetworkInput], list[Prediction]]  # runs the deployed networks
 
 
 class SeedSearch:
@@ -146,7 +146,7 @@ class SeedSearch:
         """The weight on the monitor penalty. It is 0 until there is a failure, which it would prevent."""
         return self._options.monitor_weight if self._failure else 0.0
 
-    def observe(self, readings: Sequence[Reading], monitor_penalty: float, gained: int) -> None:
+    def observe(self, readings: Sequence[Prediction], monitor_penalty: float, gained: int) -> None:
         """Judge the current candidate, which would cover `gained` new neurons, and keep it if it is best."""
         if not self.tried:
             return
@@ -198,13 +198,13 @@ class SeedSearch:
         candidate = self.harmless and self._confirmed(self.harmless.item, self.harmless.constraint)
         return candidate if candidate and candidate.verdict.harmless else None
 
-    def _next(self, gradient: Gradient) -> Item | None:
+    def _next(self, gradient: Gradient) -> NetworkInput | None:
         try:
             return self._walk.send(gradient) if self._walk else None
         except StopIteration:
             return None
 
-    def _confirmed(self, item: Item, constraint: str) -> GeneratedInput:
+    def _confirmed(self, item: NetworkInput, constraint: str) -> GeneratedInput:
         """The item, as the deployed networks read it."""
         readings = self._confirm(item)
         return GeneratedInput(item, constraint, readings, self._oracle.judge(self.seed_readings, readings))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest
+from lapproof.offline_verify.testing.explore.models import ModelUnderTest, NetworkInput
 from lapproof.progress import Progress
 from lapproof.vehicle.recordings import Frame, Recording, open_recording
 from lapproof.vehicle.recordings.image_files import ImageFiles
@@ -24,12 +24,12 @@ class Seed:
     """An input that a search starts from."""
 
     number: int  # of its frame or row
-    item: Item
+    item: NetworkInput
     place: float  # along the recording, from 0 to 1
     label: float | None = None
 
 
-def row_seeds(rows: Item, random_seed: int) -> Iterator[Seed]:
+def row_seeds(rows: NetworkInput, random_seed: int) -> Iterator[Seed]:
     for number in np.random.default_rng(random_seed).permutation(len(rows)).tolist():
         yield Seed(number, rows[number], (number + 1) / len(rows))
 

@@ -18,8 +18,13 @@ from lapproof.monitor.detectors.boxes import BoxDetector
 from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
 from lapproof.monitor.monitor import Monitor
 from lapproof.offline_verify.models.importing.trace import upstream
-from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest, Reading, unsquashed
-from lapproof.offline_verify.testing.explore.neurons import Layer
+from lapproof.offline_verify.testing.explore.models import (
+    ModelUnderTest,
+    NetworkInput,
+    Prediction,
+    unsquashed,
+)
+from lapproof.offline_verify.testing.explore.neurons import NeuronLayer
 from lapproof.offline_verify.testing.explore.operators import mean
 from lapproof.offline_verify.testing.explore.torch_graph import TorchGraph
 
@@ -27,13 +32,13 @@ BOX_ROOM = 0.25  # of the buffer; the search is turned back this far before the 
 ELLIPSOID_ROOM = 0.1  # of the radius
 
 
-class Response(NamedTuple):
+class SurrogateOutput(NamedTuple):
     """What the surrogate gives, with a row for each input of a batch."""
 
     outputs: Tensor
     scores: Tensor  # the outputs before a last Softmax, Sigmoid or Clip, which would flatten the gradient
     levels: Tensor  # each neuron's scaled mean
-    strangeness: Tensor  # 0 well inside the monitor's limits, and rising from a little before them
+    monitor_penalty: Tensor  # 0 well inside the monitor's limits, and rising from a little before them
     features: Tensor
     early: Tensor
 
@@ -41,7 +46,7 @@ class Response(NamedTuple):
 class Surrogate:
     """The model under test in torch, with the layers whose neurons are to be covered."""
 
-    def __init__(self, subject: ModelUnderTest, layers: Sequence[Layer], device: torch.device) -> None:
+    def __init__(self, subject: ModelUnderTest, layers: Sequence[NeuronLayer], device: torch.device) -> None:
         self._subject, self._layers, self._device = subject, layers, device
         self._monitor = subject.model and Monitor(subject.model.bounds)
         self._penalty = subject.model and _Penalty(subject.model.bounds, device)
@@ -60,18 +65,18 @@ class Surrogate:
         wanted[-1] += self._guides
         self._graphs = [TorchGraph(*pair, device) for pair in zip(networks, wanted, strict=True)]
 
-    def __call__(self, items: Sequence[Item], leaves: Sequence[Tensor]) -> Response:
+    def __call__(self, items: Sequence[NetworkInput], leaves: Sequence[Tensor]) -> SurrogateOutput:
         """The response to a batch. `leaves` are the same items as tensors, which the gradients will reach."""
-        return Response(*torch.vmap(self._one)(torch.stack(list(map(self._prepared, items, leaves)))))
+        return SurrogateOutput(*torch.vmap(self._one)(torch.stack(list(map(self._prepared, items, leaves)))))
 
-    def reading(self, response: Response, row: int) -> Reading:
+    def reading(self, response: SurrogateOutput, row: int) -> Prediction:
         """What the deployed network will say, to within rounding."""
         batches = response.outputs, response.features, response.early
         outputs, features, early = (batch[row].detach().cpu().numpy() for batch in batches)
         alarms = self._monitor.alarms(features, early if self._early else None) if self._monitor else None
-        return Reading(outputs.astype(np.float64), alarms)
+        return Prediction(outputs.astype(np.float64), alarms)
 
-    def _prepared(self, item: Item, leaf: Tensor) -> Tensor:
+    def _prepared(self, item: NetworkInput, leaf: Tensor) -> Tensor:
         """OpenCV's very pixels, with the gradient of a bilinear resize."""
         exact = torch.from_numpy(self._subject.prepare(item).astype(np.float32)).to(self._device)
         if leaf.dim() == 3 and leaf.shape != exact.shape[1:]:

@@ -12,18 +12,25 @@ import numpy as np
 
 from lapproof.monitor.log.records import FAILURE, HARMLESS
 from lapproof.offline_verify.testing.explore.batch import GeneratedInput, SeedResult
-from lapproof.offline_verify.testing.explore.models import Item, ModelUnderTest, Reading
+from lapproof.offline_verify.testing.explore.models import ModelUnderTest, NetworkInput, Prediction
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker, Covered
 from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.offline_verify.testing.explore.oracle import Oracle
 from lapproof.offline_verify.testing.explore.seeds import Seed
 from lapproof.vehicle.recordings.decoding import png
-from lapproof.vehicle.recordings.explored import MANIFEST, Answer, Exploration, Made, Network, Tried
+from lapproof.vehicle.recordings.explored import (
+    MANIFEST,
+    AnswerRecord,
+    Exploration,
+    GeneratedRecord,
+    ModelRecord,
+    SeedRecord,
+)
 
 
 class _WrittenSeed(NamedTuple):
-    record: Tried
-    row: Item | None  # the seed, unless it is a picture
+    record: SeedRecord
+    row: NetworkInput | None  # the seed, unless it is a picture
     by_seed: bytes  # packed, eight neurons to a byte
     by_any: bytes
 
@@ -46,7 +53,7 @@ class ExplorationWriter:
     def add(self, seed: Seed, result: SeedResult) -> None:
         answers = self._answers(result.readings)
         label, source = self._label(seed, result)
-        record = Tried(
+        record = SeedRecord(
             number=seed.number,
             file=self._save("seeds", f"{seed.number:06}", seed.item, None),
             place=seed.place,
@@ -80,7 +87,7 @@ class ExplorationWriter:
             source=_text(source),
             settings=dataclasses.asdict(options),
             models=tuple(
-                Network(
+                ModelRecord(
                     path=_text(tested.path),
                     digest=tested.digest,
                     neurons=len(by_seeds),
@@ -96,10 +103,10 @@ class ExplorationWriter:
         (self._folder / MANIFEST).write_text(stored.model_dump_json(), "utf-8")
         return stored
 
-    def _answers(self, readings: Sequence[Reading]) -> tuple[Answer, ...]:
+    def _answers(self, readings: Sequence[Prediction]) -> tuple[AnswerRecord, ...]:
         values = map(self._oracle.answer, readings)
         return tuple(
-            Answer(value=value if math.isfinite(value) else None, alarms=reading.alarms)
+            AnswerRecord(value=value if math.isfinite(value) else None, alarms=reading.alarms)
             for value, reading in zip(values, readings, strict=True)
         )
 
@@ -114,9 +121,9 @@ class ExplorationWriter:
             return None, None
         return float(np.median([self._oracle.answer(reading) for reading in result.readings])), "vote"
 
-    def _made(self, folder: str, seed: Seed, made: GeneratedInput, mark: str) -> Made:
+    def _made(self, folder: str, seed: Seed, made: GeneratedInput, mark: str) -> GeneratedRecord:
         file = self._save(folder, f"{seed.number:06}-{made.constraint}", made.item, mark)
-        return Made(
+        return GeneratedRecord(
             file=file,
             added=() if file else tuple(np.flatnonzero(made.item != seed.item).tolist()),
             constraint=made.constraint,
@@ -125,7 +132,7 @@ class ExplorationWriter:
             answers=self._answers(made.readings),
         )
 
-    def _save(self, folder: str, stem: str, item: Item, mark: str | None) -> str | None:
+    def _save(self, folder: str, stem: str, item: NetworkInput, mark: str | None) -> str | None:
         """Write a picture, and return its path in the folder. A row of features has none."""
         if item.ndim == 1:
             return None

@@ -20,7 +20,7 @@ from lapproof.progress import Progress, silent
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.replay import SIMULATOR_THROTTLE
 from lapproof.vehicle.safety.controller import Controller, Observation
-from lapproof.vehicle.safety.supervisor import SafetySettings, State
+from lapproof.vehicle.safety.supervisor import SafetySettings, SupervisorState
 from lapproof.vehicle.simulator import Simulation
 from lapproof.vehicle.simulator.bicycle import TOP_SPEED_M_S, CarState
 from lapproof.vehicle.simulator.track import make_track
@@ -151,7 +151,7 @@ def drive_once(
     )
     simulation, usual_s = _start(course, disturbance, random)
     steer = SteeringLaw(pilot.model.label_kind, pilot.steering_settings)
-    state = State("driving")
+    state = SupervisorState("driving")
     controller = Controller(settings, state)
     end = simulation.laps + course.laps
     worst_m, flagged = abs(simulation.cross_track_m), False

@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.audit.rules import Rejected, audit
+from lapproof.offline_verify.audit.bounds import Rejected
+from lapproof.offline_verify.audit.rules import audit
 from lapproof.offline_verify.solver.bab import Budget, solve
-from lapproof.offline_verify.spec.certificate import LEAF, Argument, Certificate, Lemmas, Table
-from lapproof.offline_verify.spec.proof_file import MAGIC, ProofRecord, read_records, write_records
+from lapproof.offline_verify.spec.certificate import LEAF, Argument, Certificate, Lemmas, SparseMatrix
+from lapproof.offline_verify.spec.proof_file import ProofRecord, read_records, write_records
+from lapproof.vehicle.model.proof_envelope import MAGIC
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,7 @@ def changed(array, index, value):
 
 
 def scrambled(table, random, size):
-    return Table(
+    return SparseMatrix(
         table.width, table.present, np.float32(table.values + size * random.normal(size=len(table.values)))
     )
 
@@ -52,9 +54,9 @@ TAMPERINGS = {
     "a split at NaN": lambda c: with_tree(c, point=changed(c.tree.point, 0, np.nan)),
     "a split moved": lambda c: with_tree(c, point=changed(c.tree.point, 0, 50.0)),
     "no duals": lambda c: with_tree(
-        c, duals=Table.of(np.full((len(c.tree.duals), c.tree.duals.width), np.nan))
+        c, duals=SparseMatrix.of(np.full((len(c.tree.duals), c.tree.duals.width), np.nan))
     ),
-    "negative weights": lambda c: with_tree(c, duals=Table.of(-np.abs(c.tree.duals.dense()))),
+    "negative weights": lambda c: with_tree(c, duals=SparseMatrix.of(-np.abs(c.tree.duals.dense()))),
     "a smaller box": lambda c: dataclasses.replace(c, upper=c.upper - 0.01),
     "a looser limit": lambda c: dataclasses.replace(c, cases=(case([-1], c.cases[0].limits - 0.01),)),
     "another row": lambda c: dataclasses.replace(c, cases=(case([-0.5], c.cases[0].limits),)),
@@ -99,7 +101,8 @@ def test_no_numbers_in_a_certificate_prove_a_false_claim(seed, splits, exact):
             size * random.normal(size=(width, width)),
         )
         forged = dataclasses.replace(
-            forged, implications=Lemmas(np.arange(width), Table.of(implied)) if size else claim.implications
+            forged,
+            implications=Lemmas(np.arange(width), SparseMatrix.of(implied)) if size else claim.implications,
         )
         with pytest.raises(Rejected):
             audit(unsafe, direct(forged))

@@ -17,7 +17,8 @@ from brute_force import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lapproof.offline_verify.audit.rules import Rejected, audit
+from lapproof.offline_verify.audit.bounds import Rejected
+from lapproof.offline_verify.audit.rules import audit
 from lapproof.offline_verify.prove import Options, PreviousProof, prove
 from lapproof.offline_verify.reuse import replay as replay_module
 from lapproof.offline_verify.reuse.difference import bound_difference

@@ -7,8 +7,9 @@ from brute_force import case, figure_2, hard_problem, is_unsafe, problem_of, ran
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lapproof.offline_verify.audit.bounds import Rejected
 from lapproof.offline_verify.audit.claims import check_claim
-from lapproof.offline_verify.audit.rules import Rejected, audit
+from lapproof.offline_verify.audit.rules import audit
 from lapproof.offline_verify.solver.bab import BranchAndBound, Budget, solve
 from lapproof.offline_verify.solver.ibp import ibp_bounds
 from lapproof.offline_verify.spec.network import Network, dense
@@ -50,8 +51,8 @@ def test_tanh_networks_are_settled_either_side_of_a_fine_grid_maximum(seed, spli
     first, second, last = random_network(random, [2, 4, 3, 1]).layers
     network = Network(
         (
-            dense(2 * first.weight, first.bias, smooth=True),
-            dense(second.weight, second.bias, smooth=seed % 2),
+            dense(2 * first.weight, first.bias, is_tanh=True),
+            dense(second.weight, second.bias, is_tanh=seed % 2),
             last,
         )
     )

@@ -14,7 +14,7 @@ from lapproof.offline_verify.solver.crown import back_substitute
 from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.output_bounds import BOUNDS
 from lapproof.offline_verify.solver.relaxation import relax
-from lapproof.offline_verify.solver.root import plain_root
+from lapproof.offline_verify.solver.root import crown_root
 from lapproof.offline_verify.spec.network import Network, dense
 
 seeds = st.integers(0, 2**32)
@@ -26,7 +26,7 @@ def lines_of_the_search(lower, upper):
 
 
 def lines_of_the_auditor(lower, upper):
-    bounder = Bounder(Network((dense([[1]], [0], smooth=True), dense([[1]], [0], 1.0))), float32=False)
+    bounder = Bounder(Network((dense([[1]], [0], is_tanh=True), dense([[1]], [0], 1.0))), float32=False)
     unbounded = bounder.start(np.zeros(1), np.zeros(1))
     return bounder.lines(0, dataclasses.replace(unbounded, lower=lower, upper=upper))[:4]
 
@@ -61,7 +61,7 @@ def test_back_substitution_gives_a_linear_function_below_the_real_one(seed):
     random = np.random.default_rng(seed)
     network = random_network(random, [3, 6, 5, 1], leaks=(0.0, 0.0, 0.2, 1.0))
     layout, (first, second, _) = Layout.of(network.layers, False), network.layers
-    relaxation = plain_root(layout, -np.ones(3), np.ones(3), math.inf).relaxation(layout, sound=True)
+    relaxation = crown_root(layout, -np.ones(3), np.ones(3), math.inf).relaxation(layout, sound=True)
     on_h, on_z, constant = random.normal(size=(8, 5)), random.normal(size=(8, 11)), random.normal(size=8)
     on_x, offset = back_substitute(layout, relaxation, 2, on_h, on_z, constant)
     x = np.clip(random.uniform(-1.3, 1.3, (2000, 3)), -1, 1)

@@ -20,7 +20,7 @@ from lapproof.offline_verify.solver.one_pass import by_bounds
 from lapproof.offline_verify.solver.output_bounds import BOUNDS
 from lapproof.offline_verify.solver.parallel import map_until
 from lapproof.offline_verify.solver.pgd import pgd
-from lapproof.offline_verify.solver.root import optimised_root, plain_root, stored_root
+from lapproof.offline_verify.solver.root import alpha_crown_root, crown_root, stored_root
 from lapproof.offline_verify.spec.network import Network, dense
 from lapproof.offline_verify.workers import Workers
 
@@ -60,8 +60,8 @@ def test_the_root_of_a_very_wide_layer_is_bounded_a_block_at_a_time(monkeypatch)
     clock, problem = slow_problem(monkeypatch, [30, 40, 1500, 1])
     (region,), layout = problem.regions, Layout.of(problem.network.layers, False)
     given = layout, region.lower, region.upper
-    crown = clock.run(lambda deadline: plain_root(*given, deadline), math.inf)
-    optimised, alpha = clock.run(lambda deadline: optimised_root(*given, deadline), math.inf)
+    crown = clock.run(lambda deadline: crown_root(*given, deadline), math.inf)
+    optimised, alpha = clock.run(lambda deadline: alpha_crown_root(*given, deadline), math.inf)
     stored = clock.run(lambda deadline: stored_root(*given, alpha, deadline), math.inf, most_rows=300)
     assert np.array_equal(stored.upper, optimised.upper)
     assert np.all(stored.upper <= crown.upper)
@@ -76,7 +76,7 @@ def test_many_inputs_are_scored_a_layer_at_a_time(monkeypatch):
 def test_implications_stop_in_time_and_can_be_taken_up_again(monkeypatch):
     clock, problem = slow_problem(monkeypatch, [20, 60, 60, 1])
     (region,), layout = problem.regions, Layout.of(problem.network.layers, False)
-    root, sides = plain_root(layout, region.lower, region.upper, math.inf), np.arange(2 * layout.hidden)
+    root, sides = crown_root(layout, region.lower, region.upper, math.inf), np.arange(2 * layout.hidden)
 
     def implied(implications, deadline):
         lower, upper = (np.repeat(row, len(sides), axis=0) for row in (root.lower, root.upper))

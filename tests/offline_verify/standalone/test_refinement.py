@@ -28,12 +28,12 @@ LOWER, UPPER = np.array([-1.0, 0.5]), np.array([1.0, 2.0])
 LINE = Classifier(Network((dense([[2, 0], [-2, 0]], [0, 0], 1),)), LOWER, UPPER)
 
 
-def random_network(random, outputs, smooth=False):
+def random_network(random, outputs, is_tanh=False):
     def layer(before, after, leak, curved=False):
         return dense(1.2 * random.normal(size=(after, before)), random.normal(size=after), leak, curved)
 
     return Network(
-        (layer(2, 4, [0, 0, 0.1, 1], [smooth, False, False, False]), layer(4, 3, 0), layer(3, outputs, 1))
+        (layer(2, 4, [0, 0, 0.1, 1], [is_tanh, False, False, False]), layer(4, 3, 0), layer(3, outputs, 1))
     )
 
 
@@ -55,20 +55,20 @@ def breaks(question, x, other):
     return (softmax(y).max(axis=1) > question.wanted.confidence) & (y.argmax(axis=1) != moved.argmax(axis=1))
 
 
-def random_question(seed, smooth=False):
+def random_question(seed, is_tanh=False):
     random = np.random.default_rng(seed)
     wanted = (
         SameClass(random.uniform(0.3, 0.95)) if seed % 3 else SmallChange(random.uniform(0.1, 1.5), (-1, 1))
     )
     radius = random.choice([0, 0.02, 0.1, 0.4, 5], 2)
     return Question(
-        random_network(random, int(random.integers(2, 5)), smooth), LOWER, UPPER, radius, wanted
+        random_network(random, int(random.integers(2, 5)), is_tanh), LOWER, UPPER, radius, wanted
     ), random
 
 
 @given(st.integers(0, 10**6), st.sampled_from(FORMS), st.booleans())
-def test_every_pair_that_breaks_the_property_is_unsafe_in_the_problem(seed, form, smooth):
-    question, random = random_question(seed, smooth)
+def test_every_pair_that_breaks_the_property_is_unsafe_in_the_problem(seed, form, is_tanh):
+    question, random = random_question(seed, is_tanh)
     classes = question.network.outputs
     cuts = tuple(Cut.at(3 * random.normal(size=classes), k % classes) for k in range(8))
     problem = pair_problem(question, Relaxation(form, cuts))

@@ -43,15 +43,15 @@ def test_a_drive_is_silent_gives_its_status_and_returns_what_inspect_prints(vesc
     *during, last = statuses
     assert any(status.mode == "driving" and status.throttle > 0 for status in during)
     assert not any(status.ended for status in during)
-    assert (last.ended, last.reason, last.frames) == (True, "the time was up", result.summary.frames)
+    assert (last.ended, last.reason, last.frames) == (True, "the time was up", result.frames)
     assert result.facts == cli("inspect", "logs/drive-0001", "--json").data
 
 
 @pytest.mark.parametrize(("chosen", "stored"), [(None, "png"), ("jpeg", "jpeg")])
 def test_a_manual_drive_keeps_every_image_whatever_the_car_file_says(vesc, chosen, stored):
     result = drive_car(None, "car.toml", "log", manual=True, gamepad="js0", seconds=0.5, image_format=chosen)
-    assert result.summary.images == result.summary.frames > 0
-    assert result.summary.header["car"]["log"]["image_format"] == stored
+    assert result.images == result.frames > 0
+    assert result.header["car"]["log"]["image_format"] == stored
 
 
 @pytest.mark.parametrize(

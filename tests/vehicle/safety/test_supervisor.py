@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, State, Stop, advance
+from lapproof.vehicle.safety.supervisor import Inputs, SafetySettings, Stop, SupervisorState, advance
 
 SETTINGS = SafetySettings(throttle=0.2, slow_throttle=0.1, max_throttle=0.3)
 KINDS = ("fault", "device", "deadman", "operator", "inhibited")
@@ -12,7 +12,7 @@ KINDS = ("fault", "device", "deadman", "operator", "inhibited")
 
 def run(*ticks, settings=SETTINGS):
     """The state after each tick, given as (time, fields)."""
-    states = [State()]
+    states = [SupervisorState()]
     for now_s, fields in ticks:
         states.append(advance(states[-1], Inputs(now_s, **fields), settings))
     return states[1:]

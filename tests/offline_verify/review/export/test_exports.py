@@ -16,7 +16,7 @@ from lapproof.offline_verify.review.export.labels import Labels
 from lapproof.offline_verify.review.export.selection import export_selection, spread_out
 from lapproof.offline_verify.review.export.tables import export_csv, export_npz
 from lapproof.vehicle.recordings import open_recording
-from lapproof.vehicle.recordings.image_files import decode_image
+from lapproof.vehicle.recordings.decoding import decode_image
 
 SPOTTED_V = 0.5 - 3 * (1 - 128 / 255) / 24
 

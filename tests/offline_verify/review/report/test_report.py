@@ -16,7 +16,7 @@ from lapproof.offline_verify.review.report.incidents import review
 from lapproof.offline_verify.review.report.page import write_report
 from lapproof.vehicle.model.folder import save_model
 from lapproof.vehicle.recorder import LogSettings, Recorder
-from lapproof.vehicle.recordings.image_files import decode_image
+from lapproof.vehicle.recordings.decoding import decode_image
 
 
 def text_of(path):

@@ -38,7 +38,7 @@ def test_only_inputs_whose_box_needs_it_are_clipped(tmp_path):
     inside = load_problem(saved(tmp_path), box(tmp_path, 0, 4)).network
     across = load_problem(saved(tmp_path), box(tmp_path, 1, 9)).network
     assert [layer.size for layer in inside.layers] == [2, 1]
-    assert across.layers[0].leak.tolist() == [0, 1]
+    assert across.layers[0].negative_slope.tolist() == [0, 1]
     assert across(np.array([9.0, 0.0])) == inside(np.array([4.0, 0.0])) == [11]
 
 

@@ -110,9 +110,9 @@ def test_operator_matches_onnxruntime(name):
     expected = run_onnx(content, points)
     assert network(points).shape == expected.shape
     np.testing.assert_allclose(network(points), expected, rtol=1e-5, atol=1e-5)
-    assert np.all(network.layers[-1].leak == 1)
-    assert not network.layers[-1].smooth.any()
-    assert all(np.all((layer.leak >= 0) & (layer.leak <= 1)) for layer in network.layers)
+    assert np.all(network.layers[-1].negative_slope == 1)
+    assert not network.layers[-1].is_tanh.any()
+    assert all(np.all((layer.negative_slope >= 0) & (layer.negative_slope <= 1)) for layer in network.layers)
 
 
 def test_every_supported_operator_is_tried():

@@ -26,7 +26,7 @@ def test_a_head_carries_only_the_probes_value():
     head = probe_head()
     network = read_onnx(head.model("v"), "head", ["raw", "probe"])
     assert [layer.size for layer in network.layers] == [33, 17, 2]
-    assert [int(layer.leak.sum()) for layer in network.layers] == [1, 1, 2]
+    assert [int(layer.negative_slope.sum()) for layer in network.layers] == [1, 1, 2]
     assert all(layer.exact for layer in network.layers)
     points = np.random.default_rng(0).normal(size=(5, 256))
     np.testing.assert_allclose(network(points), run_onnx(head.model("raw", "probe"), points), atol=1e-5)

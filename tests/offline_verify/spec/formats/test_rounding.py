@@ -108,8 +108,8 @@ def enclose(network, x, unit):
         own = g * (rational(layer.weight_magnitude) @ (abs(h) + error) + rational(layer.bias_magnitude))
         error = abs(rational(layer.weight)) @ error + own
         z = rational(layer.weight) @ h + rational(layer.bias)
-        h = np.maximum(z, rational(layer.leak) * z)
-        h[layer.smooth] = tanh(z[layer.smooth])
+        h = np.maximum(z, rational(layer.negative_slope) * z)
+        h[layer.is_tanh] = tanh(z[layer.is_tanh])
     return h, error
 
 

@@ -7,7 +7,7 @@ from made_logs import PERIOD_NS, open_writer, record
 from lapproof.monitor.log.records import ImageRecord
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
 from lapproof.offline_verify.models.dataset import split_by_time
-from lapproof.offline_verify.testing.explore.models import Reading, load_models
+from lapproof.offline_verify.testing.explore.models import Prediction, load_models
 from lapproof.offline_verify.testing.explore.oracle import Oracle
 from lapproof.offline_verify.testing.explore.seeds import frame_seeds
 from lapproof.progress import silent
@@ -29,7 +29,7 @@ def test_what_tuning_would_hold_out_is_late_even_if_a_person_steered_only_at_fir
 
 def test_a_frame_that_moves_every_model_past_the_limit_is_not_harmless():
     def judged(px):
-        before, after = ([Reading(np.array([(100.5 + move) / 224]), ())] * 2 for move in (0, px))
+        before, after = ([Prediction(np.array([(100.5 + move) / 224]), ())] * 2 for move in (0, px))
         return Oracle("waypoint", 3, harmless_px=5).judge(before, after)
 
     assert [(judged(px).failed, judged(px).harmless) for px in (2, 4)] == [(False, True), (False, False)]
