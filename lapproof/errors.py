@@ -1,4 +1,4 @@
-"""The one error that is the user's to fix."""
+"""`InputError`, the one error that is the user's to fix."""
 
 
 class InputError(Exception):

@@ -1,30 +1,38 @@
-"""Paths and files that a user named, which may be huge or no files at all."""
+"""Paths that a user gave, and reading the files there, which may be huge or no files at all."""
 
 from __future__ import annotations
 
 import io
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from lapproof.errors import InputError
 
+PathName = str | os.PathLike[str]
+
 # The working folder for `python -m`, which imports from there first and must not run a file of the user's.
 IMPORT_ROOT = Path(__file__).parents[1]
-PathName = str | os.PathLike[str]
+FREELY_UNPACKED_BYTES = 256 << 20
+MAX_COMPRESSION = 100  # beyond that size; weights and activations pack to a half or a tenth
 
 
 def as_path(name: PathName) -> Path:
-    """Text may start with ~. A `Path` is taken as it is."""
+    """The name as a path. In text, a leading ~ is the home folder; a `Path` is taken as it is."""
     return Path(os.path.expanduser(name) if isinstance(name, str) else name)
 
 
-FREELY_UNPACKED_BYTES = 256 << 20
-MAX_PACKING = 100  # beyond that size; weights and activations pack to a half or a tenth
+def as_paths(names: PathName | Iterable[PathName]) -> list[Path]:
+    """One name or several, as a list of paths."""
+    return [as_path(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
 
 
 def require_file(path: Path, limit: int, remedy: str) -> None:
-    """Opening a pipe may wait for ever, and a device may never end. Both say that their size is 0."""
+    """Refuse anything but an ordinary file of at most `limit` bytes. `remedy` is for one that is larger.
+
+    Opening a pipe may wait for ever, and a device may never end. Both say that their size is 0.
+    """
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
@@ -35,6 +43,7 @@ def require_file(path: Path, limit: int, remedy: str) -> None:
 
 
 def read_file(path: Path, limit: int, remedy: str) -> bytes:
+    """The content of a file that `require_file` accepts."""
     require_file(path, limit, remedy)
     try:
         return path.read_bytes()
@@ -46,17 +55,20 @@ def read_file(path: Path, limit: int, remedy: str) -> bytes:
 
 
 def require_no_zip_bomb(content: bytes, path: Path) -> None:
-    """Readers of zip files stop at the sizes that are declared. Damage is left for them to find."""
+    """Refuse a zip file that declares far more content than its size can honestly hold.
+
+    Readers of zip files stop at the declared sizes. Damage is left for them to find.
+    """
     import zipfile  # slow to load, and every command loads this file
 
     try:
         unpacked = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(content)).infolist())
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return
-    if unpacked > max(FREELY_UNPACKED_BYTES, MAX_PACKING * len(content)):
+    if unpacked > max(FREELY_UNPACKED_BYTES, MAX_COMPRESSION * len(content)):
         raise InputError(
-            f"{path}: would unpack to {unpacked >> 20} MB, over {MAX_PACKING} times its size, which real "
-            "weights and activations do not. Get the file again."
+            f"{path}: would unpack to {unpacked >> 20} MB, over {MAX_COMPRESSION} times its size, which "
+            "real weights and activations do not. Get the file again."
         )
 
 

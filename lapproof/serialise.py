@@ -20,8 +20,7 @@ class Serialisable:
     @property
     def facts(self) -> dict[str, Any]:
         """What the command prints with `--json`."""
-        facts: dict[str, Any] = as_json(self)
-        return facts
+        return _json_object(self)
 
 
 def as_json(value: Any) -> Any:
@@ -31,7 +30,7 @@ def as_json(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if dataclasses.is_dataclass(value):
-        return _fields(value)
+        return _json_object(value)
     if isinstance(value, Mapping):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
@@ -43,10 +42,12 @@ def as_json(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
-def _fields(result: Any) -> dict[str, Any]:
+def _json_object(result: Any) -> dict[str, Any]:
+    """A dataclass's fields as keys, in the form that their metadata asks for."""
     keys: dict[str, Any] = {}
     for field in dataclasses.fields(result):
-        form, value = field.metadata.get("json"), getattr(result, field.name)
+        form = field.metadata.get("json")
+        value = getattr(result, field.name)
         if form == "omit" or (form and value is None):
             continue
         keys |= as_json(value) if form == "inline" else {field.name: as_json(value)}

@@ -21,7 +21,7 @@ _LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[
 
 
 class Settings(pydantic.BaseModel):
-    """Base of every settings table: unknown keys, NaN and infinity are refused."""
+    """The base of every settings table: unknown keys, NaN and infinity are refused."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -35,6 +35,7 @@ def preset_path(name: str) -> Path:
 
 
 def read_text(path: Path) -> str:
+    """The text of a settings file, without the byte order mark that some editors add."""
     try:
         require_file(path, MAX_BYTES, "Give a TOML settings file.")
         return path.read_text(encoding="utf-8-sig")
@@ -45,10 +46,12 @@ def read_text(path: Path) -> str:
 
 
 def load_settings(path: Path, schema: type[S]) -> S:
+    """The settings in a TOML file."""
     return parse_settings(read_text(path), schema, str(path))
 
 
 def parse_settings(text: str, schema: type[S], source: str) -> S:
+    """The settings in TOML text. An error's message starts with `source`."""
     if _LONG_KEY.search(text):
         raise InputError(
             f"{source}: a key has more than {MAX_KEY_PARTS} parts with dots between. Correct it."
@@ -72,6 +75,7 @@ def validate_settings(table: Mapping[str, object], schema: type[S], source: str)
 
 
 def _explain(error: pydantic.ValidationError, schema: type[Settings]) -> str:
+    """One of pydantic's complaints, as a cause and a remedy."""
     # A misspelt key also makes the right one "missing"; the misspelling is the cause.
     problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
@@ -86,6 +90,7 @@ def _explain(error: pydantic.ValidationError, schema: type[Settings]) -> str:
 
 
 def _known_keys(schema: type[Settings]) -> list[str]:
+    """The keys of the schema's table and of every table within it."""
     described = schema.model_json_schema()
     tables = [described, *described.get("$defs", {}).values()]
     return [key for table in tables for key in table.get("properties", {})]

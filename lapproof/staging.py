@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, and never replace anything.
+"""Atomic outputs: they appear whole or not at all, and never replace anything.
 
 Each is written as a hidden draft beside its place, while a lock file of the same stem is held. The kernel
 releases that lock however the process ends, which tells a later run that the draft is abandoned.
@@ -19,8 +19,9 @@ from pathlib import Path
 from lapproof.errors import InputError
 from lapproof.files import sync
 
-DRAFT, LOCK = ".partial", ".lock"
-STEM = re.compile(r"\..+\.[0-9a-f]{8}", re.DOTALL)
+DRAFT = ".partial"
+LOCK = ".lock"
+STEM = re.compile(r"\..+\.[0-9a-f]{8}", re.DOTALL)  # of both: a dot, the output's name and a random tag
 MAX_NAME = 50  # characters of the output's name in its draft's, which must fit in 255 bytes
 
 _logger = logging.getLogger(__name__)
@@ -56,11 +57,13 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 
 def write_new(path: Path, content: bytes) -> None:
+    """Create a file with this content, whole or not at all."""
     with staged_file(path) as draft:
         draft.write_bytes(content)
 
 
 def _publish(draft: Path, path: Path) -> None:
+    """Rename the draft to `path`, once all of it is on disk."""
     for written in [*draft.rglob("*"), draft]:
         sync(written)
     require_new(path)
@@ -70,6 +73,7 @@ def _publish(draft: Path, path: Path) -> None:
 
 @contextmanager
 def _draft_for(path: Path) -> Iterator[Path]:
+    """Yield a new hidden folder beside `path`, under its lock. What is left of both is then removed."""
     require_new(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _sweep(path.absolute().parent)
@@ -112,10 +116,12 @@ def _sweep(folder: Path) -> None:
 
 
 def _remove(lock: Path) -> None:
+    """Remove a lock file and its draft."""
     shutil.rmtree(lock.with_suffix(DRAFT), ignore_errors=True)
     with suppress(OSError):
         lock.unlink()
 
 
 def _host() -> bytes:
+    """This computer's name, as a lock file holds it."""
     return os.fsencode(os.uname().nodename) + b"\n"

@@ -6,36 +6,59 @@ import argparse
 import importlib
 import json
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lapproof.cli.command import BAD_INPUT, Output
+from lapproof.cli.command import BAD_INPUT, INTERRUPTED, Output
 from lapproof.cli.signals import unwinding_on_signals
 from lapproof.cli.terminal import guard_streams
 from lapproof.errors import InputError
 from lapproof.files import as_path
 from lapproof.serialise import as_json
 
-GROUPS = {  # under each heading of --help, the modules that declare its commands
-    "try it": ("demo",),
-    "make a model": ("train", "importing", "calibrate"),
-    "on the car": ("car",),
-    "review drives": ("replay", "report", "export"),
-    "prove": ("verify", "history", "check", "audit", "robust"),
-    "test": ("explore", "sample"),
+# Under each heading of --help, its commands and the module of lapproof.cli whose `register` declares each.
+GROUPS = {
+    "try it": {"demo": "demo"},
+    "make a model": {
+        "train": "train",
+        "tune": "train",
+        "import": "importing",
+        "calibrate": "calibrate",
+        "evaluate": "calibrate",
+    },
+    "on the car": {"calibrate-car": "car", "doctor": "car", "drive": "car", "stop": "car"},
+    "review drives": {
+        "replay": "replay",
+        "inspect": "replay",
+        "report": "report",
+        "export": "export",
+        "label": "export",
+    },
+    "prove": {
+        "verify": "verify",
+        "history": "history",
+        "check": "check",
+        "audit": "audit",
+        "robust": "robust",
+    },
+    "test": {"explore": "explore", "coverage": "explore", "sample": "sample"},
 }
+MODULES = {command: module for group in GROUPS.values() for command, module in group.items()}
+OPENING = "Monitor a small car's camera network, log what is new to it, and prove it safe again."
 ENDING = """\
 example:
   lapproof demo
   lapproof verify --help
 
 Every command takes --json. Exit codes: 0 done or proved, 10 violated, 11 unknown, 2 bad input."""
-INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises `InputError`, with a hint, where argparse would print its usage and exit."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.register("type", Path, as_path)  # a shell leaves the ~ in --out=~/m2
@@ -46,25 +69,26 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See '{self.prog} --help'.{example}")
 
     def parse_known_args(self, *words: Any, **options: Any) -> Any:
-        """Left to itself, argparse passes a command's unknown flag up, and names the wrong --help."""
+        """Parse, and refuse unknown flags here: argparse would pass them up, and name the wrong --help."""
         arguments, unknown = super().parse_known_args(*words, **options)
         if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}{self._guess(unknown[0])}")
+            # argparse lists its flags only in its help, one to a line: "  --out" or "  -h, --help".
+            flags = re.findall(r"^  (?:\S+, )?\S*?(--[\w-]+)", self.format_help(), re.MULTILINE)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{_suggestion(unknown[0], flags)}")
         return arguments, unknown
 
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.metavar == "COMMAND" and value not in (action.choices or ()):
-            self.error(f"there is no command {value!r}{self._guess(value, action)}")
-        super()._check_value(action, value)
 
-    def _guess(self, word: str, command: argparse.Action | None = None) -> str:
-        from difflib import get_close_matches
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    """A remark that names the known word most like this one, or nothing if none is close."""
+    from difflib import get_close_matches
 
-        known = command.choices or () if command else self._option_string_actions
-        return "".join(f" (did you mean {each}?)" for each in get_close_matches(word, list(known), 1, 0.7))
+    closest = get_close_matches(word, known, n=1, cutoff=0.7)
+    return f" (did you mean {closest[0]}?)" if closest else ""
 
 
 class _Version(argparse.Action):
+    """--version, which looks the version up only when asked, since that is slow."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         from importlib.metadata import version
 
@@ -72,7 +96,8 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(command: str | None = None) -> argparse.ArgumentParser:
+    """The parser of every command, or else one for `command` that loads no other command's module."""
     parser = _Parser(
         prog="lapproof",
         usage="lapproof COMMAND ...",
@@ -82,23 +107,28 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(prog="lapproof", metavar="COMMAND", help=argparse.SUPPRESS)
-    lines = ["Monitor a small car's camera network, log what is new to it, and prove it safe again."]
-    for heading, modules in GROUPS.items():
-        before = len(commands.choices)
-        for module in modules:
-            importlib.import_module(f"lapproof.cli.{module}").register(commands)
-        added = list(commands.choices.items())[before:]
-        lines += ["", f"{heading}:", *(f"  {name:<15}{each.get_default('summary')}" for name, each in added)]
+    if command is not None:
+        if command not in MODULES:
+            parser.error(f"there is no command {command!r}{_suggestion(command, MODULES)}")
+        importlib.import_module(f"lapproof.cli.{MODULES[command]}").register(commands)
+        return parser
+    for module in dict.fromkeys(MODULES.values()):
+        importlib.import_module(f"lapproof.cli.{module}").register(commands)
+    lines = [OPENING]
+    for heading, group in GROUPS.items():
+        lines += ["", f"{heading}:"]
+        lines += [f"  {name:<15}{commands.choices[name].get_default('summary')}" for name in group]
     parser.description = "\n".join(lines)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit code."""
     guard_streams()
     os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(1 << 26))  # OpenCV reads it as it is imported
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        parser = build_parser()
+        parser = build_parser(words[0] if words and not words[0].startswith("-") else None)
         arguments = parser.parse_args(words)
         if "run" not in arguments:
             parser.print_help(sys.stderr)
@@ -120,6 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, exit_code: int, words: list[str]) -> int:
+    """Print an error, also as JSON if that was asked for, and return the exit code."""
     print(f"lapproof: {message}", file=sys.stderr)
     if "--json" in words:
         print(json.dumps({"error": message}))

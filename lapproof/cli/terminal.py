@@ -13,16 +13,19 @@ from typing import Any
 
 from lapproof.progress import Progress
 
+LINE_EVERY_S = 5.0  # between two lines of progress, off a terminal
+
 
 class _Stream(io.FileIO):
-    """Discards everything from the first write that fails."""
+    """An output stream that never raises: from the first write that fails, it discards everything."""
 
     failed = False
 
     def write(self, content: Any, /) -> int:
         try:
             while not self.failed:
-                if (written := super().write(content)) is not None:
+                written = super().write(content)
+                if written is not None:
                     return written
                 select.select([], [self], [])  # another program has made it non-blocking
         except OSError as error:
@@ -33,24 +36,24 @@ class _Stream(io.FileIO):
 
 
 def guard_streams() -> None:
-    """Call before any file is opened: one that got a closed stream's descriptor would be printed into."""
+    """Reopen the standard streams that are closed, and make writing to them unable to fail.
+
+    Call it before any file is opened: one that got a closed stream's descriptor would be printed into.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     sys.stdin = sys.stdin or io.StringIO()
     # A caller who has put streams of their own in place keeps them.
     if sys.stdout is sys.__stdout__:
-        sys.stdout = _text(1, getattr(sys.stdout, "encoding", None))
+        sys.stdout = _text_stream(1, getattr(sys.stdout, "encoding", None))
     if sys.stderr is sys.__stderr__:
-        sys.stderr = _text(2, getattr(sys.stderr, "encoding", None))
+        sys.stderr = _text_stream(2, getattr(sys.stderr, "encoding", None))
 
 
-def _text(descriptor: int, encoding: str | None) -> io.TextIOWrapper:
+def _text_stream(descriptor: int, encoding: str | None) -> io.TextIOWrapper:
     buffer = io.BufferedWriter(_Stream(descriptor, "w", closefd=False))
     return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)
-
-
-LINE_EVERY_S = 5.0
 
 
 @contextmanager
@@ -79,7 +82,7 @@ def progress_bars() -> Iterator[Progress]:
 
 
 def progress_lines(clock: Callable[[], float] = time.monotonic) -> Progress:
-    """For a pipe, a journal or a notebook. Short work prints nothing."""
+    """A callback that prints a line now and then, for a pipe or a journal. Short work prints nothing."""
     said_s = clock()
 
     def report(stage: str, done: int, total: int | None) -> None:
