@@ -184,7 +184,7 @@ def _one_stop() -> Iterator[Callable[[], None]]:
 
 
 def _summary(result: ExploreResult) -> list[str]:
-    from lapproof.offline_verify.review.report.advice import count
+    from lapproof.offline_verify.wording import count
 
     monitored = result.kind == "waypoint"
     failure = {
@@ -223,7 +223,7 @@ def _summary(result: ExploreResult) -> list[str]:
 
 
 def _next_steps(result: ExploreResult, model: Path) -> list[str]:
-    from lapproof.offline_verify.review.report.commands import gallery_command, tuning_command
+    from lapproof.offline_verify.wording import gallery_command, tuning_command
 
     lines = [f"Wrote {result.out}"]
     if result.found and result.kind == "waypoint":

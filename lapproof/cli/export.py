@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import whole
 from lapproof.cli.terminal import progress_bars
-from lapproof.errors import InputError
-
-MAX_SELECTED = 2000
+from lapproof.offline_verify.wording import quoted
 
 
 def register(commands: Commands) -> None:
@@ -32,12 +28,7 @@ def register(commands: Commands) -> None:
         metavar="PATH",
         help="for logs a .mcap, .csv or .npz file; for a model or a selection, a folder",
     )
-    add(
-        "--select",
-        type=whole(1, MAX_SELECTED),
-        metavar="N",
-        help="take up to N flagged frames, as varied as can be",
-    )
+    add("--select", type=whole(1), metavar="N", help="take up to N flagged frames, as varied as can be")
 
     summary = "label a selection of frames in a browser, for 'tune'"
     add = add_command(commands, "label", _label, summary, "lapproof label to-label").add_argument
@@ -46,19 +37,12 @@ def register(commands: Commands) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> Output:
-    from lapproof.monitor.folders import MANIFEST, what_was_given
-    from lapproof.monitor.log.reader import is_log
+    from lapproof.monitor.folders import MANIFEST
 
-    sources, out = arguments.sources, arguments.out
-    for source in sources:
-        if (source / MANIFEST).exists():
-            if len(sources) > 1 or arguments.select:
-                raise InputError(f"{source}: a model is exported by itself, with no log and no --select.")
-            return _export_model(source, out)
-        if not is_log(source):
-            cause = what_was_given(source, "it is neither a log nor a model")
-            raise InputError(f"{source}: {cause}. Give a folder that 'replay', 'drive' or 'train' wrote.")
-    return _export_logs(sources, out, arguments.select)
+    first, *others = arguments.sources
+    if (first / MANIFEST).exists() and not others and not arguments.select:
+        return _export_model(first, arguments.out)
+    return _export_logs(arguments.sources, arguments.out, arguments.select)
 
 
 def _export_model(folder: Path, out: Path) -> Output:
@@ -83,41 +67,31 @@ def _export_model(folder: Path, out: Path) -> Output:
     return Output(found, "\n".join(lines))
 
 
-def _export_logs(sources: list[Path], out: Path, select: int | None) -> Output:
-    from lapproof.monitor.log.summary import summarise
-    from lapproof.offline_verify.review.drive_table import distinct
-    from lapproof.offline_verify.review.export.foxglove import export_mcap
+def _export_logs(logs: list[Path], out: Path, select: int | None) -> Output:
+    from lapproof.offline_verify.review.export.logs import LogExport, export_logs
     from lapproof.offline_verify.review.export.selection import export_selection
-    from lapproof.offline_verify.review.export.tables import export_csv, export_npz
 
-    logs, suffix = distinct(sources), out.suffix.lower()
-    writer = {".mcap": export_mcap, ".csv": export_csv, ".npz": export_npz}.get(suffix)
+    result: LogExport
     with progress_bars() as progress:
-        if writer and not select:
-            frames = writer(logs, out, progress)
-            data, text = {"format": suffix[1:], "frames": frames}, f"Wrote {frames} frames to {out}."
-        elif select and not writer:
-            frames, flagged = export_selection(logs, out, select, progress)
-            data = {"format": "selection", "frames": frames, "candidates": flagged}
-            text = f"Chose {frames} of {flagged} flagged frames. Next: lapproof label {shlex.quote(str(out))}"
+        if select:
+            result = export_selection(logs, out, select, progress=progress)
+            text = f"Chose {result.frames} of {result.candidates} flagged frames. "
+            text += f"Next: lapproof label {quoted(result.out)}"
         else:
-            remedy = "name a .mcap, .csv or .npz file, or else a folder together with --select N"
-            raise InputError(f"{out}: {remedy}.")
-        incomplete = [str(log) for log in logs if not summarise(log, progress).complete]
-    lines = [f"{log} is incomplete; 'lapproof inspect' says what is missing." for log in incomplete]
-    return Output({"out": str(out), **data, "incomplete": incomplete}, "\n".join([*lines, text]))
+            result = export_logs(logs, out, progress=progress)
+            text = f"Wrote {result.frames} frames to {result.out}."
+    lines = [f"{log} is incomplete; 'lapproof inspect' says what is missing." for log in result.incomplete]
+    return Output(result, "\n".join([*lines, text]))
 
 
 def _label(arguments: argparse.Namespace) -> Output:
-    from lapproof.offline_verify.review.export.label_page import PORT, label_server
-    from lapproof.offline_verify.review.export.labels import Labels
-    from lapproof.vehicle.view.server import open_listener
+    from lapproof.offline_verify.review.export.label_page import label_selection
 
-    labels, listener = Labels(arguments.folder), open_listener(arguments.on, PORT)
-    with label_server(labels, listener) as server, suppress(KeyboardInterrupt):
-        print(f"Label at {listener.url} and press Done there, or Ctrl-C here.", file=sys.stderr, flush=True)
-        server.serve_forever(0.1)
-    given, frames, kind = len(labels.read()), len(labels.sizes), labels.selection.label_kind
-    step = f" Next: lapproof tune MODEL {shlex.quote(str(arguments.folder))} --out NEW_MODEL" if given else ""
-    data = {"folder": str(arguments.folder), "label_kind": kind, "frames": frames, "labelled": given}
-    return Output(data, f"{given} of {frames} frames have a {kind} label.{step}")
+    def on_view(url: str) -> None:
+        print(f"Label at {url} and press Done there, or Ctrl-C here.", file=sys.stderr, flush=True)
+
+    result = label_selection(arguments.folder, on_view, on=arguments.on)
+    text = f"{result.labelled} of {result.frames} frames have a {result.label_kind} label."
+    if result.labelled:
+        text += f" Next: lapproof tune MODEL {quoted(result.folder)} --out NEW_MODEL"
+    return Output(result, text)

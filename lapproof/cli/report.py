@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import add_timeout, use_one_blas_thread
-from lapproof.errors import InputError
+from lapproof.cli.terminal import progress_bars
 
 
 def register(commands: Commands) -> None:
@@ -16,7 +16,7 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "report", _report, summary, example)
     add = parser.add_argument
     add("logs", type=Path, nargs="+", metavar="LOG", help="drive logs, or folders that 'explore' wrote")
-    add("--model", type=Path, metavar="MODEL", help="for the verdict, the domain and the heat maps")
+    add("--model", type=Path, metavar="MODEL", help="for the verdict, the domain and the activation maps")
     add("--out", type=Path, required=True, metavar="FILE.html", help="the file to create")
     add(
         "--results",
@@ -32,28 +32,17 @@ def register(commands: Commands) -> None:
 
 def _report(arguments: argparse.Namespace) -> Output:
     use_one_blas_thread()
-    from lapproof.cli.terminal import progress_bars
-    from lapproof.offline_verify.review.report.page import write_report
+    from lapproof.offline_verify.review.report.write import write_report
 
-    out = arguments.out
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{out}: a browser would not open it as a page. End the name with .html.")
     with progress_bars() as progress:
-        written = write_report(
-            arguments.logs, out, arguments.model, arguments.results, arguments.timeout, progress
+        result = write_report(
+            arguments.logs,
+            arguments.out,
+            arguments.model,
+            results=arguments.results,
+            timeout_s=arguments.timeout,
+            progress=progress,
         )
-    advice = written.advice
-    data = {
-        "report": str(out),
-        "verdict": advice.verdict,
-        "headline": advice.headline,
-        "next_step": advice.next_step,
-        "command": advice.command if advice.needed else None,
-        "incidents": written.incidents,
-        "held_back": written.held_back,
-        "clips": written.clips,
-        "bytes": written.size_bytes,
-    }
-    held = f" Incidents held back: {len(written.held_back)}." if written.held_back else ""
-    text = f"{advice.headline}{held}\nWrote {out} ({written.size_bytes / 1e6:.1f} MB). Open it in a browser."
-    return Output(data, text)
+    held = f" Incidents held back: {len(result.held_back)}." if result.held_back else ""
+    written = f"Wrote {result.report} ({result.bytes / 1e6:.1f} MB). Open it in a browser."
+    return Output(result, f"{result.headline}{held}\n{written}")

@@ -85,7 +85,7 @@ def register(commands: Commands) -> None:
 def _verify(arguments: argparse.Namespace) -> Output:
     use_one_blas_thread()
     from lapproof.offline_verify.continuous.verify import verify_model
-    from lapproof.offline_verify.review.report.commands import report_command
+    from lapproof.offline_verify.wording import report_command
 
     with open_workers(arguments) as workers, progress_bars() as progress:
         result = verify_model(

@@ -85,7 +85,7 @@ def run_demo(out: PathName | None = None, *, progress: Progress = silent) -> Dem
         >>> demo.proved, demo.dusk_again.flagged_frames
         (True, 0)
     """
-    from lapproof.offline_verify.review.report.page import write_report  # not for those who want the model
+    from lapproof.offline_verify.review.report.write import write_report  # not for those who want the model
 
     names = itertools.chain([FOLDER], (f"{FOLDER}-{number}" for number in itertools.count(2)))
     folder = as_path(next(name for name in names if not os.path.lexists(name)) if out is None else out)

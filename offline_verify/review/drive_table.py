@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
+from lapproof.files import PathName, as_paths
 from lapproof.monitor.box import Activations
 from lapproof.monitor.log.reader import Log
 from lapproof.monitor.log.records import FrameRecord
@@ -41,14 +42,22 @@ class DriveTable:
     def name(self) -> str:
         return self.folder.resolve().name
 
+    @property
+    def had_model(self) -> bool:
+        """Whether a model watched the drive. One by hand may have none."""
+        return bool(self.summary.header.get("model"))
+
     def rows(self, first: int, last: int) -> slice:
         """The rows of the frames numbered from `first` to `last`."""
         return slice(*np.searchsorted(self.numbers, [first, last + 1]).tolist())
 
 
-def distinct(folders: Sequence[Path]) -> list[Path]:
-    """The folders, with one that is named twice counted once."""
-    return list({folder.resolve(): folder for folder in folders}.values())
+def distinct_folders(names: PathName | Iterable[PathName]) -> list[Path]:
+    """The folders, with one that is named twice counted once. Refuses an empty list."""
+    folders = {folder.resolve(): folder for folder in as_paths(names)}
+    if not folders:
+        raise InputError("No log was given. Name at least one.")
+    return list(folders.values())
 
 
 def read_table(folder: Path, progress: Progress = silent) -> DriveTable:
@@ -85,8 +94,10 @@ def read_table(folder: Path, progress: Progress = silent) -> DriveTable:
     )
 
 
-def taps_of(frames: Iterable[FrameRecord], folders: Sequence[Path]) -> tuple[Activations, Activations]:
-    """The Flatten and the early activations, each with a row for each frame."""
+def layer_activations(
+    frames: Iterable[FrameRecord], folders: Sequence[Path]
+) -> tuple[Activations, Activations]:
+    """The features and the early layers' activations, each (frames, neurons). An error names `folders`."""
     features, early = [], []
     for frame in frames:
         features.append(frame.features)

@@ -45,6 +45,8 @@ def test_the_name_chooses_the_format(cli, folder, suffix):
     [
         (["export", "calm", "--out", "x"], "--select N"),
         (["export", "calm", "--out", "x", "--select", "5"], "nothing to label"),
+        (["export", "calm", "--out", "x", "--select", "2001"], "from 1 to 2000"),
+        (["export", "m", "--out", "x", "--select", "5"], "by itself"),
         (["export", "calm", "m", "--out", "x.csv"], "by itself"),
         (["export", ".", "--out", "x.csv"], "neither a log nor a model"),
         (["export", "m", "--out", "x.csv"], "is a model, which is exported to a folder"),

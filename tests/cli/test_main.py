@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import pytest
 
-from lapproof.cli.main import build_parser, main
+from lapproof.cli.main import MODULES, build_parser, main
 from lapproof.cli.terminal import progress_lines
 
 COMMANDS = next(action for action in build_parser()._actions if action.metavar == "COMMAND").choices
@@ -64,12 +64,27 @@ def test_help_loads_no_library():
     assert loaded - sys.stdlib_module_names == {"lapproof", "lazy_loader"}
 
 
+def test_each_command_is_declared_by_the_module_that_is_listed_for_it():
+    assert {name: parser.get_default("run").__module__ for name, parser in COMMANDS.items()} == {
+        name: f"lapproof.cli.{module}" for name, module in MODULES.items()
+    }
+
+
+def test_a_command_loads_no_other_command_s_module():
+    script = "import sys; from lapproof.cli.main import main; main(['check']); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+    assert {module for module in MODULES.values() if f"lapproof.cli.{module}" in loaded} == {"check"}
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         ([], "calibrate-car"),
         (["verfy", "m1"], "did you mean verify?"),
         (["verify", "m1", "--log", "day2"], "did you mean --logs?). See 'lapproof verify --help'"),
+        (["--verison"], "did you mean --version?). See 'lapproof --help'"),
+        (["verify", "m1", "--hlep"], "did you mean --help?"),
+        (["verify", "m1", "--worker", "2"], "did you mean --workers?"),
         (["sample", "m1"], "example:\n  lapproof sample"),
         (["verify", "m1", "day2"], "example:\n  lapproof verify m1 --logs"),
         (["verify", "--logs", "day2", "m1"], "example:\n  lapproof verify m1 --logs"),

@@ -51,14 +51,12 @@ def test_the_readme_leads_to_every_page():
     assert {str(page.relative_to(ROOT)) for page in PAGES[2:]} - linked == set()
 
 
-def test_every_command_and_flag_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    words = set(re.findall(r"[\w-]+", manual))
-    missing = [
-        (name, action.option_strings)
-        for name, command in COMMANDS.items()
-        for action in command._actions
-        if action.option_strings and not words & set(action.option_strings)
-    ]
-    assert missing == []
-    assert [name for name in COMMANDS if f"lapproof {name}" not in manual] == []
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_and_flag_is_in_the_manual(name):
+    """Each flag is on a page that names its command. The changelog is no part of the manual."""
+    manual = [page.read_text() for page in PAGES if page.name != "CHANGELOG.md"]
+    assert any(re.search(rf"lapproof {name}(?![\w-])", text) for text in manual)
+    pages = [text for text in manual if re.search(rf"(lapproof |`){name}(?![\w./(-])", text)]
+    words = {word for text in pages for word in re.findall(r"[\w-]+", text)}
+    flags = {flag for action in COMMANDS[name]._actions for flag in action.option_strings}
+    assert flags - words - {"-h", "--help"} == set()

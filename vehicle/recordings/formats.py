@@ -1,4 +1,4 @@
-"""Telling a recording's format from its files."""
+"""Opening a recording, whose format is told from its files."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lapproof.vehicle.recordings.recording import Recording
 from lapproof.vehicle.recordings.video import VideoRecording
 
 STILLS_FOLDERS = ("apex", "dataset_xy")  # where JetRacer's and JetBot's notebooks put the pictures
-SELECTION = "selection.json"  # what `export --select` puts beside its pictures
+SELECTION = "selection.json"  # the list that `export --select` puts beside its pictures
 MAX_MAPS = 4  # pictures beside a bag; more are taken for its frames
 
 
@@ -70,6 +70,7 @@ def _open_folder(folder: Path) -> Recording:
 
 
 def _table_in(folder: Path) -> Path | None:
+    """The one CSV file in the folder that lists pictures, if there is any."""
     tables = [
         file
         for file in sorted(folder.iterdir())

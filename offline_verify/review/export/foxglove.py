@@ -13,9 +13,16 @@ from mcap.writer import Writer
 
 from lapproof.monitor.log.reader import Log, Loss, Pictures
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
-from lapproof.offline_verify.review.drive_table import MEASURES, measures_of, read_table, readings_of
+from lapproof.offline_verify.review.drive_table import (
+    MEASURES,
+    DriveTable,
+    measures_of,
+    read_table,
+    readings_of,
+)
 from lapproof.progress import Progress, silent
 from lapproof.staging import staged_file
+from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 from lapproof.vehicle.recordings.decoding import decode_image
 from lapproof.vehicle.view.overlay import RADIUS_PX, RED, WHITE, Colour, monitor_state, waypoint_in
 
@@ -37,8 +44,9 @@ def _array(item: Json) -> Json:
 
 
 def _topics(readings: Sequence[str]) -> dict[str, tuple[str, Json]]:
-    """Each topic's schema, and its name. A viewer knows a type by that name."""
-    time, point = _object(sec="integer", nsec="integer"), _object(x="number", y="number")
+    """For each topic, the name by which a viewer knows its type, and its schema."""
+    time = _object(sec="integer", nsec="integer")
+    point = _object(x="number", y="number")
     colour = _object(**dict.fromkeys("rgba", "number"))
     placed: dict[str, str | Json] = {"timestamp": time, "position": point}
     circle = _object(**placed, diameter="number", thickness="number", fill_color=colour, outline_color=colour)
@@ -63,61 +71,61 @@ def _topics(readings: Sequence[str]) -> dict[str, tuple[str, Json]]:
     }
 
 
-def export_mcap(logs: Sequence[Path], out: Path, progress: Progress = silent) -> int:
-    """Time starts at 0, and several logs follow one another."""
+def export_mcap(logs: Sequence[Path], out: Path, progress: Progress = silent) -> list[DriveTable]:
+    """Write the logs as MCAP, one after another from time 0, and return their tables."""
     with staged_file(out) as draft, draft.open("wb") as file:
         drives = [read_table(log) for log in logs]
-        writer, channels = Writer(file), {}
+        readings = sorted({name for drive in drives for name in drive.telemetry})
+        writer = Writer(file)
         writer.start(library="lapproof")
-        for topic, (name, schema) in _topics(sorted({n for d in drives for n in d.telemetry})).items():
+        channels = {}
+        for topic, (name, schema) in _topics(readings).items():
             schema_id = writer.register_schema(name, "jsonschema", json.dumps(schema).encode())
             channels[topic] = writer.register_channel(topic, "json", schema_id)
         begin_ns = 0
         for drive in drives:
             now_ns = begin_ns
-            starts = {
-                each.first: f"incident {each.id}: {', '.join(each.causes)}"
-                for each in drive.summary.incidents
-            }
-            log = Log(drive.folder)
-            pictures = Pictures(log)
-            for item in log.read(progress=progress):
-                if not isinstance(item, Loss):
-                    now_ns = min(max(now_ns, begin_ns + item.time_ns - drive.start_ns), LAST_NS)
-                for topic, message in _messages(item, _stamp(now_ns), drive.name, pictures, starts):
-                    content = json.dumps(message, allow_nan=False).encode()
-                    writer.add_message(channels[topic], log_time=now_ns, data=content, publish_time=now_ns)
+            for now_ns, topic, message in _messages(drive, begin_ns, progress):
+                content = json.dumps(message, allow_nan=False).encode()
+                writer.add_message(channels[topic], log_time=now_ns, data=content, publish_time=now_ns)
             begin_ns = min(now_ns + BETWEEN_LOGS_NS, LAST_NS)
         writer.finish()  # type: ignore[no-untyped-call]
-    return sum(len(drive.numbers) for drive in drives)
+    return drives
+
+
+def _messages(drive: DriveTable, begin_ns: int, progress: Progress) -> Iterator[tuple[int, str, Json]]:
+    """Each message of a log, after its time and its topic. Time never runs backwards."""
+    log = Log(drive.folder)
+    pictures = Pictures(log)
+    name = drive.name
+    opening_at = {incident.first: incident for incident in drive.summary.incidents}
+    now_ns = begin_ns
+
+    def line(level: int, text: str) -> tuple[int, str, Json]:
+        fields = {"timestamp": _stamp(now_ns), "level": level, "message": text, "name": name}
+        return now_ns, "/events", {**fields, "file": "", "line": 0}
+
+    for item in log.read(progress=progress):
+        if isinstance(item, Loss):
+            yield line(ERROR, f"lost: {item.cause}")
+            continue
+        now_ns = min(max(now_ns, begin_ns + item.time_ns - drive.start_ns), LAST_NS)
+        if isinstance(item, Event):
+            yield line(ERROR if item.kind in TROUBLE else INFO, f"{item.kind} {item.detail}".rstrip())
+        elif isinstance(item, FrameRecord):
+            yield now_ns, "/frame", _frame(item, name)
+            if incident := opening_at.get(item.number):
+                yield line(WARNING, f"incident {incident.id}: {', '.join(incident.causes)}")
+            if picture := pictures.at(item.number):
+                stamp = _stamp(now_ns)
+                data = base64.b64encode(picture.data).decode()
+                image = {"timestamp": stamp, "frame_id": "camera", "data": data, "format": picture.format}
+                yield now_ns, "/camera", image
+                yield now_ns, "/camera/annotations", _annotations(item, picture, stamp)
 
 
 def _stamp(time_ns: int) -> Json:
     return dict(zip(("sec", "nsec"), divmod(time_ns, 1_000_000_000), strict=True))
-
-
-def _messages(
-    item: object, stamp: Json, name: str, pictures: Pictures, incidents: Mapping[int, str]
-) -> Iterator[tuple[str, Json]]:
-    def line(level: int, text: str) -> tuple[str, Json]:
-        fields = {"timestamp": stamp, "level": level, "message": text, "name": name, "file": "", "line": 0}
-        return "/events", fields
-
-    if isinstance(item, Loss):
-        yield line(ERROR, f"lost: {item.cause}")
-    elif isinstance(item, Event):
-        yield line(ERROR if item.kind in TROUBLE else INFO, f"{item.kind} {item.detail}".rstrip())
-    elif isinstance(item, FrameRecord):
-        yield "/frame", _frame(item, name)
-        if item.number in incidents:
-            yield line(WARNING, incidents[item.number])
-        if picture := pictures.at(item.number):
-            data = base64.b64encode(picture.data).decode()
-            yield (
-                "/camera",
-                {"timestamp": stamp, "frame_id": "camera", "data": data, "format": picture.format},
-            )
-            yield "/camera/annotations", _annotations(item, picture, stamp)
 
 
 def _frame(frame: FrameRecord, name: str) -> Json:
@@ -137,11 +145,12 @@ def _frame(frame: FrameRecord, name: str) -> Json:
 
 
 def _annotations(frame: FrameRecord, picture: ImageRecord, stamp: Json) -> Json:
+    """The waypoint and the monitor's state, to be drawn over the picture."""
     marks: Json = {"circles": [], "points": [], "texts": []}
     if not len(frame.features) or (image := decode_image(picture.data)) is None:
         return marks
     height, width = image.shape[:2]
-    scale = height / 224
+    scale = height / WAYPOINT_WIDTH_PX
     if centre := waypoint_in(frame.v, width, height):
         circle = {"diameter": 2 * RADIUS_PX * scale, "thickness": 2 * scale}
         circle_at = {"timestamp": stamp, "position": {"x": centre[0], "y": centre[1]}}

@@ -1,22 +1,64 @@
-"""Serving the page on which a selection is labelled. Each label is on disk as soon as it is given."""
+"""`label`: the page on which a selection is labelled. Each label is on disk as soon as it is given."""
 
 from __future__ import annotations
 
 import base64
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
+from lapproof.files import PathName, as_path
 from lapproof.offline_verify.review.export.labels import Labels
-from lapproof.vehicle.view.server import Conflict, Listener, PageServer
+from lapproof.serialise import Serialisable
+from lapproof.vehicle.model.model import LabelKind
+from lapproof.vehicle.view.server import Conflict, Listener, PageServer, open_listener
 
 PORT = 8766
 GOODBYE_S = 0.2  # for the answer to "Done" to leave
 
 
-def label_server(labels: Labels, door: Listener) -> PageServer:
-    """Its `serve_forever` returns when the person presses Done."""
+@dataclass(frozen=True)
+class LabelResult(Serialisable):
+    """How far a selection has been labelled."""
+
+    folder: Path
+    label_kind: LabelKind
+    frames: int  # those whose image can be read
+    labelled: int
+
+
+def label_selection(
+    folder: PathName, on_view: Callable[[str], object], *, on: str | None = None
+) -> LabelResult:
+    """Serve the page for labelling until Done is pressed or Python is interrupted, as `lapproof label` does.
+
+    Args:
+        folder: What `export_selection` wrote. The labels are added to it.
+        on_view: Is given the page's address. The page answers once it has returned.
+        on: Where to serve, as "HOST:PORT"; by default 127.0.0.1:8766. On other hosts the address has a token.
+
+    Returns:
+        The number of `frames`, and of those that are now `labelled`.
+
+    Example:
+        >>> label_selection("to-label", print).labelled
+        http://127.0.0.1:8766/
+        48
+    """
+    labels = Labels(as_path(folder))
+    listener = open_listener(on, PORT)
+    with label_server(labels, listener) as server, suppress(KeyboardInterrupt):
+        on_view(listener.url)
+        server.serve_forever(0.1)
+    return LabelResult(labels.folder, labels.selection.label_kind, len(labels.sizes), len(labels.read()))
+
+
+def label_server(labels: Labels, listener: Listener) -> PageServer:
+    """The page's server, whose `serve_forever` returns when the person presses Done."""
     lock = threading.Lock()
 
     def listing(query: Mapping[str, str]) -> dict[str, Any]:
@@ -34,16 +76,16 @@ def label_server(labels: Labels, door: Listener) -> PageServer:
 
     def image(query: Mapping[str, str]) -> dict[str, Any]:
         require_ours(query)
-        if (index := int(query["index"])) not in labels.sizes:
+        index = int(query["index"])
+        if index not in labels.sizes:
             raise KeyError(index)
         return {"image": base64.b64encode(labels.image(index).read_bytes()).decode()}
 
     def label(query: Mapping[str, str]) -> dict[str, Any]:
         require_ours(query)
+        point = (float(query["x"]), float(query["y"])) if "x" in query else None
         with lock:
-            labels.write(
-                int(query["index"]), (float(query["x"]), float(query["y"])) if "x" in query else None
-            )
+            labels.write(int(query["index"]), point)
         return {}
 
     def done(query: Mapping[str, str]) -> dict[str, Any]:
@@ -51,7 +93,7 @@ def label_server(labels: Labels, door: Listener) -> PageServer:
         threading.Timer(GOODBYE_S, server.shutdown).start()
         return {}
 
-    page = (resources.files("lapproof.offline_verify.review.export") / "label.html").read_text("utf-8")
+    page = (resources.files(__package__) / "label.html").read_text("utf-8")
     routes = {"GET /frames": listing, "GET /image": image, "POST /label": label, "POST /done": done}
-    server = PageServer(door, page, routes)
+    server = PageServer(listener, page, routes)
     return server

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.monitor.log.reader import Log
 from lapproof.monitor.monitor import FLATTEN
-from lapproof.offline_verify.review.drive_table import DriveTable, read_table, taps_of
+from lapproof.offline_verify.review.drive_table import DriveTable, layer_activations, read_table
 from lapproof.progress import Progress, silent
 from lapproof.staging import staged_file
 
@@ -24,35 +24,39 @@ VERSION = 1
 FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+@-])")
 
 
-def export_csv(logs: Sequence[Path], out: Path, progress: Progress = silent) -> int:
-    """Returns the number of frames, as the other exports do."""
+def export_csv(logs: Sequence[Path], out: Path, progress: Progress = silent) -> list[DriveTable]:
+    """Write the logs as CSV, and return their tables."""
     with staged_file(out) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        columns = _columns([read_table(log, progress) for log in logs])
+        drives = [read_table(log, progress) for log in logs]
+        columns = _columns(drives)
         writer = csv.writer(file)
         writer.writerow(columns)
         writer.writerows(zip(*(map(_cell, column) for column in columns.values()), strict=True))
-    return len(columns["frame"])
+    return drives
 
 
-def export_npz(logs: Sequence[Path], out: Path, progress: Progress = silent) -> int:
+def export_npz(logs: Sequence[Path], out: Path, progress: Progress = silent) -> list[DriveTable]:
+    """Write the logs as NPZ, and return their tables."""
     with staged_file(out) as draft:
-        taps = _activations([Log(log) for log in logs])
-        columns = _columns([read_table(log, progress) for log in logs])
-        arrays: dict[str, Any] = {name: np.array(column) for name, column in columns.items()}
-        arrays.update(taps, version=VERSION)
+        activations = _activations([Log(log) for log in logs])
+        drives = [read_table(log, progress) for log in logs]
+        arrays: dict[str, Any] = {name: np.array(column) for name, column in _columns(drives).items()}
+        arrays.update(activations, version=VERSION)
         np.savez(draft, **arrays)
-    return len(columns["frame"])
+    return drives
 
 
 def _columns(drives: Sequence[DriveTable]) -> dict[str, list[Any]]:
+    """The columns of docs/export.md, with one drive's rows after another's."""
     readings = sorted({name for drive in drives for name in drive.telemetry})
     columns: dict[str, list[Any]] = {}
     for drive in drives:
         count = len(drive.numbers)
-        incidents, events = [""] * count, [""] * count
+        incidents = [""] * count
         for incident in drive.summary.incidents:
             rows = drive.rows(incident.first, incident.last)
             incidents[rows] = [incident.id] * len(incidents[rows])
+        events = [""] * count
         for event in drive.summary.events if count else ():
             row = min(drive.rows(event.frame, event.frame).start, count - 1)
             said = f"{event.kind}: {event.detail}" if event.detail else event.kind
@@ -84,11 +88,13 @@ def _cell(value: object) -> object:
 
 
 def _activations(logs: Sequence[Log]) -> dict[str, NDArray[np.float32]]:
+    """Each monitored layer's activations in all the logs, (frames, neurons)."""
     for log in logs:
         if log.backbone_digest != logs[0].backbone_digest:
             raise InputError(
                 f"{log.folder}: made with another backbone than {logs[0].folder}, so their activations "
                 "do not fit in one array. Export them one by one."
             )
-    features, early = taps_of((frame for log in logs for frame in log.frames()), [log.folder for log in logs])
+    frames = (frame for log in logs for frame in log.frames())
+    features, early = layer_activations(frames, [log.folder for log in logs])
     return {"features": features, "early": early}

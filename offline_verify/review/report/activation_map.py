@@ -1,7 +1,7 @@
-"""Where in the image a neuron responded, from the backbone's maps before they are pooled.
+"""Class activation maps: where in the image a neuron responded, from the feature maps before pooling.
 
-Like the class activation maps of Zhou et al., "Learning Deep Features for Discriminative
-Localization", 2016.
+After Zhou et al., "Learning Deep Features for Discriminative Localization", 2016. A channel is weighted by
+how far its neuron was outside its bounds, and not by a class's weight.
 """
 
 from __future__ import annotations
@@ -16,16 +16,16 @@ import onnx
 from numpy.typing import NDArray
 
 from lapproof.monitor.detectors.detector import LAYERS
-from lapproof.offline_verify.review.report.incidents import Neuron
+from lapproof.offline_verify.review.report.incidents import NeuronExcursion
 from lapproof.vehicle.inference.sessions import open_session
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.model.preprocessing import Image
 
-Map = NDArray[np.float32]
-LOOK_BACK = 6  # operators before a tap, among which its map is sought
+Tensor = NDArray[np.float32]
+LOOK_BACK = 6  # operators before a monitored layer, among which its feature maps are sought
 
 
-class ActivationMap:
+class ClassActivationMap:
     """A model's backbone, run so that it also gives the feature maps behind each monitored layer."""
 
     def __init__(self, model: Model) -> None:
@@ -34,71 +34,78 @@ class ActivationMap:
         source = {name: node.input[0] for node in network.graph.node if node.input for name in node.output}
         offered = [output.name for output in network.graph.output]
         joined = {node.output[0]: node.input for node in network.graph.node if node.op_type == "Concat"}
-        self._chains = {
-            tap: [_upstream(part, source) for part in joined.get(tap, [tap])]
-            for tap in LAYERS
-            if tap in offered
+        self._chains = {  # a layer may be several parts side by side, and each has its chain of tensors
+            layer: [_upstream(part, source) for part in joined.get(layer, [layer])]
+            for layer in LAYERS
+            if layer in offered
         }
         self._names = sorted({name for parts in self._chains.values() for chain in parts for name in chain})
         network.graph.output.extend(onnx.ValueInfoProto(name=n) for n in self._names if n not in offered)
         self._session = open_session(network.SerializeToString())
 
-    def __call__(self, image: Image, neurons: Sequence[Neuron], size: tuple[int, int]) -> Map | None:
-        """The heat from 0 to 1, at this (width, height). None if the neurons have no place in the image."""
+    def __call__(
+        self, image: Image, neurons: Sequence[NeuronExcursion], size: tuple[int, int]
+    ) -> Tensor | None:
+        """The map, from 0 to 1, at this (width, height). None if the neurons have no place in the image."""
         frame = np.ascontiguousarray(self._preprocessing.resize(image))[None]
         tensors = dict(zip(self._names, self._session.run(self._names, {"frame": frame}), strict=True))
         total = np.zeros(size[::-1], np.float32)
-        for tap, parts in self._chains.items():
-            rest = [neuron for neuron in neurons if neuron.tap == tap and math.isfinite(neuron.excess)]
+        for layer, parts in self._chains.items():
+            rest = [neuron for neuron in neurons if neuron.layer == layer and math.isfinite(neuron.excess)]
             for chain in parts:
                 values = tensors[chain[0]].ravel()
-                out = [neuron for neuron in rest if neuron.index < len(values)]
+                in_part = [neuron for neuron in rest if neuron.index < len(values)]
                 rest = [replace(n, index=n.index - len(values)) for n in rest if n.index >= len(values)]
                 # Furthest upstream first: there the layout is still the convolutions' own.
-                maps = (_locate(tensors[name], values, out) for name in reversed(chain))
-                found = next((heat for heat in maps if heat is not None), None) if out else None
-                if found is not None:
-                    total += cv2.resize(found, size, interpolation=cv2.INTER_CUBIC)
+                for name in reversed(chain) if in_part else ():
+                    cells = _locate(tensors[name], values, in_part)
+                    if cells is not None:
+                        total += cv2.resize(cells, size, interpolation=cv2.INTER_CUBIC)
+                        break
         peak = float(total.max())
         return np.clip(total / np.float32(peak), 0, 1) if 0 < peak < math.inf else None
 
 
 def _upstream(name: str, source: dict[str, str]) -> list[str]:
+    """The tensor's name, and those of the few that lead to it, nearest first."""
     chain = [name]
     while len(chain) <= LOOK_BACK and source.get(chain[-1]) in source:
         chain.append(source[chain[-1]])
     return chain
 
 
-def _locate(tensor: Map, tap: Map, neurons: Sequence[Neuron]) -> Map | None:
-    """Each neuron's excess, spread over the cells that caused it. None unless `tap` is made of `tensor`."""
+def _locate(tensor: Tensor, layer: Tensor, neurons: Sequence[NeuronExcursion]) -> Tensor | None:
+    """Each neuron's excess, spread over the cells that caused it, as (height, width).
+
+    None unless `layer` is `tensor`, pooled or flattened.
+    """
     if tensor.ndim != 4 or tensor.dtype != np.float32 or tensor[0, 0].size == 1:
         return None
-    planes = tensor[0]
-    heat = np.zeros(planes.shape[1:], np.float32)
-    if _same(planes.mean(axis=(1, 2)), tap) or _same(planes.max(axis=(1, 2)), tap):
+    planes = tensor[0]  # (channels, height, width)
+    excess = np.zeros(planes.shape[1:], np.float32)
+    if _same(planes.mean(axis=(1, 2)), layer) or _same(planes.max(axis=(1, 2)), layer):
         for neuron in neurons:
             bound = neuron.value - neuron.amount
             past = np.maximum(np.sign(neuron.amount) * (planes[neuron.index] - bound), 0)
-            heat += neuron.excess * past / max(float(past.sum()), 1e-30)
-        return heat
-    cells = np.broadcast_to(np.arange(heat.size).reshape(heat.shape), planes.shape)
+            excess += neuron.excess * past / max(float(past.sum()), 1e-30)
+        return excess
+    cells = np.broadcast_to(np.arange(excess.size).reshape(excess.shape), planes.shape)
     for order in ((0, 1, 2), (1, 2, 0)):  # flattened with channels first, or last
-        if _same(planes.transpose(order).ravel(), tap):
+        if _same(planes.transpose(order).ravel(), layer):
             cell_of = cells.transpose(order).ravel()
             for neuron in neurons:
-                heat.flat[cell_of[neuron.index]] += neuron.excess
-            return heat
+                excess.flat[cell_of[neuron.index]] += neuron.excess
+            return excess
     return None
 
 
-def _same(made: Map, tap: Map) -> bool:
-    return made.shape == tap.shape and np.allclose(made, tap, rtol=1e-3, atol=1e-5)
+def _same(made: Tensor, layer: Tensor) -> bool:
+    return made.shape == layer.shape and np.allclose(made, layer, rtol=1e-3, atol=1e-5)
 
 
-def painted(image: Image, heat: Map) -> Image:
-    """The image in dim grey, glowing where the heat is."""
+def with_activation_map(image: Image, activation_map: Tensor) -> Image:
+    """The image in dim grey, glowing where the map is high."""
     grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
-    glow = cv2.applyColorMap((255 * heat).astype(np.uint8), cv2.COLORMAP_INFERNO)
-    opacity = (0.3 + 0.5 * heat)[..., None]
+    glow = cv2.applyColorMap((255 * activation_map).astype(np.uint8), cv2.COLORMAP_INFERNO)
+    opacity = (0.3 + 0.5 * activation_map)[..., None]
     return np.asarray((1 - opacity) * grey + opacity * glow, np.uint8)

@@ -16,21 +16,24 @@ WIDTH, HEIGHT = 1000, 100
 BUCKETS = 500
 FINE_SCORE = 0.2
 
-Span = tuple[float, float]  # the values at the bottom and at the top
+AxisRange = tuple[float, float]  # the values at the bottom and at the top
 
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    kind: str
+    """A value for each frame, and its axis."""
+
+    kind: str  # its CSS class
     title: str
     values: Column
-    span: Span
+    span: AxisRange
     ends: tuple[str, str]  # what to write at the bottom and the top
     rule: float | None = None  # a value to compare with
     behind: Column | None = None  # a second curve
     fine: float | None = None  # if set, the scale is linear up to about this, and logarithmic beyond
 
     def heights(self, values: ArrayLike) -> Column:
+        """Where values lie in the box, from 0 at its top to `HEIGHT`."""
         values, span = np.asarray(values), np.array(self.span)
         if self.fine:
             values, span = np.arcsinh(values / self.fine), np.arcsinh(span / self.fine)
@@ -38,7 +41,9 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Lane:
+class TimelineLane:
+    """A curve as SVG paths."""
+
     curve: Curve
     path: str
     behind: str
@@ -46,8 +51,10 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Timeline:
-    lanes: list[Lane]
+class TimelineChart:
+    """A drive's curves and modes, one above the other."""
+
+    lanes: list[TimelineLane]
     modes: list[tuple[str, float, float]]  # name, left and width
     ticks_s: list[float]  # at even steps from the left edge to the right
     frames: list[int]  # for the pointer, as `readings`
@@ -55,13 +62,13 @@ class Timeline:
     mode_names: list[str]
 
 
-def score_span(drives: Sequence[DriveTable]) -> Span:
-    """One scale, so that drives side by side can be compared."""
+def score_span(drives: Sequence[DriveTable]) -> AxisRange:
+    """One range for the scores of all the drives, so that they can be compared side by side."""
     return _span(np.concatenate([drive.measures["score"] for drive in drives]), -0.1, 0.1)
 
 
-def timeline(drive: DriveTable, scores: Span) -> Timeline | None:
-    """Frames are evenly spaced, so that a pause in a recording takes no room."""
+def timeline(drive: DriveTable, scores: AxisRange) -> TimelineChart | None:
+    """The drive's chart, if it has any frame. Frames are evenly spaced, so a pause takes no room."""
     count = len(drive.numbers)
     if not count:
         return None
@@ -70,9 +77,9 @@ def timeline(drive: DriveTable, scores: Span) -> Timeline | None:
     # The pointer reads each bucket's worst frame, so it finds every spike that the chart shows.
     score = np.nan_to_num(drive.measures["score"], nan=-np.inf)
     read = np.array([rows[score[rows].argmax()] for rows in buckets])
-    return Timeline(
+    return TimelineChart(
         lanes=[
-            Lane(
+            TimelineLane(
                 curve,
                 _path(curve.heights(curve.values), buckets),
                 "" if curve.behind is None else _path(curve.heights(curve.behind), buckets),
@@ -88,8 +95,9 @@ def timeline(drive: DriveTable, scores: Span) -> Timeline | None:
     )
 
 
-def _curves(drive: DriveTable, scores: Span) -> Iterator[Curve]:
-    measures, sides = drive.measures, ("right", "left")
+def _curves(drive: DriveTable, scores: AxisRange) -> Iterator[Curve]:
+    measures = drive.measures
+    sides = ("right", "left")
     if np.isnan(measures["score"]).all():
         yield Curve("v", "Steering", measures["steering"], (1, -1), sides, rule=0)
     else:
@@ -105,7 +113,7 @@ def _curves(drive: DriveTable, scores: Span) -> Iterator[Curve]:
         yield Curve("speed", title, speed, span, _ends(span))
 
 
-def _ends(span: Span) -> tuple[str, str]:
+def _ends(span: AxisRange) -> tuple[str, str]:
     return f"{span[0]:.2g}", f"{span[1]:.2g}"
 
 
@@ -115,13 +123,14 @@ def extent(drive: DriveTable, first: int, last: int) -> tuple[float, float]:
     return round(100 * rows.start / count, 3), round(100 * (rows.stop - rows.start) / count, 3)
 
 
-def _span(values: Column, low: float, high: float) -> Span:
+def _span(values: Column, low: float, high: float) -> AxisRange:
+    """The range from `low` to `high`, widened to hold every finite value."""
     finite = values[np.isfinite(values)]
     return float(finite.min(initial=low)), float(finite.max(initial=high))
 
 
 def _path(heights: Column, buckets: list[NDArray[np.int_]]) -> str:
-    """Through the least and the greatest value of each bucket, so that no spike is lost. NaN is a gap."""
+    """An SVG path through the extremes of each bucket, so that no spike is lost. NaN is a gap."""
     steps, pen = [], "M"
     for rows in buckets:
         known = rows[~np.isnan(heights[rows])]
@@ -135,6 +144,7 @@ def _path(heights: Column, buckets: list[NDArray[np.int_]]) -> str:
 
 
 def _runs(modes: list[str]) -> list[tuple[str, float, float]]:
+    """Each run of one mode: its name, and its left edge and width in percent."""
     runs, start = [], 0
     for name, run in itertools.groupby(modes):
         length = sum(1 for _ in run)
@@ -144,18 +154,19 @@ def _runs(modes: list[str]) -> list[tuple[str, float, float]]:
 
 
 @dataclass(frozen=True)
-class Growth:
-    """A bar for each neuron: up for its upper bound, down for its lower one."""
+class GrowthChart:
+    """How far the domain grows, as a bar for each neuron: up for its upper bound, down for its lower one."""
 
     paths: list[str]  # one for each enlarged box
     reach: float  # at the top and the bottom of the chart, in widths
     neurons: int
 
 
-def growth(old: Box, enlarged: list[Box]) -> Growth | None:
+def growth(old: Box, enlarged: list[Box]) -> GrowthChart | None:
+    """The chart of each enlarged box against the old one, or None if nothing grows."""
     scale = neuron_scale(old.width).astype(np.float64)
     moves = [np.stack([new.upper - old.upper, old.lower - new.lower]) / scale for new in enlarged]
-    reach = max(float(each.max()) for each in moves)
+    reach = max(float(move.max()) for move in moves)
     if not reach > 0:
         return None
     step, middle = WIDTH / old.size, HEIGHT / 2
@@ -163,9 +174,9 @@ def growth(old: Box, enlarged: list[Box]) -> Growth | None:
         "".join(
             f"M{index * step:.1f} {middle - max(middle * up / reach, up > 0):.1f}h{max(0.8 * step, 1):.1f}"
             f"V{middle + max(middle * down / reach, down > 0):.1f}H{index * step:.1f}z"
-            for index, (up, down) in enumerate(each.T)
+            for index, (up, down) in enumerate(move.T)
             if up > 0 or down > 0
         )
-        for each in moves
+        for move in moves
     ]
-    return Growth(paths, reach, old.size)
+    return GrowthChart(paths, reach, old.size)

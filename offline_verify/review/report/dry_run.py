@@ -1,4 +1,4 @@
-"""What `verify` would say of a model and its logs, worked out without writing anything."""
+"""A dry run of `verify`: what it would say of a model and its logs, with nothing written."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lapproof.monitor.enlargement.quarantine import TriagedIncident
 from lapproof.offline_verify.continuous.cycle import Child, enlarge_and_prove
 from lapproof.offline_verify.prove import Options
 from lapproof.offline_verify.spec.properties import Limits, parse_properties
-from lapproof.vehicle.model.folder import PROPERTIES
+from lapproof.vehicle.model.folder import PROPERTIES, load_model
 from lapproof.vehicle.model.model import Model
 
 
@@ -25,6 +25,12 @@ class DryRun:
     everything: Child | None  # with every incident accepted; None if none is held back
     held_back: dict[str, str]  # each incident's id, and why
     statements: dict[str, str]  # each property's name, and what it says
+    timeout_s: float
+
+    @property
+    def enlarges(self) -> bool:
+        """Whether any frame would be taken in without being accepted."""
+        return self.default is not self.standing
 
     def acceptable(self, incident: str) -> bool:
         """Whether accepting this held-back incident would take in any frame."""
@@ -32,14 +38,17 @@ class DryRun:
         return any(part.id == incident for part in accepted)
 
     def kept_out(self, incident: str) -> list[TriagedIncident]:
-        """The parts of it that stay out even then."""
+        """The parts of a held-back incident that stay out even if it is accepted."""
         held_back = self.everything.enlargement.held_back if self.everything else []
         return [part for part in held_back if part.id == incident]
 
 
-def dry_run(model: Model, folder: Path, logs: Sequence[Path], timeout_s: float) -> DryRun:
+def run_verify_dry(folder: Path, logs: Sequence[Path], timeout_s: float) -> DryRun:
+    """Prove the model in `folder` as it stands, with the logs taken in, and with every incident accepted."""
+    model = load_model(folder)
     statements = {
-        table.name: (f"where {_words(table.when)}, " if table.when else "") + _words(table.require)
+        table.name: (f"where {_inequalities(table.when)}, " if table.when else "")
+        + _inequalities(table.require)
         for table in parse_properties(model.properties, str(folder / PROPERTIES))
     }
     options = Options(timeout_s=timeout_s)
@@ -47,10 +56,11 @@ def dry_run(model: Model, folder: Path, logs: Sequence[Path], timeout_s: float) 
     standing = enlarge_and_prove(model, [], options=options) if default.change.frames_taken_in else default
     held_back = {incident.id: incident.reason for incident in default.enlargement.held_back}
     everything = enlarge_and_prove(model, logs, accept_all=True, options=options) if held_back else None
-    return DryRun(model, folder, standing, default, everything, held_back, statements)
+    return DryRun(model, folder, standing, default, everything, held_back, statements, timeout_s)
 
 
-def _words(limits: Limits) -> str:
+def _inequalities(limits: Limits) -> str:
+    """The limits as text, such as "v ≥ 0.1 and v ≤ 0.9"."""
     signs = {(-1, False): "≥", (-1, True): ">", (1, False): "≤", (1, True): "<"}
     sides = (
         f"{limits.output} {signs[int(sign), strict]} {value:g}" for sign, value, strict in limits.sides()

@@ -1,27 +1,33 @@
-"""A log's incidents as `verify` groups them, each with its worst frame and the neurons that were out."""
+"""A log's incidents as `verify` groups them, each with its worst frame, its neurons and its stops."""
 
 from __future__ import annotations
 
+import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import neuron_scale
 from lapproof.monitor.detectors.boxes import BoxDetector
 from lapproof.monitor.detectors.detector import layers_of
-from lapproof.monitor.incidents import Incident
+from lapproof.monitor.incidents import LEAD_UP_NS, Incident
 from lapproof.monitor.log.reader import Log, Pictures
-from lapproof.monitor.log.records import FAILURE, Event, FrameRecord
+from lapproof.monitor.log.records import FAILURE, FAULT, STOP, WOULD_STOP, Event, FrameRecord
 from lapproof.monitor.log.scan import IncidentScan
+from lapproof.monitor.log.summary import Summary
 from lapproof.monitor.monitor import NON_FINITE, STATELESS_ALARMS, Monitor
 from lapproof.offline_verify.review.drive_table import DriveTable
+from lapproof.offline_verify.review.report.dry_run import DryRun
+
+GROUPS = ("held", "open", "trouble", "taken", "known")  # of incidents, in the order that they deserve a look
 
 
 @dataclass(frozen=True)
-class Neuron:
+class NeuronExcursion:
     """A neuron that was outside its bounds."""
 
-    tap: str  # the backbone's output: "features" or "early"
+    layer: str  # the backbone's output: "features" or "early"
     index: int
     value: float
     amount: float  # past the upper bound if positive, past the lower if negative
@@ -29,45 +35,43 @@ class Neuron:
 
     @property
     def excess(self) -> float:
+        """How far outside it was, in widths if those are known. NaN is infinitely far."""
         distance = abs(self.amount if self.widths is None else self.widths)
         return math.inf if math.isnan(distance) else distance
 
 
 @dataclass(frozen=True, eq=False)
-class Finding:
+class ReviewedIncident:
     """An incident, with what the report shows of it."""
 
     drive: DriveTable
     incident: Incident
     frame: int  # the worst one, of those with an image if there are any
     score: float  # the worst of the whole incident
-    neurons: list[Neuron]  # those outside their bounds in `frame`, furthest first
+    neurons: list[NeuronExcursion]  # those outside their bounds in `frame`, furthest first
     novel: bool  # some finite frame is outside the given model's bounds
     notes: list[Event]  # the faults and marks
-
-    @property
-    def within_bounds(self) -> bool:
-        """Whether only the bounds fired, and the given model's have since grown to hold every frame."""
-        return not self.novel and STATELESS_ALARMS.issuperset(self.incident.causes)
+    stops: list[Event]  # where the car was stopped, or in a replay would have been
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidate:
+class _ScoredFrame:
     """A frame that may be its incident's worst."""
 
-    pictured: bool
+    has_image: bool
     score: float
     record: FrameRecord
     by_model: bool  # the score is from the given model's monitor, not from the log
 
 
-def review(drive: DriveTable, bounds: Bounds | None) -> tuple[list[Finding], list[int]]:
+def review(drive: DriveTable, bounds: Bounds | None) -> tuple[list[ReviewedIncident], list[int]]:
     """The incidents, and the numbers of the frames that have an image."""
     log = Log(drive.folder)
-    scan, pictures = IncidentScan(log, bounds), Pictures(log)
+    scan = IncidentScan(log, bounds)
+    pictures = Pictures(log)
     monitor = Monitor(bounds) if bounds else None
-    pictured: list[int] = []
-    worst: dict[str, _Candidate] = {}
+    with_image: list[int] = []
+    worst: dict[str, _ScoredFrame] = {}  # this and the next three by the incident's id
     scores: dict[str, float] = {}
     notes: dict[str, list[Event]] = {}
     novel: set[str] = set()
@@ -76,20 +80,21 @@ def review(drive: DriveTable, bounds: Bounds | None) -> tuple[list[Finding], lis
         if isinstance(item, FrameRecord):
             has_image = pictures.at(item.number) is not None
             if has_image:
-                pictured.append(item.number)
+                with_image.append(item.number)
             score = monitor.explain(*layers_of(item)).score if monitor and alarms else item.score
-            latest = _Candidate(has_image, score, item, bool(alarms))
+            latest = _ScoredFrame(has_image, score, item, bool(alarms))
             if name and alarms and NON_FINITE not in alarms and item.generated != FAILURE:
                 novel.add(name)
         elif name and isinstance(item, Event):
             notes.setdefault(name, []).append(item)
         if name and latest:
             worst[name] = max(
-                worst.get(name, latest), latest, key=lambda frame: (frame.pictured, frame.score)
+                worst.get(name, latest), latest, key=lambda frame: (frame.has_image, frame.score)
             )
             scores[name] = max(scores.get(name, -math.inf), latest.score)
-    findings = [
-        Finding(
+    stops = _stops_by_incident(drive.summary, scan.incidents)
+    reviewed = [
+        ReviewedIncident(
             drive=drive,
             incident=incident,
             frame=worst[incident.id].record.number if incident.id in worst else incident.first,
@@ -97,16 +102,43 @@ def review(drive: DriveTable, bounds: Bounds | None) -> tuple[list[Finding], lis
             neurons=_neurons(worst[incident.id], monitor) if incident.id in worst else [],
             novel=incident.id in novel,
             notes=notes.get(incident.id, []),
+            stops=stops.get(incident.id, []),
         )
         for incident in scan.incidents
     ]
-    return findings, pictured
+    return reviewed, with_image
 
 
-def _neurons(worst: _Candidate, monitor: Monitor | None) -> list[Neuron]:
+def group_of(reviewed: ReviewedIncident, dry_run: DryRun | None) -> str:
+    """The one of `GROUPS` that says what `verify` would do with the incident."""
+    if dry_run is None:
+        return "open" if reviewed.drive.had_model else "trouble"
+    if reviewed.incident.id in dry_run.held_back:
+        return "held"
+    if reviewed.novel:
+        return "taken"
+    # If only the bounds fired, this model's have since grown to hold every frame.
+    return "known" if STATELESS_ALARMS.issuperset(reviewed.incident.causes) else "trouble"
+
+
+def _stops_by_incident(summary: Summary, incidents: Sequence[Incident]) -> dict[str, list[Event]]:
+    """The events behind `summary.stops`, each under the id of the incident that led up to it, if one did."""
+    stops = {(stop.frame, stop.cause) for stop in summary.stops}
+    found: dict[str, list[Event]] = {}
+    for event in summary.events:
+        if event.kind in (STOP, WOULD_STOP, FAULT) and (event.frame, event.detail) in stops:
+            # By time and not by frame: a car logs its stop before the frame that caused it.
+            begun = bisect.bisect_right(incidents, event.time_ns, key=lambda incident: incident.start_ns)
+            if begun and event.time_ns <= incidents[begun - 1].end_ns + LEAD_UP_NS:
+                found.setdefault(incidents[begun - 1].id, []).append(event)
+    return found
+
+
+def _neurons(worst: _ScoredFrame, monitor: Monitor | None) -> list[NeuronExcursion]:
     """The neurons to blame in a frame, furthest out first."""
     record = worst.record
-    excursions, scales = record.excursions, {}
+    excursions = record.excursions
+    scales = {}
     if monitor and worst.by_model:
         excursions = monitor.explain(*layers_of(record)).excursions
         boxes = (detector for detector in monitor.bounds.detectors if isinstance(detector, BoxDetector))
@@ -118,5 +150,5 @@ def _neurons(worst: _Candidate, monitor: Monitor | None) -> list[Neuron]:
             continue
         for index, amount in zip(excursion.neurons.tolist(), excursion.amounts.tolist(), strict=True):
             widths = amount / float(scales[layer][index]) if layer in scales else None
-            found.append(Neuron(layer, index, float(values[index]), amount, widths))
+            found.append(NeuronExcursion(layer, index, float(values[index]), amount, widths))
     return sorted(found, key=lambda neuron: -neuron.excess)

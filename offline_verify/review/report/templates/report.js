@@ -12,7 +12,7 @@ const plainCommand = command?.textContent;
 const ticks = all(".accept input");
 for (const tick of ticks) {
   tick.addEventListener("change", () => {
-    const ids = ticks.filter((each) => each.checked).map((each) => each.value);
+    const ids = ticks.filter((box) => box.checked).map((box) => box.value);
     const basket = document.getElementById("basket");
     command.textContent = plainCommand + (ids.length ? ` --accept ${ids.join(" ")}` : "");
     basket.querySelector("code").textContent = command.textContent;
@@ -69,14 +69,14 @@ for (const clip of all(".clip")) {
 
 for (const timeline of all(".timeline")) {
   const [frames, times] = [timeline.dataset.frames, timeline.dataset.times].map((text) => JSON.parse(text));
-  const outputs = all("output[data-values]", timeline).map((each) => [each, JSON.parse(each.dataset.values)]);
+  const outputs = all("output[data-values]", timeline).map((output) => [output, JSON.parse(output.dataset.values)]);
   const cursor = timeline.querySelector(".cursor");
   timeline.addEventListener("pointermove", (event) => {
     const box = cursor.parentElement.getBoundingClientRect();
-    const share = Math.min(Math.max((event.clientX - box.left) / box.width, 0), 1);
-    const at = Math.min(Math.floor(share * frames.length), frames.length - 1);
+    const fraction = Math.min(Math.max((event.clientX - box.left) / box.width, 0), 1);
+    const at = Math.min(Math.floor(fraction * frames.length), frames.length - 1);
     cursor.hidden = false;
-    cursor.style.left = `${100 * share}%`;
+    cursor.style.left = `${100 * fraction}%`;
     for (const [output, values] of outputs) output.value = values[at] ?? "";
     timeline.querySelector(".place").value = `frame ${frames[at]} at ${clock(times[at])}`;
   });

@@ -1,5 +1,6 @@
 """In Chromium: a label goes to the frame that the person saw, and none is dropped."""
 
+import queue
 import shutil
 import threading
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from browser import chromium, visit
 from tiny_drives import log_of, proved_model
 from tiny_model import grey
 
-from lapproof.offline_verify.review.export.label_page import label_server
+from lapproof.offline_verify.review.export.label_page import label_selection, label_server
 from lapproof.offline_verify.review.export.labels import Labels
 from lapproof.offline_verify.review.export.selection import export_selection
 from lapproof.vehicle.view.server import open_listener
@@ -29,10 +30,10 @@ def selection(folder, kind="steering"):
 
 @contextmanager
 def served(folder):
-    door = open_listener("0", 0)
-    with label_server(Labels(folder), door) as server:
+    listener = open_listener("0", 0)
+    with label_server(Labels(folder), listener) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield door.url
+        yield listener.url
         server.shutdown()
 
 
@@ -50,6 +51,21 @@ def at(page, frame):
 def done(page):
     page.click("#done")
     page.wait_for_selector("#place:text('Saved')")
+
+
+def test_python_is_given_the_address_and_then_the_count(browser, tmp_path, capfd):
+    folder = selection(tmp_path)
+    addresses, results = queue.SimpleQueue(), queue.SimpleQueue()
+    threading.Thread(
+        target=lambda: results.put(label_selection(str(folder), addresses.put, on="0")), daemon=True
+    ).start()
+    with visit(browser, addresses.get(timeout=60)) as page:
+        at(page, 1)
+        page.click("#save")
+        done(page)
+    expected = {"folder": str(folder), "label_kind": "steering", "frames": 3, "labelled": 1}
+    assert results.get(timeout=60).facts == expected
+    assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize(("kind", "target"), [("waypoint", "#screen"), ("steering", "#save")])

@@ -3,8 +3,8 @@ import pytest
 from onnx import TensorProto, helper
 from tiny_model import floats, grey, serialised, tiny_model
 
-from lapproof.offline_verify.review.report.activation_map import ActivationMap
-from lapproof.offline_verify.review.report.incidents import Neuron
+from lapproof.offline_verify.review.report.activation_map import ClassActivationMap
+from lapproof.offline_verify.review.report.incidents import NeuronExcursion
 
 SIZE = (32, 32)
 
@@ -42,14 +42,19 @@ def green_cell(level):
         (then_flattened("Transpose", perm=[0, 2, 3, 1]), 3 * 7 + 1, 255, 2.0),
     ],
 )
-def test_the_heat_is_on_the_cell_that_moved_the_neuron(model, index, level, amount):
+def test_the_map_peaks_on_the_cell_that_moved_the_neuron(model, index, level, amount):
     value = 128 + (level - 128) / 16
-    heat = ActivationMap(model)(green_cell(level), [Neuron("features", index, value, amount, None)], SIZE)
-    cells = heat.reshape(4, 8, 4, 8).mean(axis=(1, 3))
+    found = ClassActivationMap(model)(
+        green_cell(level), [NeuronExcursion("features", index, value, amount, None)], SIZE
+    )
+    cells = found.reshape(4, 8, 4, 8).mean(axis=(1, 3))
     assert np.argwhere(cells > 0.25).tolist() == [[1, 3]]
 
 
 def test_neurons_with_no_place_in_the_image_get_no_map():
     flat = helper.make_node("Flatten", ["map"], ["flat"])
     mixed = backbone(flat, helper.make_node("Softmax", ["flat"], ["features"]))
-    assert ActivationMap(mixed)(green_cell(255), [Neuron("features", 1, 1.0, 0.5, None)], SIZE) is None
+    assert (
+        ClassActivationMap(mixed)(green_cell(255), [NeuronExcursion("features", 1, 1.0, 0.5, None)], SIZE)
+        is None
+    )
