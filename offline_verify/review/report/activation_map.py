@@ -21,7 +21,7 @@ from lapproof.vehicle.inference.sessions import open_session
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.model.preprocessing import Image
 
-Tensor = NDArray[np.float32]
+FloatArray = NDArray[np.float32]
 LOOK_BACK = 6  # operators before a monitored layer, among which its feature maps are sought
 
 
@@ -45,7 +45,7 @@ class ClassActivationMap:
 
     def __call__(
         self, image: Image, neurons: Sequence[NeuronExcursion], size: tuple[int, int]
-    ) -> Tensor | None:
+    ) -> FloatArray | None:
         """The map, from 0 to 1, at this (width, height). None if the neurons have no place in the image."""
         frame = np.ascontiguousarray(self._preprocessing.resize(image))[None]
         tensors = dict(zip(self._names, self._session.run(self._names, {"frame": frame}), strict=True))
@@ -74,7 +74,7 @@ def _upstream(name: str, source: dict[str, str]) -> list[str]:
     return chain
 
 
-def _locate(tensor: Tensor, layer: Tensor, neurons: Sequence[NeuronExcursion]) -> Tensor | None:
+def _locate(tensor: FloatArray, layer: FloatArray, neurons: Sequence[NeuronExcursion]) -> FloatArray | None:
     """Each neuron's excess, spread over the cells that caused it, as (height, width).
 
     None unless `layer` is `tensor`, pooled or flattened.
@@ -99,11 +99,11 @@ def _locate(tensor: Tensor, layer: Tensor, neurons: Sequence[NeuronExcursion]) -
     return None
 
 
-def _same(made: Tensor, layer: Tensor) -> bool:
+def _same(made: FloatArray, layer: FloatArray) -> bool:
     return made.shape == layer.shape and np.allclose(made, layer, rtol=1e-3, atol=1e-5)
 
 
-def with_activation_map(image: Image, activation_map: Tensor) -> Image:
+def with_activation_map(image: Image, activation_map: FloatArray) -> Image:
     """The image in dim grey, glowing where the map is high."""
     grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), cv2.COLOR_GRAY2BGR)
     glow = cv2.applyColorMap((255 * activation_map).astype(np.uint8), cv2.COLORMAP_INFERNO)
