@@ -20,7 +20,7 @@ from lapproof.offline_verify.continuous.demo import TRACK
 from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.dataset import extract
 from lapproof.offline_verify.models.onnx_graph import start_backbone
-from lapproof.offline_verify.models.training.train import complete_model
+from lapproof.offline_verify.models.training.train import train_on
 from lapproof.staging import require_new
 from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.folder import save_model
@@ -34,7 +34,7 @@ CHANNELS = (3, 8, 16, 32, 48, 64)
 EARLY_LAYERS = 3
 STEPS = 1500
 # The weaving driver strays much further than the model does, so a tight monitor leaves clean laps alone.
-RECIPE = TrainingConfig(false_incidents_per_minute=3)
+CONFIG = TrainingConfig(false_incidents_per_minute=3)
 
 
 class WeavingDrive(Recording):
@@ -104,15 +104,15 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("out", type=Path)
-    out, recipe = parser.parse_args().out, RECIPE
+    out = parser.parse_args().out
     require_new(out)
     with progress_bars() as progress:
         backbone = export(pretrain(progress))
         drives = [WeavingDrive(TRACK, 1200, 0.025)]
-        data = extract(drives, Backbone(backbone, PREPROCESSING), recipe.held_out_share, 1, progress)
-        trained = complete_model(backbone, PREPROCESSING, data, "probe", recipe, progress=progress)
-    save_model(trained.model, out)
-    print({key: round(value, 2) for key, value in trained.facts.items() if key.endswith("_px")})
+        data = extract(drives, Backbone(backbone, PREPROCESSING), CONFIG.held_out_share, progress=progress)
+        model, report = train_on(backbone, PREPROCESSING, data, "probe", CONFIG, progress=progress)
+    save_model(model, out)
+    print({key: round(value, 2) for key, value in vars(report.errors).items()})
 
 
 if __name__ == "__main__":

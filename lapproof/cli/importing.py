@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lapproof.cli.calibrate import add_keep_outliers, left_out_lines
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_timeout, finite, positive, whole
-from lapproof.cli.train import error_table, require_training_extra, training_lines
-from lapproof.errors import InputError
+from lapproof.cli.options import add_new_model, add_timeout, add_training_config, finite, positive, whole
+from lapproof.cli.terminal import progress_bars
+from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines
+from lapproof.cli.text.verdicts import describe
 
 if TYPE_CHECKING:
-    from lapproof.offline_verify.models.importing.original import Convention
+    from lapproof.offline_verify.models.importing.import_model import ImportResult
+    from lapproof.offline_verify.models.importing.network import InputFormat
 
 
 def register(commands: Commands) -> None:
@@ -37,7 +37,7 @@ def register(commands: Commands) -> None:
         required=True,
         help="ordinary driving, labelled or not",
     )
-    add("--out", type=Path, required=True, metavar="MODEL", help="the folder to create")
+    add_new_model(parser)
     add(
         "--preset",
         choices=("jetracer", "jetbot", "donkey", "rgb"),
@@ -47,13 +47,13 @@ def register(commands: Commands) -> None:
     add("--layer", metavar="NAME", help="the tensor or node to cut at (default: its Flatten layer)")
     add(
         "--early-layer",
+        dest="early_layers",
         nargs="+",
         action="extend",
         metavar="NAME",
         help="the maps to watch for camera faults, or 'none'",
     )
-    add("--config", type=Path, metavar="FILE", help="settings, as in configs/training.toml")
-    add_keep_outliers(parser)
+    add_training_config(parser)
     add_timeout(parser, 30)
     add = parser.add_argument_group("the output that steers").add_argument
     add(
@@ -81,146 +81,96 @@ def register(commands: Commands) -> None:
     add("--input-range", type=finite, nargs=2, metavar=("BLACK", "WHITE"), help="as in 0 255, or -1 1")
     add("--mean", type=finite, nargs=3, metavar="M", help="subtracted from each channel, after / 255")
     add("--std", type=positive, nargs=3, metavar="S", help="divides each channel after that")
-    add(
-        "--size",
-        type=whole(1, 4096),
-        nargs=2,
-        metavar=("WIDTH", "HEIGHT"),
-        help="if the graph leaves it open",
-    )
+    add("--size", type=whole(), nargs=2, metavar=("WIDTH", "HEIGHT"), help="if the graph leaves it open")
 
 
 def _import(arguments: argparse.Namespace) -> Output:
-    from lapproof.cli.terminal import progress_bars
-    from lapproof.cli.text.verdicts import describe
-    from lapproof.offline_verify.continuous.prove_model import prove_and_save
-    from lapproof.offline_verify.models.config import load_config
-    from lapproof.offline_verify.models.importing.checkpoint import is_checkpoint
     from lapproof.offline_verify.models.importing.import_model import import_model
-    from lapproof.offline_verify.prove import Options
-    from lapproof.staging import require_new
+    from lapproof.offline_verify.models.importing.options import ImportOptions
 
-    require_new(arguments.out)
-    if arguments.fit_head:
-        require_training_extra()
-    preset = arguments.preset or ("jetracer" if is_checkpoint(arguments.file) else "rgb")
-    asked, recipe = _convention(preset, arguments), load_config(arguments.config)
+    flags = {option.name: getattr(arguments, option.name) for option in dataclasses.fields(ImportOptions)}
     with progress_bars() as progress:
-        model, facts = import_model(
+        result = import_model(
             arguments.file,
             arguments.data,
-            asked,
-            recipe,
-            arguments.fit_head,
-            progress,
-            arguments.keep_outliers,
+            arguments.out,
+            options=ImportOptions(**flags),
+            fit_head=arguments.fit_head,
+            config=arguments.config,
+            keep_outliers=arguments.keep_outliers,
+            timeout_s=arguments.timeout,
+            workers=None,
+            progress=progress,
         )
-        proof = prove_and_save(model, arguments.out, None, Options(timeout_s=arguments.timeout), progress)
-    data = {
-        **facts,
-        **proof.facts,
-        "preset": preset,
-        "label_kind": model.label_kind,
-        "model": str(arguments.out),
-    }
+    lines = [*_network_lines(result), "", *_data_lines(result), ""]
+    lines += [*monitor_lines(result.monitor), *turn_lines(result.turns), "", describe(result.proof)]
+    return Output(result, "\n".join(lines + _closing_lines(result)))
+
+
+def _network_lines(result: ImportResult) -> list[str]:
+    network, output = result.network, result.network.output
+    which = "the likeliest bin" if output.index is None else f"value {output.index}"
+    watched = [repr(name) for name in network.early_layers]
+    if network.early_filters:
+        watched.append("added filters")
+    early = f"early {' and '.join(watched)} ({result.early_size})" if watched else "no early layer"
     lines = [
-        *_network_lines(data),
-        *_data_lines(data),
-        "",
-        *training_lines(facts),
-        "",
-        describe(proof),
-        *_next_steps(data),
-        *(
-            f"WARNING{', about your own head' * arguments.fit_head}: {warning}"
-            for warning in facts["warnings"]
-        ),
-        f"Wrote {arguments.out}",
-        "Which faults its monitor can see depends on your backbone, and a small one misses many. To measure",
-        f"that, give it another drive: lapproof evaluate {shlex.quote(str(arguments.out))} DATA",
+        f"Input:  {_input_text(network.input)} (preset {result.preset})",
+        f"Output: {which} of {output.name!r} is the {result.label_kind}, "
+        f"from {output.left:g} (left) to {output.right:g} (right)",
+        f"Layers: Flatten {network.flatten_layer!r} ({result.flatten_size} neurons); {early}",
+        f"On a sample of frames, v is within {result.largest_difference:.1e} of the original file's.",
     ]
-    return Output(data, "\n".join(lines))
-
-
-def _convention(preset: str, arguments: argparse.Namespace) -> Convention:
-    from lapproof.offline_verify.models.importing.original import CONVENTIONS, Convention
-
-    for flag, ends in (("--output-range", arguments.output_range), ("--input-range", arguments.input_range)):
-        if ends and not ends[0] < ends[1]:
-            raise InputError(
-                f"{flag} needs the lower end first. To mirror the output, give --output-sign -1."
-            )
-    steps = {key: tuple(value) for key in ("mean", "std") if (value := getattr(arguments, key))}
-    if arguments.input_range:
-        if steps:
-            raise InputError("--input-range says what --mean and --std say. Give one or the other.")
-        black, white = arguments.input_range
-        steps = {"mean": (-black / (white - black),) * 3, "std": (1 / (white - black),) * 3}
-    changes: dict[str, Any] = steps | dict(zip(("width", "height"), arguments.size or (), strict=False))
-    start = CONVENTIONS[preset]
-    order = arguments.colour_order or start.preprocessing.channel_order
-    return Convention(
-        dataclasses.replace(start.preprocessing, channel_order=order, **changes),
-        arguments.label_kind or start.label_kind,
-        arguments.output_name,
-        arguments.output_index,
-        arguments.output_range and tuple(arguments.output_range),
-        arguments.output_sign,
-        arguments.layer,
-        arguments.early_layer,
-    )
-
-
-def _network_lines(data: Mapping[str, Any]) -> list[str]:
-    entry, output = data["input"], data["output"]
-    scaling = " / 255" * (entry["type"] != "uint8")
-    for sign, key, neutral in (("-", "mean", 0), ("/", "std", 1)):
-        if scaling and set(entry[key]) != {neutral}:
-            scaling += f", {sign} ({', '.join(f'{each:.4g}' for each in entry[key])})"
-    colour = "grey" if entry["grey"] else entry["channel_order"].upper()
-    which = "the likeliest bin" if output["index"] is None else f"value {output['index']}"
-    watched = " and ".join([*map(repr, data["early_layers"]), *["added filters"] * data["early_filters"]])
-    early = f"; early {watched} ({data['early_size']})" if watched else "; no early tap"
-    lines = [
-        f"Input:  {entry['width']} x {entry['height']} {entry['layout']}, {colour}{scaling} "
-        f"(preset {data['preset']})",
-        f"Output: {which} of {output['name']!r} is the {data['label_kind']}, "
-        f"from {output['left']:g} (left) to {output['right']:g} (right)",
-        f"Taps:   Flatten {data['flatten_layer']!r} ({data['flatten_size']} neurons){early}",
-        f"On a sample of frames, v is within {data['largest_difference']:.1e} of the original file's.",
-    ]
-    if data["head"] == "fitted":
+    if result.head == "fitted":
         lines.append("Its head was then replaced, so this model steers differently from the original.")
     return lines
 
 
-def _data_lines(data: Mapping[str, Any]) -> list[str]:
+def _input_text(entry: InputFormat) -> str:
+    preprocessing = entry.preprocessing
+    colour = "grey" if entry.grey else preprocessing.channel_order.upper()
+    text = f"{preprocessing.width} x {preprocessing.height} {entry.layout}, {colour}"
+    if entry.type == "uint8":
+        return text
+    text += " / 255"
+    for sign, values, neutral in (("-", preprocessing.mean, 0), ("/", preprocessing.std, 1)):
+        if set(values) != {neutral}:
+            text += f", {sign} ({', '.join(f'{value:.4g}' for value in values)})"
+    return text
+
+
+def _data_lines(result: ImportResult) -> list[str]:
     lines = [
-        "",
-        f"Read {data['frames']} frames; {data['held_out_frames']} from the ends are held out.",
+        f"Read {result.dataset.frames} frames; {result.proof.held_out_frames} from the ends are held out.",
+        *dataset_lines(result.dataset),
     ]
-    lines += [f"Note: {note}" for note in data["notes"]] + left_out_lines(data["left_out"])
-    if data["labels_used"]:
-        own = "Your network may have been trained on the held-out frames, which would flatter it."
-        return [*lines, "", *error_table(data), own]
-    kind = data["data_label_kind"]
-    why = (
-        f"{kind} labels, and the network gives {data['label_kind']}"
-        if kind not in (None, data["label_kind"])
-        else "no labels, or too few"
-    )
-    effect = (
-        "the new head imitates the old one" if data["head"] == "fitted" else "there are no turn contracts"
-    )
+    fitted = result.head == "fitted"
+    if result.errors:
+        table = error_table(result.errors, (result.imported_mae_px, result.imported_sharpest_mae_px), fitted)
+        caveat = "Your network may have been trained on the held-out frames, which would flatter it."
+        return [*lines, "", *table, caveat]
+    why = "no labels, or too few"
+    if result.data_label_kind not in (None, result.label_kind):
+        why = f"{result.data_label_kind} labels, and the network gives {result.label_kind}"
+    effect = "the new head imitates the old one" if fitted else "there are no turn contracts"
     return [*lines, f"The data has {why}, so {effect}."]
 
 
-def _next_steps(data: Mapping[str, Any]) -> list[str]:
-    if data["verdict"] == "proved":
-        return []
-    lines = ["The monitor works all the same. To drive with this model, 'drive' needs --allow-unproved."]
-    if data["head"] == "imported":
+def _closing_lines(result: ImportResult) -> list[str]:
+    lines = []
+    if not result.proved:
         lines.append(
-            "To keep your convolutions and get a head that can be proved, import again with --fit-head."
+            "The monitor works all the same. To drive with this model, 'drive' needs --allow-unproved."
         )
-    return lines
+        if result.head == "imported":
+            lines.append(
+                "To keep your convolutions and get a head that can be proved, import again with --fit-head."
+            )
+    heading = "WARNING, about your own head" if result.head == "fitted" else "WARNING"
+    return [
+        *lines,
+        *(f"{heading}: {warning}" for warning in result.warnings),
+        f"Wrote {result.model}",
+        "Which faults its monitor can see depends on your backbone, and a small one misses many. To measure",
+        f"that, give it another drive: lapproof evaluate {shlex.quote(str(result.model))} DATA",
+    ]

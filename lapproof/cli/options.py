@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING
 from lapproof.files import read_file
 from lapproof.offline_verify.methods import MAX_WORKERS
 
+if TYPE_CHECKING:
+    from lapproof.offline_verify.workers import Workers
+
 MAX_THREADS = 256
 
 
@@ -52,12 +55,23 @@ def positive(text: str) -> float:
 
 
 def seconds(text: str) -> float:
-    """Timers overflow long before floats do."""
+    """The type of a time limit. It has a maximum, since timers overflow long before floats do."""
     return number(lambda value: 0 < value <= 1e8, "a number of seconds above 0, and at most 1e8")(text)
 
 
 def add_model(parser: argparse.ArgumentParser, meaning: str = "a model's folder") -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help=meaning)
+
+
+def add_new_model(parser: argparse.ArgumentParser) -> None:
+    """Add the options of every command that makes a model from recordings."""
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="MODEL", help="the folder to create")
+    add("--keep-outliers", action="store_true", help="learn from stretches that look like a crash too")
+
+
+def add_training_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="settings, as in configs/training.toml")
 
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +86,7 @@ def add_timeout(
 
 
 def add_inference(parser: argparse.ArgumentParser) -> None:
-    """Neither has a default here, so that a car file's setting stands."""
+    """Add --provider and --threads. Neither has a default, so that a car file's setting stands."""
     add = parser.add_argument
     add("--provider", choices=("cpu", "cuda", "tensorrt"), help="where the backbone runs (default: cpu)")
     add("--threads", type=whole(1, MAX_THREADS), metavar="N", help="for the backbone (default: one a core)")
@@ -100,17 +114,13 @@ def numbers(text: str) -> list[float]:
 
 
 def allow_negative_lists(parser: argparse.ArgumentParser) -> None:
-    """argparse would take -1,2 and -1e3 for options."""
+    """Let a value be -1,2 or -1e3, which argparse would take for options."""
     parser._negative_number_matcher = re.compile(r"-\.?\d")
 
 
 def use_one_blas_thread() -> None:
-    """Call before NumPy is imported. The matrices are small, and the cores are better spent on processes."""
+    """Leave the cores to processes, since the matrices are small. Call before NumPy is imported."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-
-
-if TYPE_CHECKING:
-    from lapproof.offline_verify.workers import Workers
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +140,7 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
 
 
 def open_workers(arguments: argparse.Namespace, fresh: bool = False) -> Workers:
-    """For a `with` block. Give `fresh` if the tasks use torch or onnxruntime."""
+    """The workers that were asked for, for a `with` block. `fresh` is for torch and onnxruntime tasks."""
     from lapproof.offline_verify.workers import Workers
 
     if arguments.cluster:

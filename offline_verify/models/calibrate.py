@@ -1,62 +1,135 @@
-"""Calibrating a monitor on recordings. This needs no torch."""
+"""`calibrate`: from a model and recordings to the same network with a new monitor. It needs no torch."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
-from lapproof.monitor.calibration import Calibration, calibrate
-from lapproof.monitor.detectors.detector import Observations
+from lapproof.files import PathName, as_path
+from lapproof.monitor.calibration import MAX_BOXES, Calibration, CalibrationReport, calibrate
 from lapproof.monitor.thresholds import FalseAlarmTarget
+from lapproof.offline_verify.continuous.prove_model import prove_and_save
+from lapproof.offline_verify.models.assembly import SavedModel, proof_options, with_step
 from lapproof.offline_verify.models.config import TrainingConfig, stored_config
-from lapproof.offline_verify.models.dataset import Dataset, extract, open_each
+from lapproof.offline_verify.models.dataset import (
+    Dataset,
+    DatasetSummary,
+    data_paths,
+    extract,
+    open_recordings,
+)
+from lapproof.offline_verify.spec.properties import parse_properties
+from lapproof.offline_verify.testing.option_checks import checked_float, checked_int
+from lapproof.offline_verify.workers import Workers
 from lapproof.progress import Progress, silent
+from lapproof.serialise import INLINE, NOT_IN_JSON
+from lapproof.staging import require_new
 from lapproof.vehicle.inference.networks import Backbone
-from lapproof.vehicle.model.model import Model
-
-MIN_FRAMES = 20
+from lapproof.vehicle.model.folder import PROPERTIES, load_model
 
 
-def calibrate_on(data: Dataset, recipe: TrainingConfig) -> Calibration:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RecalibrationReport:
+    """What `calibrate` read and found, as the model's history stores it."""
+
+    dataset: DatasetSummary = field(metadata=INLINE)
+    monitor: CalibrationReport
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CalibrateResult(SavedModel, RecalibrationReport):
+    """A model with a new monitor, and the verdict on its new domain."""
+
+    forgot_logs: bool = field(metadata=NOT_IN_JSON)  # whether `verify --logs` had enlarged an earlier monitor
+
+
+def calibrate_model(
+    model: PathName,
+    data: PathName | Iterable[PathName],
+    out: PathName,
+    *,
+    incidents_per_minute: float | None = None,
+    flagged_share: float | None = None,
+    boxes: int | None = None,
+    patterns: bool | None = None,
+    keep_outliers: bool = False,
+    timeout_s: float = 120.0,
+    workers: int | Workers | None = 1,
+    progress: Progress = silent,
+) -> CalibrateResult:
+    """Give a model a new monitor from these recordings alone, and prove it, as `lapproof calibrate` does.
+
+    Args:
+        model: The model's folder. Its own settings stand for any of the four below that is None.
+        data: All the driving that is to count as ordinary. It needs no labels.
+        out: The folder to create, whatever the verdict.
+        incidents_per_minute: The false incidents to allow.
+        flagged_share: The fraction of ordinary frames that may be flagged.
+        boxes: Make the domain a union of this many clustered boxes.
+        patterns: Also flag new on/off activation patterns.
+        keep_outliers: Learn from stretches that look like a crash too.
+        timeout_s: For each property's search.
+        workers: How many processes the proof uses; None is one a core.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The verdict, what was read (`dataset`) and what calibration found (`monitor`).
+
+    Example:
+        >>> result = calibrate_model("m1", "mycar/data", "m2", incidents_per_minute=0.5)
+        >>> result.proved, result.monitor.enough_data
+        (True, False)
+    """
+    source, paths, folder = as_path(model), data_paths(data), as_path(out)
+    changes = _changed_settings(incidents_per_minute, flagged_share, boxes, patterns)
+    proving = proof_options(timeout_s, workers)
+    require_new(folder)
+    old = load_model(source)
+    parse_properties(old.properties, str(source / PROPERTIES))  # refuse a mistake before the long work
+    settings = {**old.recipe, **changes}
+    config = stored_config(settings)
+    dataset = extract(
+        open_recordings(paths),
+        Backbone(old.backbone, old.preprocessing),
+        config.held_out_share,
+        any_frame_as=old.label_kind,
+        keep_outliers=keep_outliers,
+        progress=progress,
+    )
+    calibration = calibrate_on(dataset, config)
+    report = RecalibrationReport(dataset=dataset.summary, monitor=calibration.report)
+    new = replace(old, bounds=calibration.bounds, proof=None, parent=old.digest, recipe=settings)
+    proof = prove_and_save(with_step(new, "calibrate", report), folder, old, proving, progress)
+    forgot_logs = any(step.get("frames_taken_in") for step in old.history)
+    return CalibrateResult(**vars(report), **vars(SavedModel.of(proof, folder)), forgot_logs=forgot_logs)
+
+
+def calibrate_on(dataset: Dataset, config: TrainingConfig) -> Calibration:
     """The monitor for a data set. Its report also counts the outliers that screening left out."""
     target = FalseAlarmTarget(
-        recipe.false_incidents_per_minute, recipe.false_alarm_rate, recipe.boxes, recipe.patterns
+        config.false_incidents_per_minute, config.false_alarm_rate, config.boxes, config.patterns
     )
-    fitted = calibrate(Observations(data.features, data.early, data.times_s, data.synthetic_faults), target)
-    outliers = fitted.report.strange_frames
-    outliers += sum(last - first + 1 for stretch in data.left_out for first, last in stretch.outliers)
-    return Calibration(fitted.bounds, dataclasses.replace(fitted.report, strange_frames=outliers))
+    fitted = calibrate(dataset.observations, target)
+    runs = [run for stretch in dataset.summary.left_out for run in stretch.outliers]
+    outliers = fitted.report.strange_frames + sum(last - first + 1 for first, last in runs)
+    return Calibration(fitted.bounds, replace(fitted.report, strange_frames=outliers))
 
 
-def recalibrated(
-    model: Model,
-    paths: Sequence[Path],
-    progress: Progress = silent,
-    keep_outliers: bool = False,
-    **settings: Any,
-) -> Model:
-    """The model with a new monitor, from these recordings alone. `settings` replace the recipe's."""
-    recipe = stored_config({**model.recipe, **settings})
-    recordings = open_each(paths)
-    backbone = Backbone(model.backbone, model.preprocessing)
-    data = extract(
-        recordings,
-        backbone,
-        recipe.held_out_share,
-        MIN_FRAMES,
-        progress,
-        model.label_kind,
-        left_out=() if keep_outliers else None,
-    )
-    calibration = calibrate_on(data, recipe)
-    step = {"step": "calibrate", **data.describe(), "monitor": dataclasses.asdict(calibration.report)}
-    return dataclasses.replace(
-        model,
-        bounds=calibration.bounds,
-        proof=None,
-        parent=model.digest,
-        recipe={**model.recipe, **settings},
-        history=(*model.history, step),
-    )
+def _changed_settings(
+    incidents: float | None, share: float | None, boxes: int | None, patterns: bool | None
+) -> dict[str, float]:
+    """The options that were given, checked, under their names in `TrainingConfig`."""
+    changes: dict[str, float] = {}
+    if incidents is not None:
+        changes["false_incidents_per_minute"] = checked_float(
+            "incidents_per_minute", incidents, lambda rate: rate > 0, "a number above 0"
+        )
+    if share is not None:
+        changes["false_alarm_rate"] = checked_float(
+            "flagged_share", share, lambda rate: 0 < rate < 1, "above 0 and below 1"
+        )
+    if boxes is not None:
+        changes["boxes"] = checked_int("boxes", boxes, 1, MAX_BOXES)
+    if patterns is not None:
+        changes["patterns"] = bool(patterns)
+    return changes

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
+from lapproof.files import PathName, as_path
 from lapproof.monitor.calibration import MAX_BOXES
 from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.settings import Settings, load_settings
 
 HeadKind = Literal["probe", "plain"]  # a linear probe plus a residual, clamped; or dense layers alone
+BackboneName = Literal["resnet18", "small"]
+BACKBONES = get_args(BackboneName)
 
 
 class TrainingConfig(Settings):
+    """The settings of training and calibration. A model stores them as its `recipe`."""
+
     version: Literal[1] = 1
     held_out_share: float = Field(default=0.2, ge=0.05, le=0.5)
     false_incidents_per_minute: float = Field(default=FalseAlarmTarget.false_incidents_per_minute, gt=0)
@@ -36,7 +40,7 @@ class TrainingConfig(Settings):
     bound_weight: float = Field(default=0.3, ge=0, le=1000)
     bound_width: float = Field(default=2.0, ge=-0.5, le=100)
     enforce_bound: bool = True
-    backbone: Literal["resnet18", "small"] = "resnet18"
+    backbone: BackboneName = "resnet18"
     position_neuron: bool = True
     finetune_backbone: bool = False
     finetune_epochs: int = Field(default=10, ge=1, le=1000)
@@ -46,7 +50,9 @@ class TrainingConfig(Settings):
 
 @dataclass(frozen=True)
 class Preset:
-    flatten: str  # the stages of ResNet-18 that are tapped
+    """Which stages of ResNet-18 are monitored, and the kind of head."""
+
+    flatten: str
     early: str | None
     head: HeadKind
 
@@ -54,12 +60,12 @@ class Preset:
 PRESETS = {"default": Preset("layer3", "layer2", "probe"), "paper": Preset("layer4", None, "plain")}
 
 
-def load_config(path: Path | None) -> TrainingConfig:
-    return load_settings(path, TrainingConfig) if path else TrainingConfig()
+def load_config(path: PathName | None) -> TrainingConfig:
+    return TrainingConfig() if path is None else load_settings(as_path(path), TrainingConfig)
 
 
 def stored_config(stored: Mapping[str, Any]) -> TrainingConfig:
-    """A later release may have stored settings that this one does not know."""
+    """The settings that a model stores, less any that only a later release knows."""
     return TrainingConfig(
         **{key: value for key, value in stored.items() if key in TrainingConfig.model_fields}
     )

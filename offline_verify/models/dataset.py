@@ -1,55 +1,65 @@
-"""From labelled recordings to activations, split by time."""
+"""From recordings to a `Dataset`: the monitor's `Observations`, with labels and a split by time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
 from lapproof.monitor.box import Activations
-from lapproof.monitor.detectors.detector import SyntheticFault
-from lapproof.offline_verify.models.screening import LeftOut, Seen, picture_statistics, screen
+from lapproof.monitor.detectors.detector import LAYERS, Observations, SyntheticFault
+from lapproof.offline_verify.models.screening import LeftOut, ObservedFrame, picture_statistics, screen
 from lapproof.offline_verify.models.synthetic_faults import FaultSynthesiser
-from lapproof.progress import Progress
+from lapproof.progress import Progress, silent
 from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.model import Examples, LabelKind
-from lapproof.vehicle.model.preprocessing import Image, Preprocessing
-from lapproof.vehicle.recordings import Frame, Recording, open_recording
+from lapproof.vehicle.recordings import Recording, open_recording
 from lapproof.vehicle.recordings.explored import is_exploration
 
+MIN_FRAMES = 20
 GAP_S = 1.0  # frames this close before the held-out ones are near copies of them, and are not trained on
 MAX_GAP_SHARE = 0.05
-PAUSE_S = 60.0
+PAUSE_S = 60.0  # between two recordings, on the one clock that they share
+
+
+@dataclass(frozen=True)
+class DatasetSummary:
+    """What was read from the recordings. The fields' names are keys of a step in a model's history."""
+
+    data: Sequence[str] = ()  # the recordings' names
+    frames: int = 0  # with those that were left out
+    left_out: Sequence[LeftOut] = ()
+    held_out_frames: int = 0
+    damaged_frames: int = 0
+    unlabelled_frames: int = 0
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A row for each labelled frame, recording after recording."""
+    """The frames to learn from: a row for each, recording after recording."""
 
-    names: tuple[str, ...]
+    observations: Observations
     label_kind: LabelKind
-    features: Activations
-    early: Activations | None
     labels: Activations  # NaN for a frame that was kept without one
     is_training: NDArray[np.bool_]
     is_held_out: NDArray[np.bool_]  # frames in the gap are neither
-    times_s: NDArray[np.float64]  # rising, with a pause between recordings
-    damaged: int
-    unlabelled: int
-    notes: tuple[str, ...] = ()  # what the readers had to assume
-    synthetic_faults: tuple[SyntheticFault, ...] = ()
-    places: tuple[tuple[int, int], ...] = ()  # each row's recording, by its index, and frame number
-    left_out: tuple[LeftOut, ...] = ()  # these frames have no row
+    summary: DatasetSummary
+    places: Sequence[tuple[int, int]] = ()  # each row's recording, by its index, and frame number
 
     @classmethod
     def empty(cls, kind: LabelKind, neurons: int) -> Dataset:
-        nothing, no_frame = np.zeros((0, neurons), np.float32), np.zeros(0, np.bool_)
-        return cls((), kind, nothing, None, nothing[:, 0], no_frame, no_frame, np.zeros(0), 0, 0)
+        seen = Observations(np.zeros((0, neurons), np.float32), None, np.zeros(0))
+        no_frame = np.zeros(0, np.bool_)
+        return cls(seen, kind, np.zeros(0, np.float32), no_frame, no_frame, DatasetSummary())
 
     @property
     def training(self) -> Examples:
@@ -61,66 +71,45 @@ class Dataset:
 
     def _labelled(self, chosen: NDArray[np.bool_]) -> Examples:
         chosen = chosen & np.isfinite(self.labels)
-        return Examples(self.features[chosen], self.labels[chosen])
-
-    def describe(self) -> dict[str, object]:
-        skipped = ("damaged", self.damaged), ("unlabelled", self.unlabelled)
-        return {
-            "data": list(self.names),
-            "frames": len(self.labels) + sum(each.frames for each in self.left_out),
-            "left_out": [asdict(each) for each in self.left_out],
-            "held_out_frames": int(self.is_held_out.sum()),
-            "damaged_frames": self.damaged,
-            "unlabelled_frames": self.unlabelled,
-            "notes": [
-                *self.notes,
-                *(f"frames skipped as {why}: {count}" for why, count in skipped if count),
-            ],
-        }
+        return Examples(self.observations.features[chosen], self.labels[chosen])
 
 
-@dataclass(frozen=True, eq=False)
-class TrainingImages:
-    """Training frames at the network's size, in time order."""
+def data_paths(data: PathName | Iterable[PathName]) -> list[Path]:
+    """A caller's `data`, which is one path or several, as a list that is not empty."""
+    paths = [as_path(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+    if not paths:
+        raise InputError("there is no recording. Give at least one.")
+    return paths
 
-    images: Image  # (frames, height, width, 3)
-    labels: Activations
-    label_kind: LabelKind | None
 
-
-def open_each(paths: Sequence[Path]) -> list[Recording]:
+def open_recordings(paths: Sequence[Path]) -> list[Recording]:
+    """The recordings at these paths. An exploration is refused, and so is a path that is given twice."""
     recordings = [open_recording(path) for path in paths]
-    for index, each in enumerate(recordings):
-        if is_exploration(each.path):
-            raise _generated(each)
-        if any(each.path.samefile(earlier.path) for earlier in recordings[:index]):
-            raise InputError(f"{each.path}: given twice. Give each recording once.")
+    for index, recording in enumerate(recordings):
+        if is_exploration(recording.path):
+            raise _generated(recording)
+        if any(recording.path.samefile(earlier.path) for earlier in recordings[:index]):
+            raise InputError(f"{recording.path}: given twice. Give each recording once.")
     return recordings
 
 
-def open_labelled(paths: Sequence[Path], kind: LabelKind | None = None) -> list[Recording]:
-    """Open recordings whose labels are all of one kind: the model's, if that is given."""
-    recordings = open_each(paths)
-    require_one_kind(recordings, kind)
-    return recordings
-
-
-def require_one_kind(recordings: Sequence[Recording], kind: LabelKind | None = None) -> LabelKind | None:
+def shared_label_kind(recordings: Sequence[Recording], kind: LabelKind | None = None) -> LabelKind | None:
+    """The kind of label that all the recordings have, or an error. `kind` is the model's, if there is one."""
     owner = "the model" if kind else str(recordings[0].path)
     kind = kind or recordings[0].label_kind
-    for each in recordings:
-        if each.label_kind is None:
-            if next(iter(each)).generated:
-                raise _generated(each)
-            notes = "".join(f" ({note})" for note in each.notes)
+    for recording in recordings:
+        if recording.label_kind is None:
+            if next(iter(recording)).generated:
+                raise _generated(recording)
+            notes = "".join(f" ({note})" for note in recording.notes)
             raise InputError(
-                f"{each.path}: its frames have no labels{notes}. Give a Donkey tub, a JetRacer folder, a "
-                "CSV file or a log of 'drive --manual'. For a selection, run 'lapproof label' first."
+                f"{recording.path}: its frames have no labels{notes}. Give a Donkey tub, a JetRacer folder, "
+                "a CSV file or a log of 'drive --manual'. For a selection, run 'lapproof label' first."
             )
-        if each.label_kind != kind:
+        if recording.label_kind != kind:
             raise InputError(
-                f"{each.path}: has {each.label_kind} labels, but {owner} has {kind} labels, and the two "
-                "cannot be mixed. Train a model for each kind."
+                f"{recording.path}: has {recording.label_kind} labels, but {owner} has {kind} labels, and "
+                "the two cannot be mixed. Train a model for each kind."
             )
     return kind
 
@@ -129,116 +118,52 @@ def extract(
     recordings: Sequence[Recording],
     backbone: Backbone,
     held_out_share: float,
-    least: int,
-    progress: Progress,
+    *,
+    min_frames: int = MIN_FRAMES,
     any_frame_as: LabelKind | None = None,
-    rehearse: bool = True,
+    synthetic_faults: bool = True,
+    keep_outliers: bool = False,
     left_out: Sequence[LeftOut] | None = None,
+    progress: Progress = silent,
     stage: str = "Running the backbone",
 ) -> Dataset:
-    """Run the backbone on each labelled frame, as the car does, and hold out the end of each recording.
+    """The backbone's activations on the labelled frames, less crashes, with each recording's end held out.
 
-    With `any_frame_as`, frames that have no label are kept too, and that is the kind of the whole.
-    Rehearsed faults serve only the monitor's calibration. Crashes are screened out, unless `left_out` gives
-    the stretches to drop.
+    With `any_frame_as`, frames without a label are kept too, and that is the data set's kind of label.
+    Only calibration needs `synthetic_faults`. `left_out` takes the place of screening, for a second pass.
     """
-    seen: list[Seen] = []
-    read = damaged = 0
-    total = sum(map(len, recordings))
-    rehearser = FaultSynthesiser(backbone, total)
-    for index, recording in enumerate(recordings):
-        start_s = seen[-1].time_s + PAUSE_S if seen else 0.0
-        for frame in _from_camera(recording):
-            if not frame.troubled and (any_frame_as or frame.label is not None):
-                label, taps = np.nan if frame.label is None else frame.label, backbone(frame.image)
-                statistics, reversing = picture_statistics(frame.image), (frame.throttle or 0) < 0
-                seen.append(
-                    Seen(index, frame.number, start_s + frame.time_s, label, taps, statistics, reversing)
-                )
-                if rehearse and taps.early is not None:
-                    rehearser.offer(frame.image)
-            read += 1
-            progress(stage, read + damaged + recording.damaged, total)
-        damaged += recording.damaged
-    remarks: list[str] = []
-    if left_out is None:
-        left_out, remarks = screen(recordings, seen) if seen else ((), [])
-    paths = [str(each.path) for each in recordings]
-    is_kept = np.array(
-        [
-            not any(s.data == paths[each.recording] and s.first <= each.number <= s.last for s in left_out)
-            for each in seen
-        ],
-        np.bool_,
-    )
-    kept = list(compress(seen, is_kept))
-    splits = [
-        split_by_time([each.time_s for each in kept if each.recording == index], held_out_share)
-        for index in range(len(recordings))
-    ]
-    is_training, is_held_out = (np.concatenate(parts) for parts in zip(*splits, strict=True))
+    synthesiser = FaultSynthesiser(backbone, sum(map(len, recordings))) if synthetic_faults else None
+    frames, unlabelled = _run_backbone(recordings, backbone, synthesiser, bool(any_frame_as), progress, stage)
+    notes = [note for recording in recordings for note in recording.notes]
+    if left_out is None and frames and not keep_outliers:
+        left_out, screening_notes = screen(recordings, frames, _observations(frames))
+        notes += screening_notes
+    left_out = left_out or ()
+    is_kept = _outside(left_out, recordings, frames)
+    kept = list(compress(frames, is_kept))
+    is_training, is_held_out = _split(kept, len(recordings), held_out_share)
     kind = any_frame_as or recordings[0].label_kind
-    if kind is None or len(kept) < least or not is_training.any():
-        found = f"{len(kept)} usable {'' if any_frame_as else 'labelled '}frames"
-        if left_out:
-            found += f", after {len(seen) - len(kept)} around outliers were left out (see --keep-outliers)"
-        raise _too_few(recordings, found, least)
+    if kind is None or len(kept) < min_frames or not is_training.any():
+        raise _too_few(recordings, len(kept), len(frames) - len(kept), min_frames, not any_frame_as)
+    damaged = sum(recording.damaged for recording in recordings)
+    skipped = {"damaged": damaged, "unlabelled": unlabelled}
     return Dataset(
-        names=tuple(each.path.resolve().name for each in recordings),
+        observations=_observations(kept, synthesiser.synthetic_faults(is_kept) if synthesiser else ()),
         label_kind=kind,
-        features=np.array([each.taps.features for each in kept]),
-        early=None if kept[0].taps.early is None else np.array([each.taps.early for each in kept]),
-        labels=np.array([each.label for each in kept], dtype=np.float32),
+        labels=np.array([frame.label for frame in kept], np.float32),
         is_training=is_training,
         is_held_out=is_held_out,
-        times_s=np.array([each.time_s for each in kept]),
-        synthetic_faults=rehearser.synthetic_faults(is_kept),
-        damaged=damaged,
-        unlabelled=read - len(seen),
-        notes=(*(note for each in recordings for note in each.notes), *remarks),
-        places=tuple((each.recording, each.number) for each in kept),
-        left_out=tuple(left_out),
+        places=tuple((frame.recording, frame.number) for frame in kept),
+        summary=DatasetSummary(
+            data=[recording.path.resolve().name for recording in recordings],
+            frames=len(kept) + sum(stretch.frames for stretch in left_out),
+            left_out=left_out,
+            held_out_frames=int(is_held_out.sum()),
+            damaged_frames=damaged,
+            unlabelled_frames=unlabelled,
+            notes=notes + [f"frames skipped as {why}: {count}" for why, count in skipped.items() if count],
+        ),
     )
-
-
-def training_images(
-    recordings: Sequence[Recording], data: Dataset, steps: Preprocessing, most: int
-) -> TrainingImages:
-    """The frames that `data` marks for training, thinned evenly to `most`."""
-    rows = np.flatnonzero(data.is_training)
-    chosen = {
-        data.places[row] for row in rows[np.linspace(0, len(rows) - 1, min(len(rows), most), dtype=np.intp)]
-    }
-    images = np.empty((len(chosen), steps.height, steps.width, 3), np.uint8)
-    labels: list[float | None] = []
-    for index, recording in enumerate(recordings):
-        for frame in recording:
-            if (index, frame.number) in chosen:
-                chosen.remove((index, frame.number))
-                images[len(labels)] = steps.resize(frame.image)
-                labels.append(frame.label)
-    return TrainingImages(images[: len(labels)], np.array(labels, np.float32), data.label_kind)
-
-
-def _from_camera(recording: Recording) -> Iterator[Frame]:
-    """A dataset sets the monitor's bounds and holds frames out, and no generated frame may do either."""
-    for frame in recording:
-        if frame.generated:
-            raise _generated(recording)
-        yield frame
-
-
-def _generated(recording: Recording) -> InputError:
-    return InputError(
-        f"{recording.path}: holds frames that 'explore' generated, which must not pass for a camera's. "
-        "Leave them out here. To learn from them, give 'tune' the whole folder that 'explore' wrote."
-    )
-
-
-def _too_few(recordings: Sequence[Recording], found: str, least: int) -> InputError:
-    paths = ", ".join(str(each.path) for each in recordings)
-    notes = "".join(f" ({note})" for each in recordings for note in each.notes)
-    return InputError(f"{paths}: only {found}{notes}, and at least {least} are needed. Record more.")
 
 
 def split_by_time(times_s: Sequence[float], share: float) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -248,3 +173,88 @@ def split_by_time(times_s: Sequence[float], share: float) -> tuple[NDArray[np.bo
     gap_start = int(np.searchsorted(times_s, times_s[first_held] - GAP_S, side="right")) if count else 0
     order = np.arange(count)
     return order < max(gap_start, first_held - int(count * MAX_GAP_SHARE)), order >= first_held
+
+
+def _run_backbone(
+    recordings: Sequence[Recording],
+    backbone: Backbone,
+    synthesiser: FaultSynthesiser | None,
+    keep_unlabelled: bool,
+    progress: Progress,
+    stage: str,
+) -> tuple[list[ObservedFrame], int]:
+    """The usable frames, each run as the car runs it, and the number of the others."""
+    frames: list[ObservedFrame] = []
+    read = damaged = 0
+    total = sum(map(len, recordings))
+    for index, recording in enumerate(recordings):
+        start_s = frames[-1].time_s + PAUSE_S if frames else 0.0
+        for frame in recording:
+            if frame.generated:  # it must neither set the monitor's bounds nor be held out
+                raise _generated(recording)
+            if not frame.troubled and (keep_unlabelled or frame.label is not None):
+                observed = ObservedFrame(
+                    recording=index,
+                    number=frame.number,
+                    time_s=start_s + frame.time_s,
+                    label=np.nan if frame.label is None else frame.label,
+                    layers=backbone(frame.image),
+                    statistics=picture_statistics(frame.image),
+                    reversing=(frame.throttle or 0) < 0,
+                )
+                frames.append(observed)
+                if synthesiser and observed.layers.early is not None:
+                    synthesiser.offer(frame.image)
+            read += 1
+            progress(stage, read + damaged + recording.damaged, total)
+        damaged += recording.damaged
+    return frames, read - len(frames)
+
+
+def _observations(frames: Sequence[ObservedFrame], faults: Sequence[SyntheticFault] = ()) -> Observations:
+    """The frames' activations, stacked for each of the monitored layers that the backbone has."""
+    layers: dict[str, Any] = {}
+    for layer in LAYERS:
+        rows = [getattr(frame.layers, layer) for frame in frames]
+        layers[layer] = None if rows[0] is None else np.array(rows)
+    return Observations(**layers, times_s=np.array([frame.time_s for frame in frames]), faults=faults)
+
+
+def _outside(
+    stretches: Sequence[LeftOut], recordings: Sequence[Recording], frames: Sequence[ObservedFrame]
+) -> NDArray[np.bool_]:
+    """Which of the frames lie in none of the stretches."""
+    paths = np.array([str(recording.path) for recording in recordings])
+    sources = np.array([frame.recording for frame in frames], np.intp)
+    numbers = np.array([frame.number for frame in frames])
+    inside = np.zeros(len(frames), np.bool_)
+    for stretch in stretches:
+        inside |= (paths == stretch.data)[sources] & (stretch.first <= numbers) & (numbers <= stretch.last)
+    return ~inside
+
+
+def _split(
+    frames: Sequence[ObservedFrame], recordings: int, share: float
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """`split_by_time` of each recording, joined."""
+    times_s = ([frame.time_s for frame in frames if frame.recording == index] for index in range(recordings))
+    training, held_out = zip(*(split_by_time(times, share) for times in times_s), strict=True)
+    return np.concatenate(training), np.concatenate(held_out)
+
+
+def _generated(recording: Recording) -> InputError:
+    return InputError(
+        f"{recording.path}: holds frames that 'explore' generated, which must not pass for a camera's. "
+        "Leave them out here. To learn from them, give 'tune' the whole folder that 'explore' wrote."
+    )
+
+
+def _too_few(
+    recordings: Sequence[Recording], kept: int, left_out: int, needed: int, labelled: bool
+) -> InputError:
+    paths = ", ".join(str(recording.path) for recording in recordings)
+    found = f"{kept} usable labelled frames" if labelled else f"{kept} usable frames"
+    if left_out:
+        found += f", after {left_out} around outliers were left out (see --keep-outliers)"
+    notes = "".join(f" ({note})" for recording in recordings for note in recording.notes)
+    return InputError(f"{paths}: only {found}{notes}, and at least {needed} are needed. Record more.")

@@ -1,8 +1,8 @@
-"""Writing ONNX graphs, one operator at a time."""
+"""Walking ONNX graphs, and writing them one operator at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,37 @@ from lapproof.vehicle.model.preprocessing import Preprocessing
 # Old enough for the onnxruntime of JetPack 6.
 IR_VERSION = 8
 OPSET = 17
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    """The version of the standard operators that the model uses."""
+    return max((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), default=1)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, and those of the nodes in its branches or loop body."""
+    inner = (name for attribute in node.attribute for child in attribute.g.node for name in reads(child))
+    return [name for name in (*node.input, *inner) if name]
+
+
+def upstream(
+    nodes: Iterable[onnx.NodeProto], ends: Iterable[str], starts: Collection[str]
+) -> list[onnx.NodeProto]:
+    """The nodes that make `ends`, no further back than `starts`, in topological order.
+
+    `nodes` may be in any order, since some converters leave them unsorted.
+    """
+    producers = {name: node for node in nodes for name in node.output if name not in starts}
+    order: dict[int, onnx.NodeProto] = {}
+    stack = [producers[name] for name in ends if name in producers]
+    while stack:
+        node = stack.pop()
+        parents = [producers[name] for name in reads(node) if name in producers]
+        if missing := [parent for parent in parents if id(parent) not in order]:
+            stack += [node, *reversed(missing)]
+        else:
+            order.setdefault(id(node), node)
+    return list(order.values())
 
 
 class GraphBuilder:
@@ -52,6 +83,7 @@ class GraphBuilder:
         return self.add("Conv", *operands, strides=[stride] * 2, pads=[padding] * 4)
 
     def channel_means(self, value: str, name: str) -> str:
+        """Global average pooling of a map, as (1, channels)."""
         return self.add("Flatten", self.add("GlobalAveragePool", value), name=name)
 
     def serialise(

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from lapproof.monitor.box import Activations
+from lapproof.monitor.detectors.detector import Observations, layers_of
 from lapproof.monitor.outliers import find_outliers, runs
 from lapproof.offline_verify.review.export.labels import FILE as SELECTION
 from lapproof.vehicle.inference.networks import LayerOutputs
@@ -24,7 +25,7 @@ LEVEL_UNIT = 32  # grey levels that count as much as a factor of e in detail
 class LeftOut:
     """A stretch of a recording from which nothing is learnt. Frames are numbered as `replay` does."""
 
-    data: str
+    data: str  # the recording's path
     first: int
     last: int
     frames: int
@@ -32,14 +33,14 @@ class LeftOut:
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
-    """One frame, after the backbone."""
+class ObservedFrame:
+    """A frame's activations, and what else is kept of it once its image is gone."""
 
     recording: int  # its place among those given
     number: int
     time_s: float  # on one clock for all the recordings, with a pause between two
     label: float  # NaN if it has none
-    taps: LayerOutputs
+    layers: LayerOutputs
     statistics: Activations  # of its picture
     reversing: bool
 
@@ -62,27 +63,31 @@ def picture_statistics(image: Image) -> Activations:
     return np.concatenate([level.ravel() / LEVEL_UNIT, *np.log1p(detail)], dtype=np.float32)
 
 
-def screen(recordings: Sequence[Recording], seen: Sequence[Seen]) -> tuple[tuple[LeftOut, ...], list[str]]:
-    """The stretches to leave out, in order, and a note on any outliers that are kept."""
-    times_s = np.array([frame.time_s for frame in seen])
-    layers = [np.array([frame.taps.features for frame in seen])]
-    if seen[0].taps.early is not None:
-        layers.append(np.array([frame.taps.early for frame in seen]))
-    reversing = np.array([frame.reversing for frame in seen])
-    outliers = find_outliers(np.array([frame.statistics for frame in seen]), layers, times_s, reversing)
+def screen(
+    recordings: Sequence[Recording], frames: Sequence[ObservedFrame], seen: Observations
+) -> tuple[list[LeftOut], list[str]]:
+    """The stretches to leave out, in order, and a note on any outliers that are kept.
+
+    `seen` has a row for each of the `frames`.
+    """
+    layers = [points for points in layers_of(seen) if points is not None]
+    statistics = np.array([frame.statistics for frame in frames])
+    reversing = np.array([frame.reversing for frame in frames])
+    outliers = find_outliers(statistics, layers, seen.times_s, reversing)
     stretches = []
-    for start, end in runs(outliers.left_out, times_s):
-        frames, recording = seen[start : end + 1], recordings[seen[start].recording]
-        rows = runs(outliers.found[start : end + 1], times_s[start : end + 1])
+    for start, end in runs(outliers.left_out, seen.times_s):
+        stretch = frames[start : end + 1]
+        recording = recordings[stretch[0].recording]
+        rows = runs(outliers.found[start : end + 1], seen.times_s[start : end + 1])
         labelled_on_purpose = recording.label_kind and (recording.path / SELECTION).exists()
         if rows and not labelled_on_purpose:
-            far = [[frames[first].number, frames[last].number] for first, last in rows]
+            numbers = [[stretch[first].number, stretch[last].number] for first, last in rows]
             stretches.append(
-                LeftOut(str(recording.path), frames[0].number, frames[-1].number, len(frames), far)
+                LeftOut(str(recording.path), stretch[0].number, stretch[-1].number, len(stretch), numbers)
             )
     kept = [
-        f"{recordings[seen[first].recording].path} {seen[first].number}-{seen[last].number}"
-        for first, last in runs(outliers.recurring, times_s)
+        f"{recordings[frames[first].recording].path} {frames[first].number}-{frames[last].number}"
+        for first, last in runs(outliers.recurring, seen.times_s)
     ]
     note = f"unusual frames that recur on every lap, and were learnt as part of the track: {', '.join(kept)}"
-    return tuple(stretches), [note] if kept else []
+    return stretches, [note] if kept else []

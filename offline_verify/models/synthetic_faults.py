@@ -1,4 +1,7 @@
-"""Synthetic faults, put into some training frames so that the monitor learns where they lie."""
+"""Synthetic faults, put into some training frames so that the monitor learns where they lie.
+
+This is a form of outlier exposure (Hendrycks, Mazeika and Dietterich, 2019).
+"""
 
 from __future__ import annotations
 
@@ -30,10 +33,14 @@ CHANGES = (*FAULTS, HARMLESS)
 
 
 class FaultSynthesiser:
-    """The early activations of some frames under each fault in turn. Offer it about `frames`, in order."""
+    """Collects the early activations of some frames, under each fault in turn.
+
+    Offer it every frame, in order. `frames` is about how many those will be.
+    """
 
     def __init__(self, backbone: Backbone, frames: int) -> None:
-        self._backbone, self._random = backbone, np.random.default_rng(0)
+        self._backbone = backbone
+        self._random = np.random.default_rng(0)
         self._stride = max(round(frames / MAX_FRAMES), 1)
         self._row = -1
         self._made: list[dict[int, Activations]] = [{} for _ in CHANGES]
@@ -43,7 +50,8 @@ class FaultSynthesiser:
         if self._row % self._stride == 0:
             turn = self._row // self._stride % len(CHANGES)
             faulty = CHANGES[turn](self._backbone.preprocessing.resize(image), self._random)
-            if (early := self._backbone(faulty).early) is not None:
+            early = self._backbone(faulty).early
+            if early is not None:
                 self._made[turn][self._row] = early
 
     def synthetic_faults(self, kept: NDArray[np.bool_]) -> tuple[SyntheticFault, ...]:
@@ -51,8 +59,8 @@ class FaultSynthesiser:
         numbers = np.cumsum(kept) - 1
         found = []
         for change, made in zip(CHANGES, self._made, strict=True):
-            if rows := [row for row in made if kept[row]]:
-                found.append(
-                    SyntheticFault(numbers[rows], np.array([made[row] for row in rows]), change is HARMLESS)
-                )
+            rows = [row for row in made if kept[row]]
+            if rows:
+                early = np.array([made[row] for row in rows])
+                found.append(SyntheticFault(numbers[rows], early, harmless=change is HARMLESS))
         return tuple(found)

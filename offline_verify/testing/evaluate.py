@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from lapproof.monitor.monitor import FROZEN
 from lapproof.monitor.thresholds import FalseAlarmTarget, count_incidents, minutes_of
 from lapproof.offline_verify.corruptions import FAULTS, faint
 from lapproof.offline_verify.testing.baselines import BASELINES, MAX_NEURONS
+from lapproof.offline_verify.testing.option_checks import checked_int
 from lapproof.progress import Progress, silent
 from lapproof.serialise import Serialisable
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
@@ -111,24 +111,11 @@ def evaluate_monitor(
         >>> result.flagged_share, result.faults["dark"].flagged
         (0.008, 1.0)
     """
-    if not (isinstance(samples, Integral) and 1 <= samples <= MAX_SAMPLES):
-        raise InputError(f"samples is {samples!r}. Give a whole number from 1 to {MAX_SAMPLES}.")
-    for name, number in (("first", first), ("last", 0 if last is None else last)):
-        if not (isinstance(number, Integral) and number >= 0):
-            raise InputError(f"{name} is {number!r}. Give a frame's number, which is a whole number from 0.")
-    return evaluate(Pilot.load(model), open_recording(as_path(data)), first, last, samples, progress)
-
-
-def evaluate(
-    pilot: Pilot,
-    recording: Recording,
-    first: int = 0,
-    last: int | None = None,
-    samples: int = 100,
-    progress: Progress = silent,
-) -> Evaluation:
-    """`evaluate_monitor` for a pilot and a recording that are open already."""
-    return judge(pilot, run_trial(pilot, recording, first, last, samples, progress), recording)
+    samples = checked_int("samples", samples, 1, MAX_SAMPLES)
+    first = checked_int("first", first)
+    last = None if last is None else checked_int("last", last)
+    pilot, recording = Pilot.load(model), open_recording(as_path(data))
+    return score_trial(pilot, run_trial(pilot, recording, first, last, samples, progress), recording)
 
 
 def run_trial(
@@ -175,7 +162,7 @@ def run_trial(
     return trial
 
 
-def judge(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
+def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
     """The figures of a trial."""
     model, times_s = pilot.model, np.array(trial.times_s)
     flagged = np.flatnonzero([step.flagged for step in trial.clean])
@@ -220,6 +207,7 @@ def _flagged(steps: Sequence[Step]) -> float:
 
 
 def _frozen_after_s(pilot: Pilot, step: Step) -> float | None:
+    """For how long this frame must repeat to raise the frozen alarm; None if it never does."""
     for tick in range(round(FROZEN_TRIAL_S / FROZEN_PERIOD_S)):
         if FROZEN in pilot.step_from(step.taps, tick * FROZEN_PERIOD_S).alarms:
             return tick * FROZEN_PERIOD_S
@@ -231,7 +219,9 @@ def _faint_detection(pilot: Pilot, trial: Trial) -> dict[str, float]:
     sets = [[step.taps for step in steps] for steps in (trial.clean, *trial.faint.values())]
     explain = pilot.monitor.explain
     scores = {
-        "this monitor": [np.array([explain(*layers_of(taps)).score for taps in frames]) for frames in sets]
+        "this monitor": [
+            np.array([explain(*layers_of(outputs)).score for outputs in frames]) for frames in sets
+        ]
     }
     known = np.vstack([pilot.model.trained_on.features, pilot.model.held_out.features])
     if len(known) and known.shape[1] <= MAX_NEURONS:
@@ -239,7 +229,8 @@ def _faint_detection(pilot: Pilot, trial: Trial) -> dict[str, float]:
         for name, kind in BASELINES.items():
             baseline = kind.fit(seen, FalseAlarmTarget())
             scores[name] = [
-                baseline.score(np.array([getattr(taps, kind.layer) for taps in frames])) for frames in sets
+                baseline.score(np.array([getattr(outputs, kind.layer) for outputs in frames]))
+                for frames in sets
             ]
     return {name: mean_detection(clean, faults) for name, (clean, *faults) in scores.items()}
 

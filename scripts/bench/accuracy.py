@@ -20,8 +20,8 @@ from train import errors, row, timed
 
 from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.dataset import split_by_time
+from lapproof.offline_verify.models.training.accuracy import prediction_errors
 from lapproof.offline_verify.models.training.finetuning import augment, last_map
-from lapproof.offline_verify.models.training.head import errors_px
 from lapproof.offline_verify.models.training.resnet import ResNetLayout, load_weights
 from lapproof.vehicle.recordings import open_recording
 
@@ -68,8 +68,9 @@ def jetracer(folder, patience, seed):
             said = torch.cat([predict(batch / 255, False) for batch in pictures[held_out].split(BATCH)])
         loss = functional.mse_loss(said, 2 * clicks[held_out] - 1).item()
         v = ((said[:, 0] + 1) / 2).clamp(0, 1).numpy()
-        epochs.append({"loss": loss, **errors_px(v, None, clicks[held_out, 0].double().numpy(), centre)})
-        if epoch - np.argmin([each["loss"] for each in epochs]) >= patience:
+        measured = prediction_errors(v, None, clicks[held_out, 0].numpy(), centre)
+        epochs.append({"loss": loss, **vars(measured)})
+        if epoch - np.argmin([past["loss"] for past in epochs]) >= patience:
             return epochs
 
 
@@ -84,9 +85,9 @@ def main():
     start = time.perf_counter()
     epochs = jetracer(arguments.stills, arguments.patience, arguments.seed)
     cost = f"{time.perf_counter() - start:.0f} s"
-    stopped = min(epochs, key=lambda each: each["loss"])
+    stopped = min(epochs, key=lambda epoch: epoch["loss"])
     keys = ("held_out_mae_px", "held_out_sharpest_mae_px")
-    luckiest = {key: min(each[key] for each in epochs) for key in keys}
+    luckiest = {key: min(epoch[key] for epoch in epochs) for key in keys}
 
     def line(name, result, *rest):
         overall, sharpest = (result[key] / stopped[key] for key in keys)

@@ -201,21 +201,22 @@ def tuning(model, drive, work, scratch):
 
 
 def _tuning_row(model, parent, fresh, old, thrown):
-    from lapproof.offline_verify.models.training.head import measure, read_head
+    from lapproof.offline_verify.models.training.accuracy import head_errors
+    from lapproof.offline_verify.models.training.head import read_head
 
     head = read_head(model.head)
 
     def failing(pairs):
         return f"{sum(ORACLE.distance(*head(pair)) > ORACLE.limit for pair in pairs)} of {len(pairs)}"
 
-    errors = measure(head, model.held_out, float(np.median(model.trained_on.labels)))
+    errors = head_errors(head, model.held_out, float(np.median(model.trained_on.labels)))
     proof = prove_model(dataclasses.replace(model, proof=None), parent).facts
     methods = {each["method"] for each in proof["properties"] if not each["by_construction"]}
     return (
         f"any {len({seed.number for found in fresh for seed, _ in found})}, "
         + ", ".join(f"{name} {len(found)}" for name, found in zip(PICTURE_CONSTRAINTS, fresh, strict=True))
-        + f"; old {failing(old)}; random {failing(thrown)}; error {errors['held_out_mae_px']:.1f}, sharpest "
-        + f"{errors['held_out_sharpest_mae_px']:.1f}; {proof['verdict']} by {', '.join(sorted(methods))}"
+        + f"; old {failing(old)}; random {failing(thrown)}; error {errors.held_out_mae_px:.1f}, sharpest "
+        + f"{errors.held_out_sharpest_mae_px:.1f}; {proof['verdict']} by {', '.join(sorted(methods))}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Measure a monitor on clean frames that it has never seen, against Mahalanobis and kNN on each tap.
+"""Measure a monitor on clean frames that it has never seen, against Mahalanobis and kNN on each layer.
 
     python scripts/bench/monitor.py MODEL TRAINING CLEAN [--first N] [--last N] [--accept RECORDING]
 
@@ -22,14 +22,14 @@ from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.monitor import Monitor
 from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
-from lapproof.offline_verify.testing.evaluate import judge, mean_detection, run_trial
+from lapproof.offline_verify.testing.evaluate import mean_detection, run_trial, score_trial
 from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
 from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recordings import open_recording
 from lapproof.vehicle.replay import replay_recording
 
-TAPS = {
+COLUMNS = {
     "stem": slice(0, 64),
     "layer1": slice(64, 128),
     "layer2": slice(128, 256),
@@ -38,7 +38,7 @@ TAPS = {
 }
 
 
-class EveryTap:
+class EveryLayer:
     """The model's backbone, which also keeps each frame's activations at every stage."""
 
     def __init__(self, model):
@@ -54,12 +54,12 @@ class EveryTap:
         self.backbone, self.rows = Backbone(network.SerializeToString(), model.preprocessing), {}
 
     def __call__(self, image):
-        taps = self.backbone(image)
-        self.rows[taps.features.tobytes()] = np.append(taps.early, taps.features)
-        return LayerOutputs(taps.features, taps.early[TAPS["layer1 and layer2"]])
+        outputs = self.backbone(image)
+        self.rows[outputs.features.tobytes()] = np.append(outputs.early, outputs.features)
+        return LayerOutputs(outputs.features, outputs.early[COLUMNS["layer1 and layer2"]])
 
     def of(self, many):
-        return np.array([self.rows[taps.features.tobytes()] for taps in many])
+        return np.array([self.rows[outputs.features.tobytes()] for outputs in many])
 
 
 def row(name, monitor, trial):
@@ -80,8 +80,8 @@ def row(name, monitor, trial):
 
 
 def variants(known, times_s, trial):
-    """What each abstraction of the Flatten features finds with no early tap to help."""
-    features = known[:, TAPS["Flatten"]]
+    """What each abstraction of the Flatten features finds with no early layer to help."""
+    features = known[:, COLUMNS["Flatten"]]
     for name, target in (
         ("one box", FalseAlarmTarget()),
         ("8 boxes", FalseAlarmTarget(boxes=8)),
@@ -101,18 +101,21 @@ def fitted(baseline, points):
 def peers(every, known, trial):
     sets = [every.of(step.taps for step in steps) for steps in (trial.clean, *trial.faint.values())]
     print(f"Faint faults at equal false alarms{'Mahalanobis':>12}{'kNN, best k':>13}")
-    for name, tap in TAPS.items():
+    for name, columns in COLUMNS.items():
         found = []
-        mahalanobis, knn = fitted(MahalanobisBaseline, known[:, tap]), fitted(KnnBaseline, known[:, tap])
+        mahalanobis, knn = (
+            fitted(MahalanobisBaseline, known[:, columns]),
+            fitted(KnnBaseline, known[:, columns]),
+        )
         for baseline in (mahalanobis, *(replace(knn, k=k) for k in (1, 5, 50))):
-            clean, *faults = (baseline.score(points[:, tap]) for points in sets)
+            clean, *faults = (baseline.score(points[:, columns]) for points in sets)
             found.append(mean_detection(clean, faults))
         print(f"  {name:<32}{found[0]:>12.1%}{max(found[1:]):>13.1%}")
 
 
 def costs(model, known, recording):
     """Time each check straight after the backbone, as in the loop, and then again with warm caches."""
-    pilot, peer = Pilot(model), fitted(MahalanobisBaseline, known[:, TAPS["Flatten"]])
+    pilot, peer = Pilot(model), fitted(MahalanobisBaseline, known[:, COLUMNS["Flatten"]])
     centre, whitening, monitor = peer.centre, np.ascontiguousarray(peer.whitening), pilot.monitor
 
     def mahalanobis(features, _):
@@ -127,10 +130,10 @@ def costs(model, known, recording):
     times_ns = {name: [] for name in checks}
     for frame, _ in zip(recording, range(150), strict=False):
         for name, check in checks.items():
-            taps, stamps = pilot.backbone(frame.image), []
+            outputs, stamps = pilot.backbone(frame.image), []
             for _ in range(20):
                 stamps.append(time.perf_counter_ns())
-                check(taps.features, taps.early)
+                check(outputs.features, outputs.early)
             times_ns[name].append(np.diff(stamps))
     for name, calls_ns in times_ns.items():
         cold_us, *_, warm_us = np.median(calls_ns, axis=0) / 1e3
@@ -158,12 +161,12 @@ def main():
     arguments = parser.parse_args()
     model, clean = load_model(arguments.model), open_recording(arguments.clean)
     pilot = Pilot(model)
-    pilot.backbone = every = EveryTap(model)
-    taps, times_s = zip(
+    pilot.backbone = every = EveryLayer(model)
+    outputs, times_s = zip(
         *((every(f.image), f.time_s) for f in open_recording(arguments.training)), strict=True
     )
     trial = run_trial(pilot, clean, arguments.first, arguments.last, arguments.samples)
-    result = judge(pilot, trial, clean)
+    result = score_trial(pilot, trial, clean)
     print(f"Clean: {len(result.flagged)} of {result.frames} frames flagged, {result.incidents} incidents")
     print("Flagged:", ", ".join(f"{name} {found.flagged:.1%}" for name, found in result.faults.items()))
     print(f"Frozen camera: an incident after {result.frozen_after_s:g} s")
@@ -174,9 +177,9 @@ def main():
     row("this monitor", pilot.monitor, trial)
     if arguments.accept:
         row("after accepting", Monitor(accepted(model, open_recording(arguments.accept))), trial)
-    variants(every.of(taps), np.array(times_s), trial)
-    peers(every, every.of(taps), trial)
-    costs(model, every.of(taps), clean)
+    variants(every.of(outputs), np.array(times_s), trial)
+    peers(every, every.of(outputs), trial)
+    costs(model, every.of(outputs), clean)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
-from dataclasses import asdict
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_drives import drive, observed
 
-from lapproof.cli.calibrate import monitor_lines
+from lapproof.cli.text.models import monitor_lines
 from lapproof.errors import InputError
 from lapproof.monitor.calibration import calibrate
 from lapproof.monitor.detectors.detector import Observations, SyntheticFault
@@ -136,4 +134,4 @@ def test_the_report_says_how_many_synthetic_faults_are_flagged(shift, found):
         observed(points, [SyntheticFault(rows, points[rows, 16:] + shift)]), FalseAlarmTarget()
     ).report
     assert report.rehearsed_flagged == found
-    assert any("WARNING" in line for line in monitor_lines(asdict(report))) == (not found)
+    assert any("WARNING" in line for line in monitor_lines(report)) == (not found)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,34 +13,34 @@ from onnx import TensorProto
 from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.network import CutNetwork
 from lapproof.offline_verify.models.importing.opsets import NEWEST_ON_GPU
-from lapproof.offline_verify.models.importing.original import opset_of
-from lapproof.offline_verify.models.importing.trace import PREFIX
+from lapproof.offline_verify.models.onnx_graph import opset_of
 from lapproof.vehicle.inference.networks import Backbone, HeadSession
 from lapproof.vehicle.recordings import Frame, Recording
 
-SAMPLE = 100  # frames
-COMPARED = 20
+SAMPLED_FRAMES = 100
+COMPARED_FRAMES = 20
 TOLERANCE = 1e-3  # in v; a quarter of a pixel
 COARSE_TOLERANCE = 2e-2  # for float16 and quantised networks, whose rounding depends on what is fused
 MIN_LABELS = 10
-WEAK = 0.3  # correlations
-CLEARLY_BETTER = 0.15
+WEAK_CORRELATION = 0.3
+CLEARLY_BETTER = 0.15  # a gain in correlation
 MAX_OUTPUTS = 16  # values; a larger output is a map or a set of features
 
 
 def sample_frames(recordings: Sequence[Recording]) -> list[Frame]:
-    stride = max(1, sum(map(len, recordings)) // SAMPLE)
-    return list(islice(chain(*recordings), 0, 2 * SAMPLE * stride, stride))
+    """A hundred frames or so, evenly spaced through the recordings."""
+    stride = max(1, sum(map(len, recordings)) // SAMPLED_FRAMES)
+    return list(islice(chain(*recordings), 0, 2 * SAMPLED_FRAMES * stride, stride))
 
 
 def require_equal(
     network: CutNetwork, backbone: Backbone, head: HeadSession, frames: Sequence[Frame]
 ) -> float:
-    """The largest difference in v from the original file, over some of the frames."""
+    """The largest difference in v from the original, on some of the frames. A large one is refused."""
     original, net, readout = network.original, network.trace, network.readout
-    images = [frame.image for frame in frames[:: max(1, len(frames) // COMPARED)]]
+    images = [frame.image for frame in frames[:: max(1, len(frames) // COMPARED_FRAMES)]]
     theirs = np.array([readout.of(original(image, [readout.name])) for image in images])
-    _require_finite(theirs)
+    require_finite(theirs)
     gaps = np.abs([head(backbone(image).features) for image in images] - theirs)
     coarse = {TensorProto.FLOAT16, TensorProto.INT8, TensorProto.UINT8} & {
         element for name, element in net.elements.items() if name != net.input
@@ -56,7 +55,7 @@ def require_equal(
 
 
 def correlation(first: ArrayLike, second: ArrayLike) -> float | None:
-    """Over the frames that have a label. None if they are too few, or either side never changes."""
+    """Pearson's correlation over the frames with a label. None if they are too few, or a side is flat."""
     pairs = np.array([first, second], np.float64)
     pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
     if pairs.shape[1] < MIN_LABELS or not np.ptp(pairs, axis=1).all():
@@ -64,22 +63,17 @@ def correlation(first: ArrayLike, second: ArrayLike) -> float | None:
     return float(np.asarray(np.corrcoef(pairs))[0, 1])
 
 
-def judge(network: CutNetwork, frames: Sequence[Frame], v: ArrayLike, labels: ArrayLike) -> dict[str, Any]:
-    """`v` and `labels` are those of all the frames, and `frames` a sample."""
-    _require_finite(v)
-    overall = correlation(v, labels)
-    return {
-        "label_correlation": overall,
-        "warnings": _doubts(network, frames, overall) + _range_doubts(np.asarray(v)) + _opset_doubts(network),
-    }
+def import_warnings(
+    network: CutNetwork, frames: Sequence[Frame], v: NDArray[np.float64], label_correlation: float | None
+) -> list[str]:
+    """What seems wrong with the options or the file. `v` is that of all the frames, and `frames` a sample."""
+    return _label_warnings(network, frames, label_correlation) + _range_warnings(v) + _opset_warnings(network)
 
 
-def _range_doubts(v: NDArray[np.float64]) -> list[str]:
-    """A correlation cannot see a wrong scale or offset."""
-    seen, remedy = (
-        f"v runs from {v.min():.2f} to {v.max():.2f} on your frames",
-        "Check --output-range and --output-index.",
-    )
+def _range_warnings(v: NDArray[np.float64]) -> list[str]:
+    """A warning if v has a wrong scale or offset, which a correlation cannot see."""
+    seen = f"v runs from {v.min():.2f} to {v.max():.2f} on your frames"
+    remedy = "Check --output-range and --output-index."
     if np.mean(np.abs(v - 0.5) > 0.6) > 0.1:
         return [f"{seen}, and should stay within 0 to 1. {remedy}"]
     if not v.min() < 0.5 < v.max():
@@ -87,7 +81,7 @@ def _range_doubts(v: NDArray[np.float64]) -> list[str]:
     return []
 
 
-def _opset_doubts(network: CutNetwork) -> list[str]:
+def _opset_warnings(network: CutNetwork) -> list[str]:
     newest = max(network.backbone_opset, opset_of(onnx.load_from_string(network.head())))
     if newest <= NEWEST_ON_GPU:
         return []
@@ -97,15 +91,15 @@ def _opset_doubts(network: CutNetwork) -> list[str]:
     ]
 
 
-def _require_finite(v: ArrayLike) -> None:
+def require_finite(v: ArrayLike) -> None:
     if not np.isfinite(v).all():
         raise InputError("gives NaN or infinity on some frames. Check its weights, and the --preset")
 
 
-def _doubts(network: CutNetwork, frames: Sequence[Frame], overall: float | None) -> list[str]:
-    """What to tell a user whose flags seem wrong. `overall` is the correlation of v with all the labels."""
+def _label_warnings(network: CutNetwork, frames: Sequence[Frame], overall: float | None) -> list[str]:
+    """Warnings if v does not follow the labels. `overall` is its correlation with all of them."""
     found = []
-    if overall is not None and overall < WEAK:
+    if overall is not None and overall < WEAK_CORRELATION:
         how = "run against" if overall < 0 else "hardly follow"
         found.append(
             f"The predictions {how} the labels (correlation {overall:.2f}): the sign or the colour order is "
@@ -120,7 +114,7 @@ def _doubts(network: CutNetwork, frames: Sequence[Frame], overall: float | None)
     better = {flags: correlation(values, labels) or 0.0 for flags, values in scores.items()}
     # Colours change little, so swapping them is advised only for a clear gain.
     best = max(better, key=lambda flags: better[flags] - CLEARLY_BETTER * ("colour" in flags))
-    if better[best] >= max(present + CLEARLY_BETTER, WEAK):
+    if better[best] >= max(present + CLEARLY_BETTER, WEAK_CORRELATION):
         found.append(
             f"With {best}, the correlation on a sample of frames would be {better[best]:.2f} "
             f"in place of {present:.2f}. Check that against the code that trained the network."
@@ -130,11 +124,11 @@ def _doubts(network: CutNetwork, frames: Sequence[Frame], overall: float | None)
 
 def _other_readings(network: CutNetwork, frames: Sequence[Frame]) -> dict[str, ArrayLike]:
     """v for each frame, up to scale, by the flags that would give it. The present reading has none."""
-    original, net, readout = network.original, network.trace, network.readout
-    names = [name for name in original.outputs if PREFIX + name in net.shapes]
-    sizes = [net.size(PREFIX + name) for name in names]
+    original, readout = network.original, network.readout
+    outputs = network.trace.output_sizes(original.outputs)
+    names, sizes = list(outputs), list(outputs.values())
     start = sum(sizes[: names.index(readout.name)])
-    own = slice(start, start + net.size(PREFIX + readout.name))
+    own = slice(start, start + outputs[readout.name])
     small = np.repeat(np.less_equal(sizes, MAX_OUTPUTS), sizes)
     sign = 1 if readout.left < readout.right else -1
     other_order = "bgr" if original.preprocessing.channel_order == "rgb" else "rgb"
@@ -145,6 +139,6 @@ def _other_readings(network: CutNetwork, frames: Sequence[Frame]) -> dict[str, A
         readings |= {colour.strip(): v, f"--output-sign {-sign}{colour}": -v}
         if readout.index is not None:
             for index in set(np.flatnonzero(small).tolist()) - {start + readout.index}:
-                for each in (1, -1):
-                    readings[f"--output-index {index} --output-sign {each}{colour}"] = each * rows[:, index]
+                for way in (1, -1):
+                    readings[f"--output-index {index} --output-sign {way}{colour}"] = way * rows[:, index]
     return readings

@@ -28,6 +28,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def load_checkpoint(path: Path) -> onnx.ModelProto:
+    """The ResNet that a `state_dict` describes, with an input of any size."""
     content = read_bytes(path, MAX_BYTES)
     require_no_zip_bomb(content, path)
     with reading(path):
@@ -40,11 +41,11 @@ def load_checkpoint(path: Path) -> onnx.ModelProto:
             for block in blocks
             for part in ("conv1", "bn1", "conv2", "bn2", "downsample.0", "downsample.1")
         }
-        strange = [name for name in weights if name.rpartition(".")[0] not in layers]
-        strange += [name for name in weights if "conv" in name and name.endswith(".bias")]
-        if strange:
+        unknown = [name for name in weights if name.rpartition(".")[0] not in layers]
+        unknown += [name for name in weights if "conv" in name and name.endswith(".bias")]
+        if unknown:
             raise InputError(
-                f"is no ResNet-18 with one linear layer, since it has {strange[0]!r}. Export it as ONNX"
+                f"is no ResNet-18 with one linear layer, since it has {unknown[0]!r}. Export it as ONNX"
             )
         graph = GraphBuilder("image", onnx.TensorProto.FLOAT, (1, 3, "height", "width"))
         try:
@@ -59,6 +60,7 @@ def load_checkpoint(path: Path) -> onnx.ModelProto:
 
 
 def _weights(content: bytes) -> Weights:
+    """The floating-point tensors in a torch file, by their names. No code in it is run."""
     if not importlib.util.find_spec("torch"):
         raise InputError(
             "reading it needs torch. Install lapproof with its 'train' extra, or give an ONNX file"

@@ -9,34 +9,37 @@ import numpy as np
 from onnx import TensorProto
 
 from lapproof.offline_verify.models.importing.filters import WIDTHS, add_filters
-from lapproof.offline_verify.models.importing.layers import EarlyTap
-from lapproof.offline_verify.models.importing.original import LUMA, Original, opset_of
+from lapproof.offline_verify.models.importing.layers import EarlyLayer
+from lapproof.offline_verify.models.importing.original import LUMA, Original
 from lapproof.offline_verify.models.importing.readout import UNBOUNDED, Readout
-from lapproof.offline_verify.models.importing.trace import OLDEST_IR, PREFIX, Trace, reads
-from lapproof.offline_verify.models.onnx_graph import GraphBuilder
+from lapproof.offline_verify.models.importing.trace import OLDEST_IR, PREFIX, Trace
+from lapproof.offline_verify.models.onnx_graph import GraphBuilder, opset_of, reads
 from lapproof.offline_verify.models.training.head import Dense, add_dense
 
 CLIP_TAKES_INPUTS = 11  # the opset from which its limits are inputs, not attributes
-NEWEST_IR = (
-    10  # that every supported onnxruntime loads. The onnx package writes its newest, whatever the opset
-)
+# The newest that every supported onnxruntime loads. The onnx package writes its own, whatever the opset.
+NEWEST_IR = 10
 _MOVERS = ("Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def cut_backbone(
-    original: Original, net: Trace, flatten: str, early: Sequence[EarlyTap], filters: bool
+    original: Original, net: Trace, flatten: str, early: Sequence[EarlyLayer], filters: bool
 ) -> bytes:
-    steps = original.preprocessing
-    graph = GraphBuilder("frame", TensorProto.UINT8, (1, steps.height, steps.width, 3))
+    """The graph from a uint8 frame to `flatten` and the early layers, with the fixed filters if asked."""
+    preprocessing = original.preprocessing
+    graph = GraphBuilder("frame", TensorProto.UINT8, (1, preprocessing.height, preprocessing.width, 3))
     _prepare_pixels(graph, original, net)
     nodes = net.between((), [flatten])
     graph.include(nodes, net.constants_of(nodes))
     graph.add("Reshape", _as_float(graph, net, flatten), graph.integers([1, -1]), name="features")
     outputs = {"features": (1, net.size(flatten))}
     if early or filters:
-        watched = [_watch(graph, net, tap) for tap in early] + (add_filters(graph, steps) if filters else [])
-        graph.add("Concat", *watched, axis=1, name="early")
-        outputs["early"] = (1, sum(tap.size(net) for tap in early) + filters * sum(WIDTHS))
+        parts = [_add_early_layer(graph, net, layer) for layer in early]
+        size = sum(layer.size(net) for layer in early)
+        if filters:
+            parts += add_filters(graph, preprocessing)
+            size += sum(WIDTHS)
+        outputs[graph.add("Concat", *parts, axis=1, name="early")] = (1, size)
     return _serialise(graph, original, outputs)
 
 
@@ -45,10 +48,13 @@ def cut_head(
     net: Trace,
     flatten: str,
     readout: Readout,
-    reach: tuple[float, float] = UNBOUNDED,
+    v_range: tuple[float, float] = UNBOUNDED,
     probe: Dense | None = None,
 ) -> bytes:
-    """`reach` is a range that v cannot leave. A Clip to it changes nothing, and tells the verifier so."""
+    """The graph from `flatten` to v, with the probe beside it.
+
+    `v_range` is a range that v cannot leave. A Clip to it changes nothing, and tells the verifier so.
+    """
     graph = GraphBuilder("features", TensorProto.FLOAT, (1, net.size(flatten)))
     value = "features"
     if net.elements[flatten] != TensorProto.FLOAT:
@@ -62,30 +68,31 @@ def cut_head(
     else:
         value = graph.add("Gather", value, graph.integers([readout.index]), axis=1)
     value = graph.add("Sub", value, graph.constant(readout.left))
-    bounded = math.isfinite(reach[1] - reach[0])
+    bounded = math.isfinite(v_range[1] - v_range[0])
     value = graph.add(
         "Div", value, graph.constant(readout.right - readout.left), name=None if bounded else "v"
     )
     if bounded and opset_of(original.model) >= CLIP_TAKES_INPUTS:
-        graph.add("Clip", value, *map(graph.constant, reach), name="v")
+        graph.add("Clip", value, *map(graph.constant, v_range), name="v")
     elif bounded:
-        graph.add("Clip", value, name="v", min=reach[0], max=reach[1])
+        graph.add("Clip", value, name="v", min=v_range[0], max=v_range[1])
     if probe:
         add_dense(graph, "features", probe, "probe", "probe")
     return _serialise(graph, original, {"v": (1, 1)} | ({"probe": (1, 1)} if probe else {}))
 
 
 def _prepare_pixels(graph: GraphBuilder, original: Original, net: Trace) -> None:
-    """What `Original.prepare` does, in operators that mean the same in every opset."""
-    steps, channels = original.preprocessing, 1 if original.grey else 3
+    """Add what `Original.prepare` does, in operators that mean the same in every opset."""
+    preprocessing = original.preprocessing
+    channels = 1 if original.grey else 3
     value = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
     if original.grey:
         value = graph.convolve(value, np.reshape(LUMA, (1, 3, 1, 1)), [0], stride=1)
-    elif steps.channel_order == "rgb":
+    elif preprocessing.channel_order == "rgb":
         value = graph.add("Gather", value, graph.integers([2, 1, 0]), axis=1)
     if original.element != TensorProto.UINT8:
         value = graph.add("Div", value, graph.constant(255))
-        for operator, numbers, neutral in (("Sub", steps.mean, 0), ("Div", steps.std, 1)):
+        for operator, numbers, neutral in (("Sub", preprocessing.mean, 0), ("Div", preprocessing.std, 1)):
             if set(numbers) != {neutral}:
                 value = graph.add(operator, value, graph.constant(np.reshape(numbers[:channels], (-1, 1, 1))))
     if not original.channels_first:
@@ -107,13 +114,13 @@ def _is_only_cast(net: Trace, name: str) -> bool:
     )
 
 
-def _watch(graph: GraphBuilder, net: Trace, tap: EarlyTap) -> str:
-    value, axis = _as_float(graph, net, tap.tensor), tap.channel_axis
+def _add_early_layer(graph: GraphBuilder, net: Trace, layer: EarlyLayer) -> str:
+    value, axis = _as_float(graph, net, layer.tensor), layer.channel_axis
     if axis is None:
         return graph.add("Reshape", value, graph.integers([1, -1]))
     if axis != 1:
         value = graph.add("Transpose", value, perm=[0, axis, *sorted({1, 2, 3} - {axis})])
-    return graph.channel_means(value, f"means of {tap.tensor}")
+    return graph.channel_means(value, f"means of {layer.tensor}")
 
 
 def _as_float(graph: GraphBuilder, net: Trace, name: str) -> str:

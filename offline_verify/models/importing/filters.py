@@ -12,13 +12,13 @@ from onnx import TensorProto
 from lapproof.offline_verify.models.onnx_graph import GraphBuilder
 from lapproof.vehicle.model.preprocessing import Preprocessing
 
-NARROW_BELOW = 96  # channels in the early tap
+NARROW_BELOW = 96  # channels in the early layers
 WIDTHS = (32, 48, 48)
 _MAP_SIDE = 32  # of the first layer, roughly, so that the cost does not grow with the frame
 
 
 def add_filters(graph: GraphBuilder, size: Preprocessing) -> list[str]:
-    """Three convolutions on the frame. Returns the names of the logarithms of their channel means."""
+    """Add three convolutions on the frame. Returns the names of the logarithms of their channel means."""
     random = np.random.RandomState(0)  # this generator's stream never changes
     value = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
     value = graph.add("Div", value, graph.constant(255))
@@ -30,7 +30,8 @@ def add_filters(graph: GraphBuilder, size: Preprocessing) -> list[str]:
         weight[:contrast] -= weight[:contrast].mean(axis=(2, 3), keepdims=True)
         bias = -weight.sum(axis=(1, 2, 3)) * random.uniform(0.2, 0.8, width) * (number == 0)
         stride = 2 if number else max(1, min(size.width, size.height) // _MAP_SIDE)
-        value, channels = graph.add("Relu", graph.convolve(value, weight, bias, stride=stride)), width
+        value = graph.add("Relu", graph.convolve(value, weight, bias, stride=stride))
+        channels = width
         # In logarithms, a picture with too little detail, such as a wall, is as far out as one with too much.
         mean = graph.channel_means(value, f"means of filters {number}")
         means.append(graph.add("Log", graph.add("Add", mean, graph.constant(1e-3))))

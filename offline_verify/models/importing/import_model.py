@@ -1,146 +1,239 @@
-"""Making a model from a user's network and recordings. It is not proved yet."""
+"""`import`: from a user's network and recordings to a model with a monitor and a verdict."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
-from lapproof.offline_verify.models.calibrate import MIN_FRAMES, calibrate_on
-from lapproof.offline_verify.models.config import TrainingConfig
-from lapproof.offline_verify.models.dataset import Dataset, extract, open_each, require_one_kind
-from lapproof.offline_verify.models.importing.agreement import (
-    MIN_LABELS,
-    judge,
-    require_equal,
-    sample_frames,
+from lapproof.files import PathName, as_path
+from lapproof.monitor.box import Box
+from lapproof.monitor.calibration import CalibrationReport
+from lapproof.offline_verify.continuous.prove_model import prove_and_save
+from lapproof.offline_verify.models.assembly import SavedModel, new_model, proof_options, with_step
+from lapproof.offline_verify.models.calibrate import calibrate_on
+from lapproof.offline_verify.models.config import TrainingConfig, load_config
+from lapproof.offline_verify.models.dataset import (
+    Dataset,
+    DatasetSummary,
+    data_paths,
+    extract,
+    open_recordings,
+    shared_label_kind,
 )
-from lapproof.offline_verify.models.importing.network import CutNetwork
-from lapproof.offline_verify.models.importing.original import Convention
-from lapproof.offline_verify.models.training.head import Dense, errors_px
-from lapproof.offline_verify.models.training.probe import Turns, choose_turns, fit_probe
+from lapproof.offline_verify.models.importing import agreement
+from lapproof.offline_verify.models.importing.network import CutNetwork, NetworkSummary
+from lapproof.offline_verify.models.importing.options import ImportOptions
+from lapproof.offline_verify.models.training import require_train_extra
+from lapproof.offline_verify.models.training.accuracy import (
+    HeadErrors,
+    head_errors,
+    median_label,
+    prediction_errors,
+)
+from lapproof.offline_verify.models.training.head import Dense, export_head, read_head
+from lapproof.offline_verify.models.training.probe import (
+    Turns,
+    choose_turns,
+    fit_probe,
+    labels_vary,
+    properties_for,
+)
 from lapproof.offline_verify.spec.formats.reading import reading
-from lapproof.offline_verify.spec.properties import output_range, turn_contracts
+from lapproof.offline_verify.workers import Workers
 from lapproof.progress import Progress, silent
+from lapproof.serialise import INLINE, UNLESS_NONE
+from lapproof.staging import require_new
 from lapproof.vehicle.inference.networks import Backbone, HeadSession
-from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX, LabelKind, Model
+from lapproof.vehicle.model.model import LabelKind, Model
 from lapproof.vehicle.recordings import Recording
+
+_SEED = 0  # of a fitted head
+_DEFAULT_OPTIONS = ImportOptions()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImportReport:
+    """What `import` found and measured, as the model's history stores it."""
+
+    source: str  # the file's name
+    network: NetworkSummary = field(metadata=INLINE)
+    flatten_size: int
+    early_size: int
+    largest_difference: float  # in v, between the file and its two halves
+    data_label_kind: LabelKind | None
+    labels_used: bool  # false if they are too few, or of another kind than the model's
+    head: Literal["imported", "fitted"]
+    label_correlation: float | None  # with the v of the user's own head
+    warnings: list[str]  # about that head
+    dataset: DatasetSummary = field(metadata=INLINE)
+    seed: int | None = field(metadata=UNLESS_NONE)  # of a fitted head
+    errors: HeadErrors | None = field(metadata=INLINE)  # if the labels were used
+    turns: Turns | None
+    monitor: CalibrationReport
+    imported_mae_px: float | None = field(metadata=UNLESS_NONE)  # of the user's head, beside a fitted one
+    imported_sharpest_mae_px: float | None = field(metadata=UNLESS_NONE)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ImportResult(SavedModel, ImportReport):
+    """A model of the user's network, and the verdict on its head."""
+
+    preset: str
+    label_kind: LabelKind
+
+    def _details(self) -> Iterator[str]:
+        yield from self.warnings
+        yield from super()._details()
 
 
 def import_model(
-    path: Path,
-    data_paths: Sequence[Path],
-    asked: Convention,
-    recipe: TrainingConfig,
+    file: PathName,
+    data: PathName | Iterable[PathName],
+    out: PathName,
+    *,
+    options: ImportOptions = _DEFAULT_OPTIONS,
     fit_head: bool = False,
-    progress: Progress = silent,
+    config: PathName | None = None,
     keep_outliers: bool = False,
-) -> tuple[Model, dict[str, Any]]:
-    """The model, and what was found on the way as plain JSON values."""
-    network, recordings = CutNetwork(path, asked), open_each(data_paths)
-    data_kind = _label_kind(recordings)
-    kind = (data_kind if fit_head else None) or asked.label_kind or data_kind or "steering"
-    backbone, head = Backbone(network.backbone, network.original.preprocessing), HeadSession(network.head())
-    frames = sample_frames(recordings)
-    with reading(path):
-        difference = require_equal(network, backbone, head, frames)
-    data = extract(
+    timeout_s: float = 30.0,
+    workers: int | Workers | None = 1,
+    progress: Progress = silent,
+) -> ImportResult:
+    """Give a network that you already have a monitor, and verify its head, as `lapproof import` does.
+
+    Args:
+        file: An ONNX file, or a JetRacer's or JetBot's ResNet as .pth, which needs the `train` extra.
+        data: Recordings of ordinary driving, labelled or not.
+        out: The folder to create, whatever the verdict.
+        options: How the network takes a frame, which output steers, and where to cut it.
+        fit_head: Replace its head by one that is trained to be provable. Needs the `train` extra.
+        config: A file of settings, as in configs/training.toml.
+        keep_outliers: Learn from stretches that look like a crash too.
+        timeout_s: For each property's search.
+        workers: How many processes the proof uses; None is one a core.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The verdict, how the `network` was cut, any `warnings` about the options, and with labels `errors`.
+
+    Example:
+        >>> result = import_model("pilot.onnx", "mycar/data", "m1", options=ImportOptions(preset="donkey"))
+        >>> result.verdict, result.warnings
+        ('violated', [])
+    """
+    path, paths, folder = as_path(file), data_paths(data), as_path(out)
+    proving = proof_options(timeout_s, workers)
+    require_new(folder)
+    if fit_head:
+        require_train_extra()
+    settings = load_config(config)
+    network = CutNetwork(path, options)
+    model, report = _model_of(network, open_recordings(paths), settings, fit_head, keep_outliers, progress)
+    saved = SavedModel.of(prove_and_save(model, folder, None, proving, progress), folder)
+    preset = options.preset_for(path)
+    return ImportResult(**vars(report), **vars(saved), preset=preset, label_kind=model.label_kind)
+
+
+def _model_of(
+    network: CutNetwork,
+    recordings: Sequence[Recording],
+    config: TrainingConfig,
+    fit_head: bool,
+    keep_outliers: bool,
+    progress: Progress,
+) -> tuple[Model, ImportReport]:
+    """The unproved model, once the network's halves have been checked against the file and the labels."""
+    with_labels = [recording for recording in recordings if recording.label_kind]
+    data_kind = shared_label_kind(with_labels) if with_labels else None
+    kind = (data_kind if fit_head else None) or network.convention.label_kind or data_kind or "steering"
+    preprocessing = network.original.preprocessing
+    backbone, own_head = Backbone(network.backbone, preprocessing), HeadSession(network.head())
+    sample = agreement.sample_frames(recordings)
+    with reading(network.path):
+        difference = agreement.require_equal(network, backbone, own_head, sample)
+
+    dataset = extract(
         recordings,
         backbone,
-        recipe.held_out_share,
-        MIN_FRAMES,
-        progress,
+        config.held_out_share,
         any_frame_as=kind,
-        left_out=() if keep_outliers else None,
+        keep_outliers=keep_outliers,
+        progress=progress,
     )
-    v = np.array([head(row) for row in data.features])
-    with reading(path):
-        findings = judge(network, frames, v, data.labels)
-    enough = len(data.training.labels) >= MIN_LABELS and len(data.held_out.labels) > 0
+    seen = dataset.observations
+    v = np.array([own_head(row) for row in seen.features])
+    with reading(network.path):
+        agreement.require_finite(v)
+        correlation = agreement.correlation(v, dataset.labels)
+        warnings = agreement.import_warnings(network, sample, v, correlation)
+    enough = len(dataset.training.labels) >= agreement.MIN_LABELS and len(dataset.held_out.labels) > 0
     labelled = enough and data_kind == kind
     if not labelled:
         # The network's own answers stand in, for whatever needs to know which way the road turns.
-        data = dataclasses.replace(data, labels=np.clip(v, 0, 1).astype(np.float32))
-    model, measured = (
-        _with_fitted_head(network, data, recipe, progress)
-        if fit_head
-        else _as_it_is(network, data, labelled, recipe)
+        dataset = replace(dataset, labels=np.clip(v, 0, 1).astype(np.float32))
+
+    calibration = calibrate_on(dataset, config)
+    if fit_head:
+        head, turns, errors = _fitted_head(dataset, calibration.bounds.flatten, config, progress)
+    else:
+        head, turns, errors = _imported_head(network, dataset, labelled)
+    own_errors = _errors(own_head, None, dataset) if fit_head and labelled else None
+    report = ImportReport(
+        source=network.path.name,
+        network=network.summary(),
+        flatten_size=seen.features.shape[1],
+        early_size=0 if seen.early is None else seen.early.shape[1],
+        largest_difference=difference,
+        data_label_kind=data_kind,
+        labels_used=labelled,
+        head="fitted" if fit_head else "imported",
+        label_correlation=correlation,
+        warnings=warnings,
+        dataset=dataset.summary,
+        seed=_SEED if fit_head else None,
+        errors=errors if labelled else None,
+        turns=turns,
+        monitor=calibration.report,
+        imported_mae_px=own_errors.held_out_mae_px if own_errors else None,
+        imported_sharpest_mae_px=own_errors.held_out_sharpest_mae_px if own_errors else None,
     )
-    facts = {
-        "source": path.name,
-        **network.describe(),
-        "flatten_size": data.features.shape[1],
-        "early_size": 0 if data.early is None else data.early.shape[1],
-        "largest_difference": difference,
-        "data_label_kind": data_kind,
-        "labels_used": labelled,
-        "head": "fitted" if fit_head else "imported",
-        **findings,
-        **{key: value for key, value in measured.items() if labelled or not key.endswith("mae_px")},
-    }
-    return dataclasses.replace(model, history=({"step": "import", **facts},)), facts
+    properties = properties_for(turns)
+    model = new_model(network.backbone, preprocessing, head, properties, calibration.bounds, dataset, config)
+    return with_step(model, "import", report), report
 
 
-def _label_kind(recordings: Sequence[Recording]) -> LabelKind | None:
-    labelled = [each for each in recordings if each.label_kind]
-    return require_one_kind(labelled) if labelled else None
+def _imported_head(
+    network: CutNetwork, dataset: Dataset, labelled: bool
+) -> tuple[bytes, Turns | None, HeadErrors]:
+    """The user's head, with a probe beside it if there are labels to fit one to.
 
-
-def _as_it_is(
-    network: CutNetwork, data: Dataset, labelled: bool, recipe: TrainingConfig
-) -> tuple[Model, dict[str, Any]]:
-    calibration = calibrate_on(data, recipe)
-    probe, turns = _probe(data) if labelled else (None, None)
+    A probe that was fitted to the head's own answers would only ask it to agree with itself.
+    """
+    examples = dataset.training
+    probe = fit_probe(examples) if labelled and labels_vary(examples) else None
+    turns = choose_turns(probe, examples) if probe else None
     head = network.head(probe)
-    model = Model(
-        backbone=network.backbone,
-        head=head,
-        preprocessing=network.original.preprocessing,
-        label_kind=data.label_kind,
-        bounds=calibration.bounds,
-        properties=turn_contracts(turns.left, turns.centre, turns.right) if turns else output_range(),
-        trained_on=data.training,
-        held_out=data.held_out,
-        recipe=recipe.model_dump(mode="json"),
-    )
-    return model, {
-        **data.describe(),
-        **_errors(HeadSession(head), probe, data),
-        "turns": turns and dataclasses.asdict(turns),
-        "monitor": dataclasses.asdict(calibration.report),
-    }
+    return head, turns, _errors(HeadSession(head), probe, dataset)
 
 
-def _with_fitted_head(
-    network: CutNetwork, data: Dataset, recipe: TrainingConfig, progress: Progress
-) -> tuple[Model, dict[str, Any]]:
-    from lapproof.offline_verify.models.training.train import complete_model  # it loads torch
+def _fitted_head(
+    dataset: Dataset, domain: Box, config: TrainingConfig, progress: Progress
+) -> tuple[bytes, Turns | None, HeadErrors]:
+    """A new head, of the kind that `train` fits by default."""
+    from lapproof.offline_verify.models.training.fitting import fit_head  # it loads torch
 
-    trained = complete_model(
-        network.backbone, network.original.preprocessing, data, "probe", recipe, progress=progress
-    )
-    own = _errors(HeadSession(network.head()), None, data)
-    return trained.model, trained.facts | {
-        f"imported_{part}": own[f"held_out_{part}"] for part in ("mae_px", "sharpest_mae_px")
-    }
+    examples = dataset.training
+    fitted = fit_head(examples, domain, "probe", config, _SEED, progress)
+    head = export_head(fitted.weights)
+    return head, fitted.turns, head_errors(read_head(head), dataset.held_out, median_label(examples))
 
 
-def _probe(data: Dataset) -> tuple[Dense | None, Turns | None]:
-    """Fitted to the labels. One fitted to the head's own answers would only ask it to agree with itself."""
-    examples = data.training
-    if np.ptp(examples.labels) < 1 / WAYPOINT_WIDTH_PX:
-        return None, None
-    probe = fit_probe(examples)
-    return probe, choose_turns(probe, examples)
-
-
-def _errors(head: HeadSession, probe: Dense | None, data: Dataset) -> dict[str, float | None]:
-    features = data.held_out.features
-    v = np.clip([head(row) for row in features], 0, 1)
-    centre = float(np.median(data.training.labels))
-    return errors_px(
-        v, probe(features)[:, 0] if probe else None, data.held_out.labels.astype(np.float64), centre
-    )
+def _errors(head: HeadSession, probe: Dense | None, dataset: Dataset) -> HeadErrors:
+    """The held-out errors of the user's head, with its v clamped to [0, 1]."""
+    held_out = dataset.held_out
+    v = np.clip([head(row) for row in held_out.features], 0, 1)
+    of_probe = probe(held_out.features)[:, 0] if probe else None
+    return prediction_errors(v, of_probe, held_out.labels, median_label(dataset.training))

@@ -15,8 +15,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import version_converter
 
-from lapproof.offline_verify.models.importing.original import opset_of
-from lapproof.offline_verify.models.onnx_graph import OPSET
+from lapproof.offline_verify.models.onnx_graph import OPSET, opset_of
 from lapproof.vehicle.inference.sessions import open_head
 
 NEWEST_ON_GPU = 20

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +14,11 @@ from numpy.typing import NDArray
 from onnx import helper, inliner, version_converter
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.models.onnx_graph import opset_of
 from lapproof.offline_verify.spec.formats.reading import read_bytes, reading
 from lapproof.vehicle.inference import sessions
 from lapproof.vehicle.inference.sessions import Session, cause_of, usable_cores
-from lapproof.vehicle.model.model import LabelKind
 from lapproof.vehicle.model.preprocessing import Image, Preprocessing
-
-
-@dataclass(frozen=True)
-class Convention:
-    preprocessing: Preprocessing  # its size counts only where the graph leaves the size open
-    label_kind: LabelKind | None  # None leaves it to the data
-    output_name: str | None = None
-    output_index: int | None = None  # among the outputs, flattened and joined
-    output_range: tuple[float, float] | None = None
-    output_sign: int = 1  # -1 if a greater output means further left
-    layer: str | None = None
-    early_layers: Sequence[str] | None = None
-
-
-NO_EARLY_TAP = "none"
-
-# JetRacer and JetBot feed OpenCV's blue-first frames to ImageNet's scaling, in training and driving alike.
-_JETSON = Convention(Preprocessing(224, 224, "bgr"), "waypoint")
-CONVENTIONS = {
-    "jetracer": _JETSON,
-    "jetbot": _JETSON,
-    "donkey": Convention(Preprocessing(160, 120, "rgb", (0, 0, 0), (1, 1, 1)), "steering"),
-    "rgb": Convention(Preprocessing(224, 224, "rgb", (0, 0, 0), (1, 1, 1)), None),
-}
-
 
 MAX_BYTES = 1 << 30
 MAX_SIDE_PX = 4096
@@ -55,6 +29,7 @@ _PIXEL_TYPES = (np.float16, np.float32, np.float64, np.uint8)
 
 
 def load_onnx(path: Path) -> onnx.ModelProto:
+    """The file's network, with its external weights loaded and its local functions inlined."""
     content = read_bytes(path, MAX_BYTES)
     with reading(path):
         try:
@@ -75,16 +50,15 @@ def load_onnx(path: Path) -> onnx.ModelProto:
             raise InputError(f"cannot be loaded ({cause_of(error)}). Export it again, as one file") from None
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1)
-
-
 class Original:
-    """Its errors leave the file to be named by `reading`."""
+    """The uncut network, and the form in which it takes a frame.
+
+    Its errors do not name the file, so use it inside `reading`.
+    """
 
     def __init__(self, model: onnx.ModelProto, preprocessing: Preprocessing) -> None:
-        stored = {each.name for each in model.graph.initializer}
-        inputs = [each for each in model.graph.input if each.name not in stored]
+        stored = {tensor.name for tensor in model.graph.initializer}
+        inputs = [entry for entry in model.graph.input if entry.name not in stored]
         if len(inputs) != 1:
             raise InputError(f"has {len(inputs)} inputs. Export it with the camera frame as its only one")
         declared = inputs[0].type.tensor_type
@@ -94,11 +68,14 @@ class Original:
                 f"its input has the shape {[size or '?' for size in shape]}, which is no picture. Export it "
                 "as NCHW or NHWC, with 1 or 3 channels"
             )
-        self.model, self.input, self.element = model, inputs[0].name, declared.elem_type
+        self.model = model
+        self.input = inputs[0].name
+        self.element = declared.elem_type
         self.dtype = helper.tensor_dtype_to_np_dtype(self.element)
         if self.dtype not in _PIXEL_TYPES:
             raise InputError(f"its input is of {self.dtype}. Export it with an input of float32")
-        self.batch, self.channels_first = shape[0] or 1, shape[1] == 3 or shape[3] not in (1, 3)
+        self.batch = shape[0] or 1
+        self.channels_first = shape[1] == 3 or shape[3] not in (1, 3)
         channels, height, width = shape[1:] if self.channels_first else (shape[3], *shape[1:3])
         self.grey = channels == 1
         self.preprocessing = dataclasses.replace(
@@ -106,26 +83,26 @@ class Original:
         )
         if max(self.preprocessing.width, self.preprocessing.height) > MAX_SIDE_PX:
             raise InputError(f"its input is over {MAX_SIDE_PX} pixels on a side. Export it smaller")
-        self.outputs = [each.name for each in model.graph.output]
+        self.outputs = [output.name for output in model.graph.output]
         self._session = open_session(model)
 
     def prepare(self, image: Image) -> NDArray[Any]:
-        """A batch of one. A network that takes uint8 does its own scaling."""
-        steps = self.preprocessing
-        pixels: NDArray[Any] = steps.resize(image).astype(np.float32)
+        """The network's input for a frame, as a batch of one. One that takes uint8 does its own scaling."""
+        pixels: NDArray[Any] = self.preprocessing.resize(image).astype(np.float32)
         if self.grey:
             pixels = pixels @ np.array(LUMA, np.float32)[:, None]
-        elif steps.channel_order == "rgb":
+        elif self.preprocessing.channel_order == "rgb":
             pixels = pixels[..., ::-1]
         if self.dtype != np.uint8:
-            mean, std = (np.array(each[: pixels.shape[2]], np.float32) for each in (steps.mean, steps.std))
+            mean = np.array(self.preprocessing.mean[: pixels.shape[2]], np.float32)
+            std = np.array(self.preprocessing.std[: pixels.shape[2]], np.float32)
             pixels = (pixels / np.float32(255) - mean) / std
         return (pixels.transpose(2, 0, 1) if self.channels_first else pixels)[None].astype(self.dtype)
 
     def __call__(self, image: Image, outputs: Sequence[str]) -> NDArray[np.float64]:
-        """Those outputs, flattened and joined."""
+        """The named outputs for a frame, flattened and joined."""
         results = run(self._session, outputs, {self.input: np.repeat(self.prepare(image), self.batch, 0)})
-        return np.concatenate([np.reshape(each, (self.batch, -1))[0] for each in results], dtype=np.float64)
+        return np.concatenate([np.reshape(batch, (self.batch, -1))[0] for batch in results], dtype=np.float64)
 
 
 def open_session(model: onnx.ModelProto) -> Session:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.models.importing.original import Convention
+from lapproof.offline_verify.models.importing.options import ImportOptions
 from lapproof.offline_verify.models.importing.trace import PREFIX, Trace
 from lapproof.offline_verify.spec.network import Network
 
@@ -44,35 +44,36 @@ class Readout:
         return (y - self.left) / (self.right - self.left)
 
     def of(self, output: NDArray[np.float64]) -> float:
+        """v for the whole of this output."""
         return self.v(float(output.argmax() if self.index is None else output[self.index]))
 
 
-def choose_readout(net: Trace, outputs: Sequence[str], asked: Convention) -> Readout:
-    sizes = {name: net.size(PREFIX + name) for name in outputs if PREFIX + name in net.shapes}
+def choose_readout(net: Trace, outputs: Sequence[str], options: ImportOptions) -> Readout:
+    """The output that the options name, or else the first, and its range."""
+    sizes = net.output_sizes(outputs)
     if not sizes:
         raise InputError("none of its outputs is a tensor that depends on the picture. Export it again")
     listed = ", ".join(f"{name!r} ({size})" for name, size in sizes.items())
-    if asked.output_name is not None and asked.output_name not in sizes:
-        raise InputError(f"has no output named {asked.output_name!r}. Its outputs are {listed}")
-    index = asked.output_index or 0
-    for name in sizes if asked.output_name is None else [asked.output_name]:
+    if options.output_name is not None and options.output_name not in sizes:
+        raise InputError(f"has no output named {options.output_name!r}. Its outputs are {listed}")
+    index = options.output_index or 0
+    for name in sizes if options.output_name is None else [options.output_name]:
         if index < sizes[name]:
             break
         index -= sizes[name]
     else:
-        raise InputError(f"has no output number {asked.output_index}, counting from 0. It has {listed}")
-    maker = _maker(net, PREFIX + name, index)
-    if asked.output_index is None and maker == "Softmax" and sizes[name] >= MIN_BINS:
-        if asked.output_range:
+        raise InputError(f"has no output number {options.output_index}, counting from 0. It has {listed}")
+    operator = _producing_operator(net, PREFIX + name, index)
+    if options.output_index is None and operator == "Softmax" and sizes[name] >= MIN_BINS:
+        if options.output_range:
             raise InputError(f"{name!r} is a Softmax over bins, which have no range. Remove --output-range")
-        return Readout(name, None, *(0.0, sizes[name] - 1.0)[:: asked.output_sign])
-    usual = (
-        (0.0, 1.0) if maker in ("Sigmoid", "HardSigmoid") else (-1.0, 1.0)
-    )  # from -1 it could never turn left
-    return Readout(name, index, *(asked.output_range or usual)[:: asked.output_sign])
+        return Readout(name, None, *(0.0, sizes[name] - 1.0)[:: options.output_sign])
+    # A sigmoid that was read from -1 could never turn left.
+    usual = (0.0, 1.0) if operator in ("Sigmoid", "HardSigmoid") else (-1.0, 1.0)
+    return Readout(name, index, *(options.output_range or usual)[:: options.output_sign])
 
 
-def _maker(net: Trace, name: str, index: int) -> str:
+def _producing_operator(net: Trace, name: str, index: int) -> str:
     """The operator that computed one value of a tensor, past those that only move it."""
     producers = {output: node for node in net.nodes for output in node.output}
     while name in producers:
@@ -88,7 +89,7 @@ def _maker(net: Trace, name: str, index: int) -> str:
 
 
 def built_in_range(network: Network) -> tuple[float, float]:
-    """Where a final Tanh, Sigmoid or Clip keeps the only output, whatever the weights before it are.
+    """The range in which a final Tanh, Sigmoid or Clip keeps the only output, whatever the weights are.
 
     Scaling, choosing and joining after that operator have been multiplied out, which is why this looks at
     the layers and not at the graph.

@@ -12,6 +12,7 @@ from onnx import compose, helper, numpy_helper
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.original import Original, open_session, run
+from lapproof.offline_verify.models.onnx_graph import reads, upstream
 
 PREFIX = "net/"  # before each of the user's names, so that none is one of ours
 OLDEST_IR = 4  # the first in which a constant need not be an input
@@ -19,6 +20,8 @@ OLDEST_IR = 4  # the first in which a constant need not be an input
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """The user's graph for one frame. Every name in it starts with `PREFIX`."""
+
     input: str
     nodes: list[onnx.NodeProto]  # those that depend on the pixels, each after those it reads from
     constants: dict[str, onnx.TensorProto]
@@ -27,6 +30,10 @@ class Trace:
 
     def size(self, name: str) -> int:
         return math.prod(self.shapes[name])
+
+    def output_sizes(self, outputs: Iterable[str]) -> dict[str, int]:
+        """The size of each of the user's outputs that depends on the pixels, by the user's name for it."""
+        return {name: self.size(PREFIX + name) for name in outputs if PREFIX + name in self.shapes}
 
     def between(self, starts: Collection[str], ends: Iterable[str]) -> list[onnx.NodeProto]:
         """The nodes that make `ends`, going no further back than `starts`."""
@@ -37,24 +44,20 @@ class Trace:
         return [self.constants[name] for name in names if name in self.constants]
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and those of the nodes in its branches or loop body."""
-    inner = (name for each in node.attribute for child in each.g.node for name in reads(child))
-    return [name for name in (*node.input, *inner) if name]
-
-
 def trace(original: Original) -> Trace:
+    """The network's graph, with shapes and constants from one run on a black frame."""
     model = compose.add_prefix(_for_one_frame(original), PREFIX)
     graph, entry = model.graph, PREFIX + original.input
-    nodes = upstream(graph.node, [each.name for each in graph.output], ())
-    used = {name for node in nodes for name in reads(node)} | {each.name for each in graph.output}
+    nodes = upstream(graph.node, [output.name for output in graph.output], ())
+    used = {name for node in nodes for name in reads(node)} | {output.name for output in graph.output}
     names = [name for node in nodes for name in node.output if name in used]
     del graph.output[:]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     pixels = original.prepare(np.zeros((1, 1, 3), np.uint8))
     values = dict(zip(names, run(open_session(model), names, {entry: pixels}), strict=True)) | {entry: pixels}
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-    live, kept, constants = {entry}, [], {each.name: each for each in graph.initializer}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    live, kept = {entry}, []  # the tensors and the nodes that depend on the pixels
     for node in nodes:
         if node.op_type.startswith("Random"):
             raise InputError(f"draws random numbers in a {node.op_type}. Export it for inference")
@@ -70,6 +73,7 @@ def trace(original: Original) -> Trace:
 
 
 def _for_one_frame(original: Original) -> onnx.ModelProto:
+    """A copy of the network that takes a batch of one, of any size."""
     model = onnx.ModelProto()
     model.CopyFrom(original.model)
     model.ir_version = max(model.ir_version, OLDEST_IR)
@@ -77,27 +81,10 @@ def _for_one_frame(original: Original) -> onnx.ModelProto:
     del graph.input[:], graph.value_info[:]
     graph.input.append(helper.make_tensor_value_info(original.input, original.element, [None] * 4))
     if original.batch > 1:  # a fixed batch size is also written into each Reshape
-        stored = {each.name: each for each in graph.initializer}
+        stored = {tensor.name: tensor for tensor in graph.initializer}
         stored |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
         for name in {node.input[1] for node in graph.node if node.op_type == "Reshape"} & stored.keys():
             shape = numpy_helper.to_array(stored[name]) if stored[name].dims else None
             if shape is not None and shape[0] == original.batch:
                 stored[name].CopyFrom(numpy_helper.from_array(np.r_[1, shape[1:]], stored[name].name))
     return model
-
-
-def upstream(
-    nodes: Iterable[onnx.NodeProto], ends: Iterable[str], starts: Collection[str]
-) -> list[onnx.NodeProto]:
-    """The nodes need not be in order: some converters leave them unsorted."""
-    producers = {name: node for node in nodes for name in node.output if name not in starts}
-    order: dict[int, onnx.NodeProto] = {}
-    stack = [producers[name] for name in ends if name in producers]
-    while stack:
-        node = stack.pop()
-        parents = [producers[name] for name in reads(node) if name in producers]
-        if missing := [parent for parent in parents if id(parent) not in order]:
-            stack += [node, *reversed(missing)]
-        else:
-            order.setdefault(id(node), node)
-    return list(order.values())

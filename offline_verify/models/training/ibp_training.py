@@ -1,4 +1,4 @@
-"""Gradient descent on a head's branch, with interval bounds in the loss (Gowal et al., 2018)."""
+"""IBP training of a head's branch: gradient descent with interval bounds in the loss (Gowal et al., 2018)."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear, smooth_l1_loss
 
 from lapproof.offline_verify.models.config import TrainingConfig
-from lapproof.offline_verify.models.training.findings import Pairs
+from lapproof.offline_verify.models.training.findings import FailurePairs
 from lapproof.offline_verify.models.training.head import Dense, HeadWeights
 from lapproof.offline_verify.models.training.output_range import OutputRange
 from lapproof.offline_verify.models.training.probe import standardisation
@@ -21,61 +21,62 @@ from lapproof.vehicle.model.model import Examples
 
 BATCH = 128
 HUBER_WIDTH = 0.02  # in v; beyond it the loss is the absolute error, which is what gets reported
-MAX_NOISE_SHARE = 0.35  # of the guide's own error
+MAX_NOISE_SHARE = 0.35  # of the linear baseline's own error
 
 Layers = list[tuple[Tensor, Tensor]]
 
 
 def train_branch(
     head: HeadWeights,
-    guide: Dense,
+    baseline: Dense,
     sets: Sequence[Examples],
-    goal: OutputRange,
-    recipe: TrainingConfig,
+    required: OutputRange,
+    config: TrainingConfig,
     random: np.random.Generator,
     progress: Progress,
-    pairs: Pairs | None = None,
+    pairs: FailurePairs | None = None,
 ) -> tuple[Dense, ...]:
-    """The branch after `recipe.steps` of Adam. Each batch draws equally from each of the sets."""
-    branch = _Branch(head.branch, guide, sets[0], goal, recipe)
-    optimiser = torch.optim.Adam(branch.parameters, fused=True)
-    noise = _tensor(
-        _noise_size(guide, sets[0], recipe) * random.standard_normal((32 * BATCH, len(goal.middle)))
-    )
+    """The branch after `config.steps` of Adam. Each batch draws equally from each of the sets.
 
-    def steer(layers: Layers, features: Tensor) -> Tensor:
-        v = _run(layers, features - branch.mean)
+    `baseline` is a linear fit of the labels.
+    """
+    branch = _Branch(head.branch, baseline, sets[0], required, config)
+    optimiser = torch.optim.Adam(branch.parameters, fused=True)
+    scale = _noise_scale(baseline, sets[0], config)
+    noise = _tensor(scale * random.standard_normal((32 * BATCH, len(scale))))
+
+    def predict(layers: Layers, features: Tensor) -> Tensor:
+        v = _forward(layers, features - branch.mean)
         if not head.probe:
             return v
         v = v + linear(features, _tensor(head.probe.weight), _tensor(head.probe.bias))[:, 0]
         return v + (v.clamp(0, 1) - v).detach()  # the clamp's error, without its dead gradient
 
-    for step in range(recipe.steps):
-        optimiser.param_groups[0]["lr"] = recipe.learning_rate * min(1, 2 * (1 - step / recipe.steps)) ** 2
-        picks = [(each, random.integers(len(each.labels), size=BATCH // len(sets))) for each in sets]
-        features = _tensor(np.concatenate([each.features[rows] for each, rows in picks]))
-        labels = _tensor(np.concatenate([each.labels[rows] for each, rows in picks]))
+    for step in range(config.steps):
+        optimiser.param_groups[0]["lr"] = config.learning_rate * min(1, 2 * (1 - step / config.steps)) ** 2
+        picks = [(source, random.integers(len(source.labels), size=BATCH // len(sets))) for source in sets]
+        features = _tensor(np.concatenate([source.features[rows] for source, rows in picks]))
+        labels = _tensor(np.concatenate([source.labels[rows] for source, rows in picks]))
         layers = branch.layers()
-        v = steer(layers, features + noise[random.integers(len(noise), size=len(labels))])
-        low, high = _bounds(layers, branch.middle, branch.radius)
-        excess = (goal.low - low).relu() + (high - goal.high).relu()
-        loss = _error(v, labels) + recipe.bound_weight * excess.sum()
+        v = predict(layers, features + noise[random.integers(len(noise), size=len(labels))])
+        low, high = _ibp_bounds(layers, branch.middle, branch.radius)
+        excess = (required.low - low).relu() + (high - required.high).relu()
+        loss = _huber_loss(v, labels) + config.bound_weight * excess.sum()
         if pairs:
             rows = random.integers(len(pairs.labels), size=BATCH)
             shared = noise[random.integers(len(noise), size=BATCH)]
-            on_seed, on_failure = (
-                steer(layers, _tensor(x[rows]) + shared) for x in (pairs.seeds, pairs.failures)
-            )
-            loss = loss + recipe.failure_weight * _error(on_failure, _tensor(pairs.labels[rows]))
-            loss = loss + recipe.pairing_weight * _error(on_failure, on_seed)
+            on_seed = predict(layers, _tensor(pairs.seeds[rows]) + shared)
+            on_failure = predict(layers, _tensor(pairs.failures[rows]) + shared)
+            loss = loss + config.failure_weight * _huber_loss(on_failure, _tensor(pairs.labels[rows]))
+            loss = loss + config.pairing_weight * _huber_loss(on_failure, on_seed)
         optimiser.zero_grad()
         torch.autograd.backward(loss)
         optimiser.step()
-        progress("Fitting the head", step + 1, recipe.steps)
+        progress("Fitting the head", step + 1, config.steps)
     return branch.folded()
 
 
-def _error(v: Tensor, wanted: Tensor) -> Tensor:
+def _huber_loss(v: Tensor, wanted: Tensor) -> Tensor:
     return smooth_l1_loss(v, wanted, beta=HUBER_WIDTH)
 
 
@@ -83,8 +84,8 @@ class _Branch:
     """The branch, in coordinates where one learning rate suits every weight.
 
     Any weights can be written in them, so they restrict nothing:
-    - The first layer sees centred features. It moves freely along the guide, a linear fit of the
-      labels, and by `feature_rate` in all other directions, where it would soon overfit.
+    - The first layer sees centred features. It moves freely along the baseline, and by
+      `feature_rate` in all other directions, where it would soon overfit.
     - Over the box, a first-layer neuron reaches hundreds of times its value on any frame. A positive
       weight on it is measured in units of that reach, or a single step would wreck the bounds.
     - The output is measured in units of the labels' spread.
@@ -93,18 +94,18 @@ class _Branch:
     def __init__(
         self,
         start: Sequence[Dense],
-        guide: Dense,
+        baseline: Dense,
         examples: Examples,
-        goal: OutputRange,
-        recipe: TrainingConfig,
+        required: OutputRange,
+        config: TrainingConfig,
     ) -> None:
         mean, spread = standardisation(examples.features)
         self.mean = _tensor(mean)
-        self.middle, self.radius = _tensor(goal.middle - mean), _tensor(goal.radius)
-        self._guide = _tensor(unit_direction(guide, examples))
-        self._feature_step = _tensor(recipe.feature_rate / spread)
+        self.middle, self.radius = _tensor(required.middle - mean), _tensor(required.radius)
+        self._direction = _tensor(unit_direction(baseline, examples))
+        self._feature_step = _tensor(config.feature_rate / spread)
         self._label_spread = float(examples.labels.std())
-        self._by_reach = recipe.bound_weight > 0 and len(start) > 2
+        self._by_reach = config.bound_weight > 0 and len(start) > 2
         self._first = _tensor(start[0].weight)
         self._along = torch.zeros(len(self._first), 1)
         self._weights = [torch.zeros_like(self._first), *(_tensor(layer.weight) for layer in start[1:])]
@@ -114,11 +115,12 @@ class _Branch:
             self._weights[1] = torch.where(second > 0, second * self._reach(self._first), second)
         self._weights[-1] /= self._label_spread
         self._biases[-1] /= self._label_spread
-        self.parameters = [each.requires_grad_() for each in (self._along, *self._weights, *self._biases)]
+        self.parameters = [part.requires_grad_() for part in (self._along, *self._weights, *self._biases)]
 
     def layers(self) -> Layers:
+        """The layers for centred features."""
         weights, biases = list(self._weights), list(self._biases)
-        weights[0] = self._first + self._along * self._guide + weights[0] * self._feature_step
+        weights[0] = self._first + self._along * self._direction + weights[0] * self._feature_step
         if self._by_reach:
             weights[1] = torch.where(weights[1] > 0, weights[1] / self._reach(weights[0]), weights[1])
         weights[-1], biases[-1] = weights[-1] * self._label_spread, biases[-1] * self._label_spread
@@ -130,29 +132,34 @@ class _Branch:
         return (Dense(first.weight, first(-self.mean.double().numpy())), *rest)
 
     def _reach(self, first: Tensor) -> Tensor:
-        return 1 + _bounds([(first, self._biases[0])], self.middle, self.radius)[1].relu().detach()
+        """One more than the greatest value of each first-layer neuron over the box."""
+        return 1 + _ibp_bounds([(first, self._biases[0])], self.middle, self.radius)[1].relu().detach()
 
 
-def unit_direction(guide: Dense, examples: Examples) -> Array:
-    """The guide's weights, scaled so that its output has a spread of 1 on the examples."""
-    return guide.weight / (float(guide(examples.features).std()) or 1.0)
+def unit_direction(baseline: Dense, examples: Examples) -> Array:
+    """The baseline's weights, scaled so that its output has a spread of 1 on the examples."""
+    return baseline.weight / (float(baseline(examples.features).std()) or 1.0)
 
 
-def _noise_size(guide: Dense, examples: Examples, recipe: TrainingConfig) -> Array:
-    """For each neuron. On clean data it is less than was asked, or it would drown what is left to learn."""
+def _noise_scale(baseline: Dense, examples: Examples, config: TrainingConfig) -> Array:
+    """The standard deviation of the noise on each neuron.
+
+    On clean data it is less than was asked, or it would drown what is left to learn.
+    """
     _, spread = standardisation(examples.features)
-    error = float((guide(examples.features)[:, 0] - examples.labels).std())
-    sensitivity = float(np.linalg.norm(guide.weight * spread)) or 1.0
-    return min(recipe.feature_noise, MAX_NOISE_SHARE * error / sensitivity) * spread
+    error = float((baseline(examples.features)[:, 0] - examples.labels).std())
+    sensitivity = float(np.linalg.norm(baseline.weight * spread)) or 1.0
+    return min(config.feature_noise, MAX_NOISE_SHARE * error / sensitivity) * spread
 
 
-def _run(layers: Layers, rows: Tensor) -> Tensor:
+def _forward(layers: Layers, rows: Tensor) -> Tensor:
     for weight, bias in layers[:-1]:
         rows = linear(rows, weight, bias).relu()
     return linear(rows, *layers[-1])[:, 0]
 
 
-def _bounds(layers: Layers, middle: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+def _ibp_bounds(layers: Layers, middle: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+    """Differentiable bounds on the last layer's pre-activations, over the box `middle` +- `radius`."""
     for weight, bias in layers:
         middle, radius = linear(middle, weight, bias), weight.abs() @ radius
         low, high = middle - radius, middle + radius

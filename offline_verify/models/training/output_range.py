@@ -20,6 +20,8 @@ UNIT_ROUNDOFF = 2.0**-24
 
 @dataclass(frozen=True, eq=False)
 class OutputRange:
+    """A box of features, and the limits that the branch's output must keep all over it."""
+
     middle: Array  # of the box
     radius: Array
     low: float  # either limit may be infinite
@@ -33,10 +35,12 @@ def required_range(properties: Sequence[Property], has_probe: bool, domain: Box,
     v is a plain head's own range. Properties of other shapes are left to the verifier.
     """
     room = {-1.0: math.inf, 1.0: math.inf}  # sign * branch <= room[sign]
-    for each in (each for each in properties if each.require.output == "v"):
-        thresholds = each.when.sides() if each.when and each.when.output == "probe" else []
-        for sign, limit, _ in each.require.sides():
-            if not has_probe and each.when is None:
+    for contract in properties:
+        if contract.require.output != "v":
+            continue
+        thresholds = contract.when.sides() if contract.when and contract.when.output == "probe" else []
+        for sign, limit, _ in contract.require.sides():
+            if not has_probe and contract.when is None:
                 room[sign] = min(room[sign], sign * limit - PLAIN_SLACK)
             for gap in (sign * (limit - at) for side, at, _ in thresholds if side == sign):
                 room[sign] = min(room[sign], gap - RESIDUAL_SLACK * abs(gap))
@@ -45,9 +49,13 @@ def required_range(properties: Sequence[Property], has_probe: bool, domain: Box,
     return OutputRange(domain.lower + width / 2, radius, -room[-1.0], room[1.0])
 
 
-def branch_range(branch: Sequence[Dense], goal: OutputRange) -> tuple[float, float]:
-    """Interval bounds over the goal's box, with room for float32 rounding. This guides; it is no proof."""
-    middle, radius = goal.middle, goal.radius
+def branch_bounds(branch: Sequence[Dense], required: OutputRange) -> tuple[float, float]:
+    """IBP bounds on the branch over the box, with room for float32 rounding. They are no proof.
+
+    `solver.ibp` allows for rounding differently. These bounds scale a head's last layer, so they are kept
+    apart from it: a change to the solver must not change the model that a seed gives.
+    """
+    middle, radius = required.middle, required.radius
     for layer in branch:
         size = np.abs(layer.weight)
         rounding = (len(middle) + 2) * UNIT_ROUNDOFF * (size @ (np.abs(middle) + radius) + np.abs(layer.bias))
@@ -58,11 +66,11 @@ def branch_range(branch: Sequence[Dense], goal: OutputRange) -> tuple[float, flo
     return float(low[0]), float(high[0])
 
 
-def enforce(branch: Sequence[Dense], goal: OutputRange, rest: float) -> tuple[Dense, ...]:
-    """Shrink the output towards `rest` by whatever the loss left between the bounds and the goal."""
-    low, high = branch_range(branch, goal)
-    rest = min(max(rest, goal.low), goal.high)
-    sides = [(goal.high - rest, high - rest), (rest - goal.low, rest - low)]
+def shrink_into_range(branch: Sequence[Dense], required: OutputRange, neutral: float) -> tuple[Dense, ...]:
+    """The branch with its output shrunk towards `neutral`, just enough for its bounds to fit."""
+    low, high = branch_bounds(branch, required)
+    neutral = min(max(neutral, required.low), required.high)
+    sides = [(required.high - neutral, high - neutral), (neutral - required.low, neutral - low)]
     factor = min([1.0, *(room / reach for room, reach in sides if reach > max(room, 0))])
     last = branch[-1]
-    return (*branch[:-1], Dense(factor * last.weight, rest + factor * (last.bias - rest)))
+    return (*branch[:-1], Dense(factor * last.weight, neutral + factor * (last.bias - neutral)))

@@ -10,7 +10,7 @@ import numpy as np
 from lapproof.monitor.box import Activations, neuron_scale
 from lapproof.offline_verify.models.training.head import Dense
 from lapproof.offline_verify.spec.network import Array
-from lapproof.offline_verify.spec.properties import STRAIGHT_AHEAD
+from lapproof.offline_verify.spec.properties import STRAIGHT_AHEAD, output_range, turn_contracts
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX, Examples
 
 PENALTIES = np.logspace(-3, 2, 16)
@@ -23,6 +23,8 @@ NO_CURVES_BELOW = 0.01  # of the frames
 
 @dataclass(frozen=True)
 class Turns:
+    """The probe's thresholds for a left and a right curve, and the v of straight ahead."""
+
     left: float
     centre: float
     right: float
@@ -31,12 +33,15 @@ class Turns:
 
 
 def standardisation(features: Activations) -> tuple[Array, Array]:
-    """Each neuron's mean and spread. Neurons that hardly move get a floor, or they would be magnified."""
+    """Each neuron's mean and standard deviation. The second has a floor, or noise would be magnified."""
     return features.mean(axis=0, dtype=np.float64), neuron_scale(features.std(axis=0)).astype(np.float64)
 
 
 def fit_probe(examples: Examples) -> Dense:
-    """Ridge regression. Neighbouring frames are alike, so the penalty is chosen on blocks of time."""
+    """The ridge regression from features to label.
+
+    Neighbouring frames are alike, so the penalty is cross-validated on blocks of time.
+    """
     features, labels = examples.features, examples.labels
     if features.shape[1] > MAX_UNKNOWNS:
         stride = math.ceil(len(labels) / MAX_UNKNOWNS)
@@ -45,7 +50,8 @@ def fit_probe(examples: Examples) -> Dense:
     for block in np.array_split(np.arange(len(labels)), FOLDS):
         probes = _ridge(np.delete(features, block, axis=0), np.delete(labels, block))
         errors += np.square(np.clip(probes(features[block]), 0, 1) - labels[block, None]).sum(axis=0)
-    probes, best = _ridge(features, labels), [int(errors.argmin())]
+    probes = _ridge(features, labels)
+    best = [int(errors.argmin())]
     return Dense(probes.weight[best], probes.bias[best])
 
 
@@ -55,33 +61,46 @@ def choose_turns(probe: Dense, examples: Examples) -> Turns:
     A threshold on or across the centre would give a contract that even the probe alone breaks. It is
     moved outwards, and its contract then covers less than a fifth of the frames.
     """
-    says = probe(examples.features)[:, 0]
-    low, high = map(float, np.quantile(says, [0.2, 0.8]))
-    gap = max(MIN_GAP, MIN_GAP_SPREADS * float(says.std()))
+    predicted = probe(examples.features)[:, 0]
+    low, high = map(float, np.quantile(predicted, [0.2, 0.8]))
+    gap = max(MIN_GAP, MIN_GAP_SPREADS * float(predicted.std()))
     left, right = round(min(low, STRAIGHT_AHEAD - gap), 4), round(max(high, STRAIGHT_AHEAD + gap), 4)
     moved = {"left": low > STRAIGHT_AHEAD - gap, "right": high < STRAIGHT_AHEAD + gap}
     curves = {
-        "left": (says <= left) & (examples.labels < STRAIGHT_AHEAD),
-        "right": (says >= right) & (examples.labels > STRAIGHT_AHEAD),
+        "left": (predicted <= left) & (examples.labels < STRAIGHT_AHEAD),
+        "right": (predicted >= right) & (examples.labels > STRAIGHT_AHEAD),
     }
     missing = tuple(side for side, frames in curves.items() if frames.mean() < NO_CURVES_BELOW)
     return Turns(left, STRAIGHT_AHEAD, right, tuple(side for side in moved if moved[side]), missing)
 
 
+def properties_for(turns: Turns | None) -> str:
+    """A new model's properties, as TOML: the range of v, and the turn contracts if it has a probe."""
+    return turn_contracts(turns.left, turns.centre, turns.right) if turns else output_range()
+
+
+def labels_vary(examples: Examples) -> bool:
+    """Whether the labels span a pixel or more. If not, there is nothing to fit."""
+    return bool(np.ptp(examples.labels) >= 1 / WAYPOINT_WIDTH_PX)
+
+
 def _ridge(features: Activations, labels: Activations) -> Dense:
-    """One output for each of the penalties, and one from the best neuron alone.
+    """Ridge regressions as one layer: an output for each penalty, and one from the best neuron alone.
 
     A neuron that is itself an estimate of the label would be drowned by a penalty that suits the others.
     """
     mean, spread = standardisation(features)
-    scaled, centred, count = (features - mean) / spread, labels - labels.mean(), len(labels)
-    pull, power = scaled.T @ centred / count, np.maximum(np.square(scaled).mean(axis=0), PENALTIES[0])
+    scaled = (features - mean) / spread
+    centred = labels - labels.mean()
+    count = len(labels)
+    covariance = scaled.T @ centred / count  # of each neuron with the label
+    variance = np.maximum(np.square(scaled).mean(axis=0), PENALTIES[0])
     if count >= len(mean):
-        variances, axes = np.linalg.eigh(scaled.T @ scaled / count)
-        weight = (pull @ axes / (variances + PENALTIES[:, None])) @ axes.T
-    else:
-        variances, axes = np.linalg.eigh(scaled @ scaled.T / count)
-        weight = (centred @ axes / (variances + PENALTIES[:, None])) @ axes.T @ scaled / count
-    alone = np.where(np.arange(len(mean)) == np.argmax(pull**2 / power), pull / power, 0)
+        eigenvalues, axes = np.linalg.eigh(scaled.T @ scaled / count)
+        weight = (covariance @ axes / (eigenvalues + PENALTIES[:, None])) @ axes.T
+    else:  # the dual form, whose matrix is then the smaller
+        eigenvalues, axes = np.linalg.eigh(scaled @ scaled.T / count)
+        weight = (centred @ axes / (eigenvalues + PENALTIES[:, None])) @ axes.T @ scaled / count
+    alone = np.where(np.arange(len(mean)) == np.argmax(covariance**2 / variance), covariance / variance, 0)
     weight = np.vstack([weight, alone]) / spread
     return Dense(weight, labels.mean() - weight @ mean)

@@ -27,10 +27,10 @@ GRID = 7  # cells along each side of the picture, for the position neuron
 
 @dataclass(frozen=True)
 class ResNetLayout:
-    """How much of the network is used, and where it is tapped."""
+    """How much of the network is used, and which of its stages are monitored."""
 
     flatten: str
-    early: str | None  # the early tap has every stage up to this one
+    early: str | None  # the early layer has every stage up to this one
     blocks: int = 2  # of each stage
     side_px: int = 224
 
@@ -50,7 +50,7 @@ class ResNetLayout:
 
 
 def load_weights(path: Path | None) -> Weights:
-    """ImageNet's, unless a file is given."""
+    """The ResNet-18 weights in a safetensors file, or else ImageNet's from Hugging Face."""
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
@@ -79,7 +79,10 @@ def _download() -> Path:
 
 
 def export_backbone(weights: Weights, layout: ResNetLayout, position: Dense | None = None) -> bytes:
-    """Taps are channel means. `position`, a function of `export_grid`'s features, adds a last neuron."""
+    """The backbone as ONNX. Its monitored layers are channel means.
+
+    `position`, a function of `export_grid`'s features, adds a last neuron to Flatten.
+    """
     graph, value = start_backbone(layout.preprocessing)
     maps = add_stages(graph, weights, value, layout.stages)
     value, channels = maps[layout.flatten], CHANNELS[layout.flatten]
@@ -101,7 +104,8 @@ def export_backbone(weights: Weights, layout: ResNetLayout, position: Dense | No
 def export_grid(weights: Weights, layout: ResNetLayout) -> bytes:
     """A backbone whose features are each channel's mean over each cell of the grid."""
     graph, value = start_backbone(layout.preprocessing)
-    value, cell = add_stages(graph, weights, value, layout.stages)[layout.flatten], [layout.cell] * 2
+    value = add_stages(graph, weights, value, layout.stages)[layout.flatten]
+    cell = [layout.cell] * 2
     graph.add("Flatten", graph.add("AveragePool", value, kernel_shape=cell, strides=cell), name="features")
     return graph.serialise({"features": (1, CHANNELS[layout.flatten] * GRID**2)})
 
@@ -119,7 +123,7 @@ def stride_of(block: str) -> int:
 
 
 def add_stages(graph: GraphBuilder, weights: Weights, value: str, stages: Stages) -> dict[str, str]:
-    """The stem and the stages. Returns the name of each stage's map."""
+    """Add the stem and the stages. Returns the name of each stage's map."""
     value = graph.add("Relu", _convolve(graph, weights, value, "conv1", "bn1", stride=2))
     value = graph.add("MaxPool", value, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     maps = {}

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.checkpoint import is_checkpoint
 from lapproof.offline_verify.models.importing.cutting import cut_backbone
-from lapproof.offline_verify.models.importing.original import CONVENTIONS, Original, load_onnx
+from lapproof.offline_verify.models.importing.options import CONVENTIONS
+from lapproof.offline_verify.models.importing.original import Original, load_onnx
 from lapproof.offline_verify.models.importing.trace import PREFIX, trace
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.testing.option_checks import require_choice

@@ -16,7 +16,7 @@ import onnx
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.models.importing.trace import upstream
+from lapproof.offline_verify.models.onnx_graph import upstream
 from lapproof.offline_verify.testing.explore.models import (
     ModelUnderTest,
     NetworkInput,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import itertools
 import math
 import os
@@ -15,6 +14,7 @@ from typing import Literal
 
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
+from lapproof.offline_verify.models.training import require_train_extra
 from lapproof.offline_verify.testing.explore.features import addable_columns, read_features
 from lapproof.offline_verify.testing.explore.models import ModelUnderTest, load_models
 from lapproof.offline_verify.testing.explore.options import (
@@ -132,11 +132,8 @@ def explore_models(
     rule = _stopping_rule(seconds, count, time.monotonic() if started_s is None else started_s)
     source, folder = as_path(seeds), as_path(out)
     with Workers.given(workers, cluster, fresh=True) as pool:
-        if not pool.remote and not importlib.util.find_spec("torch"):
-            raise InputError(
-                "Exploring needs torch, which is not installed. Install lapproof with its 'train' extra: "
-                "pip install '.[train]' in the checkout."
-            )
+        if not pool.remote:
+            require_train_extra("Exploring", ["torch"])
         paths = [as_path(model) for model in ([models] if isinstance(models, str | os.PathLike) else models)]
         tested = load_models(paths, preset)
         require_new(folder)

@@ -17,7 +17,7 @@ from lapproof.monitor.box import Activations, neuron_scale
 from lapproof.monitor.detectors.boxes import BoxDetector
 from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
 from lapproof.monitor.monitor import Monitor
-from lapproof.offline_verify.models.importing.trace import upstream
+from lapproof.offline_verify.models.onnx_graph import upstream
 from lapproof.offline_verify.testing.explore.models import (
     ModelUnderTest,
     NetworkInput,

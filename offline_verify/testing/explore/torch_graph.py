@@ -12,8 +12,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.models.importing.original import opset_of
-from lapproof.offline_verify.models.importing.trace import upstream
+from lapproof.offline_verify.models.onnx_graph import opset_of, upstream
 from lapproof.offline_verify.testing.explore.models import input_of
 from lapproof.offline_verify.testing.explore.operators import OPERATORS
 

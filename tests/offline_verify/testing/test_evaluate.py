@@ -12,7 +12,7 @@ from lapproof.monitor.detectors.detector import Observations
 from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.offline_verify.corruptions import FAULTS, faint
 from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
-from lapproof.offline_verify.testing.evaluate import evaluate, evaluate_monitor, mean_detection
+from lapproof.offline_verify.testing.evaluate import evaluate_monitor, mean_detection, run_trial, score_trial
 from lapproof.vehicle.model.folder import save_model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recordings import Frame, Recording
@@ -28,8 +28,13 @@ class Spotted(Recording):
         return (Frame(n, spotted() if n in (10, 11, 50) else grey(), n / 20, 0.55) for n in range(60))
 
 
+def evaluate(label_kind, samples):
+    pilot, recording = Pilot(tiny_model()), Spotted(Path("spotted"), "made", label_kind)
+    return score_trial(pilot, run_trial(pilot, recording, 0, None, samples), recording)
+
+
 def test_alarms_and_errors_equal_a_hand_count():
-    result = evaluate(Pilot(tiny_model()), Spotted(Path("spotted"), "made", "waypoint"), samples=2)
+    result = evaluate("waypoint", samples=2)
     errors = result.errors["clean frames"]
     assert (result.flagged, result.incidents, result.flagged_share) == ([10, 11, 50], 2, 0.05)
     assert (errors.quiet_px, errors.flagged_px) == pytest.approx((11.2, 11.2 + 28 * 127 / 255), abs=1e-3)
@@ -59,11 +64,11 @@ def test_python_gets_what_the_command_prints(folders, cli):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"samples": 0}, "samples is 0. .* from 1 to 5000"),
-        ({"samples": 5001}, "samples is 5001"),
-        ({"samples": 2.5}, "samples is 2.5"),
-        ({"first": -1}, "first is -1"),
-        ({"last": "9"}, "last is '9'"),
+        ({"samples": 0}, "samples: .* from 1 to 5000, not 0"),
+        ({"samples": 5001}, "samples: .* not 5001"),
+        ({"samples": 2.5}, "samples: .* not 2.5"),
+        ({"first": -1}, "first: .* not -1"),
+        ({"last": "9"}, "last: .* not '9'"),
         ({"first": 12}, "has no frames .*12 to the end"),
         ({"first": 3, "last": 2}, "has no frames .*3 to 2"),
     ],
@@ -74,7 +79,7 @@ def test_bad_options_are_refused(folders, options, message):
 
 
 def test_labels_of_the_other_kind_are_not_compared():
-    assert not evaluate(Pilot(tiny_model()), Spotted(Path("spotted"), "made", "steering"), samples=1).errors
+    assert not evaluate("steering", samples=1).errors
 
 
 def test_the_baselines_equal_scipys():

@@ -17,9 +17,7 @@ from onnx import TensorProto, helper
 from tiny_model import FEATURES, floats, grey, serialised, tiny_model
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.importing.import_model import import_model
-from lapproof.offline_verify.models.importing.original import CONVENTIONS
 from lapproof.vehicle.model.folder import save_model
 from lapproof.vehicle.pilot import Pilot
 
@@ -95,7 +93,7 @@ def node(operator, inputs, output, **attributes):
 
 def imported(folder, network, bars):
     onnx.save(network, folder / "net.onnx")
-    return import_model(folder / "net.onnx", [bars], CONVENTIONS["rgb"], TrainingConfig())[0]
+    return import_model(folder / "net.onnx", bars, folder / "imported").proof.model
 
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])

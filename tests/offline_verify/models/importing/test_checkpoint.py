@@ -5,7 +5,7 @@ from torch import nn
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.network import CutNetwork
-from lapproof.offline_verify.models.importing.original import CONVENTIONS
+from lapproof.offline_verify.models.importing.options import ImportOptions
 from lapproof.vehicle.inference.networks import Backbone, HeadSession
 
 
@@ -55,11 +55,11 @@ def test_a_checkpoint_steers_as_jetracers_notebook_does(tmp_path, outputs, half,
     image = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
     pixels = (image / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     x = net.float()(torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None])[0, 0].item()
-    network = CutNetwork(tmp_path / "road.pth", CONVENTIONS["jetracer"])
-    taps = Backbone(network.backbone, network.original.preprocessing)(image)
-    assert HeadSession(network.head())(taps.features) == pytest.approx((x + 1) / 2, abs=1e-5)
-    assert (len(taps.features), len(taps.early)) == (64, 8 + 16 + 128)
-    assert network.describe()["early_layers"] == ["layer1", "layer2"]
+    network = CutNetwork(tmp_path / "road.pth", ImportOptions())
+    layers = Backbone(network.backbone, network.original.preprocessing)(image)
+    assert HeadSession(network.head())(layers.features) == pytest.approx((x + 1) / 2, abs=1e-5)
+    assert (len(layers.features), len(layers.early)) == (64, 8 + 16 + 128)
+    assert network.summary().early_layers == ["layer1", "layer2"]
 
 
 def without(state, name):
@@ -80,4 +80,4 @@ def without(state, name):
 def test_anything_but_resnet_weights_is_refused(tmp_path, content, message):
     torch.save(content(NarrowResNet(2)), tmp_path / "road.pth")
     with pytest.raises(InputError, match=rf"road\.pth: .*{message}"):
-        CutNetwork(tmp_path / "road.pth", CONVENTIONS["jetracer"])
+        CutNetwork(tmp_path / "road.pth", ImportOptions())

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -9,7 +7,7 @@ from user_networks import FLAT, HEIGHT, WIDTH
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.network import CutNetwork
-from lapproof.offline_verify.models.importing.original import CONVENTIONS
+from lapproof.offline_verify.models.importing.options import ImportOptions
 from lapproof.offline_verify.spec.obligations import ParsedHead
 from lapproof.vehicle.inference.networks import Backbone, HeadSession
 
@@ -20,14 +18,12 @@ PLANES = RGB.transpose(2, 0, 1)[None]
 
 def cut(folder, model, preset="rgb", **changes):
     onnx.save(model, folder / "net.onnx")
-    start = CONVENTIONS[preset]
-    steps = dataclasses.replace(start.preprocessing, width=WIDTH, height=HEIGHT)
-    return CutNetwork(folder / "net.onnx", dataclasses.replace(start, preprocessing=steps, **changes))
+    return CutNetwork(folder / "net.onnx", ImportOptions(preset=preset, size=(WIDTH, HEIGHT), **changes))
 
 
-def taps_and_v(network):
-    taps = Backbone(network.backbone, network.original.preprocessing)(IMAGE)
-    return taps, HeadSession(network.head())(taps.features)
+def layers_and_v(network):
+    layers = Backbone(network.backbone, network.original.preprocessing)(IMAGE)
+    return layers, HeadSession(network.head())(layers.features)
 
 
 def tensor(model, name, pixels):
@@ -58,57 +54,57 @@ def tensor(model, name, pixels):
 def test_the_flatten_layer_is_found_and_the_halves_give_the_originals_output(tmp_path, make, pixels, size):
     model = make()
     network = cut(tmp_path, model)
-    taps, v = taps_and_v(network)
-    assert (network.describe()["flatten_layer"], len(taps.features), len(taps.early)) == (
+    layers, v = layers_and_v(network)
+    assert (network.summary().flatten_layer, len(layers.features), len(layers.early)) == (
         "flat",
         size,
         10 + 128,
     )
-    assert taps.features == pytest.approx(tensor(model, "flat", pixels).ravel(), abs=1e-5)
+    assert layers.features == pytest.approx(tensor(model, "flat", pixels).ravel(), abs=1e-5)
     assert v == pytest.approx((tensor(model, "y", pixels)[0] + 1) / 2, abs=1e-5)
-    assert ParsedHead(network.head()).network(taps.features)[0] == pytest.approx(v, abs=1e-5)
+    assert ParsedHead(network.head()).network(layers.features)[0] == pytest.approx(v, abs=1e-5)
 
 
-def test_the_early_tap_is_the_channel_means_whatever_the_layout(tmp_path):
+def test_the_early_layer_is_the_channel_means_whatever_the_layout(tmp_path):
     model = nets.keras()
-    taps, _ = taps_and_v(cut(tmp_path, model))
+    layers, _ = layers_and_v(cut(tmp_path, model))
     means = [tensor(model, name, RGB[None]).mean((1, 2)) for name in ("first", "second")]
-    assert taps.early[:-128] == pytest.approx(np.concatenate(means), abs=1e-5)
+    assert layers.early[:-128] == pytest.approx(np.concatenate(means), abs=1e-5)
 
 
 def test_jetracers_preset_keeps_blue_first(tmp_path):
     model = nets.plain()
     pixels = ((IMAGE / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).transpose(2, 0, 1)[None]
-    _, v = taps_and_v(cut(tmp_path, model, "jetracer"))
+    _, v = layers_and_v(cut(tmp_path, model, "jetracer"))
     assert v == pytest.approx((tensor(model, "y", pixels)[0] + 1) / 2, abs=1e-5)
 
 
 def test_index_range_and_sign_count_through_all_outputs(tmp_path):
     model = nets.keras()
-    _, v = taps_and_v(cut(tmp_path, model, output_index=1, output_range=(-2, 6), output_sign=-1))
+    _, v = layers_and_v(cut(tmp_path, model, output_index=1, output_range=(-2, 6), output_sign=-1))
     assert v == pytest.approx((6 - tensor(model, "throttle", RGB[None])[0]) / 8, abs=1e-5)
     assert cut(tmp_path, model, output_name="throttle").readout.name == "throttle"
 
 
 def test_donkeycars_categorical_model_steers_by_its_likeliest_bin(tmp_path):
     model = nets.keras("Softmax", bins=15)
-    _, v = taps_and_v(cut(tmp_path, model, "donkey"))
+    _, v = layers_and_v(cut(tmp_path, model, "donkey"))
     assert v == pytest.approx(tensor(model, "y", RGB[None]).argmax() / 14)
 
 
 def test_a_float16_network_runs(tmp_path):
     model = nets.plain(dtype=np.float16)
-    _, v = taps_and_v(cut(tmp_path, model))
+    _, v = layers_and_v(cut(tmp_path, model))
     assert v == pytest.approx((float(tensor(model, "y", PLANES)[0]) + 1) / 2, abs=2e-3)
 
 
 def test_the_layers_can_be_chosen(tmp_path):
     model = nets.plain()
-    taps, v = taps_and_v(cut(tmp_path, model, layer="hidden", early_layers=["first"]))
-    assert taps.features == pytest.approx(tensor(model, "hidden", PLANES), abs=1e-5)
-    assert taps.early == pytest.approx(tensor(model, "first", PLANES).mean((1, 2)), abs=1e-5)
-    assert v == pytest.approx(taps_and_v(cut(tmp_path, model))[1], abs=1e-5)
-    assert taps_and_v(cut(tmp_path, model, early_layers=["none"]))[0].early is None
+    layers, v = layers_and_v(cut(tmp_path, model, layer="hidden", early_layers=["first"]))
+    assert layers.features == pytest.approx(tensor(model, "hidden", PLANES), abs=1e-5)
+    assert layers.early == pytest.approx(tensor(model, "first", PLANES).mean((1, 2)), abs=1e-5)
+    assert v == pytest.approx(layers_and_v(cut(tmp_path, model))[1], abs=1e-5)
+    assert layers_and_v(cut(tmp_path, model, early_layers=["none"]))[0].early is None
 
 
 def test_a_sigmoid_is_read_from_0_to_1_even_where_the_verifier_cannot_follow(tmp_path):

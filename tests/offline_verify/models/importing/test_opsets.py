@@ -7,11 +7,11 @@ import user_networks as nets
 from newer_networks import newest, takes_bytes
 from onnx_graphs import run_onnx
 
-from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.importing import opsets
 from lapproof.offline_verify.models.importing.import_model import import_model
 from lapproof.offline_verify.models.importing.network import CutNetwork
-from lapproof.offline_verify.models.importing.original import CONVENTIONS, opset_of
+from lapproof.offline_verify.models.importing.options import ImportOptions
+from lapproof.offline_verify.models.onnx_graph import opset_of
 from lapproof.offline_verify.spec.obligations import ParsedHead
 from lapproof.vehicle.inference.networks import Backbone, HeadSession
 from lapproof.vehicle.inference.sessions import open_session
@@ -21,7 +21,7 @@ IMAGE = np.random.default_rng(2).integers(0, 256, (nets.HEIGHT, nets.WIDTH, 3), 
 
 def cut(folder, network):
     onnx.save(network, folder / "net.onnx")
-    return CutNetwork(folder / "net.onnx", CONVENTIONS["rgb"])
+    return CutNetwork(folder / "net.onnx", ImportOptions())
 
 
 def features_and_v(network):
@@ -48,7 +48,7 @@ def test_a_new_opset_is_lowered_as_far_as_keeps_the_answers(tmp_path, between, a
     original = newest(between)
     network = cut(tmp_path, original)
     backbone, head = map(onnx.load_from_string, (network.backbone, network.head()))
-    assert 17 == opset_of(head) <= opset_of(backbone) == network.describe()["backbone_opset"] <= at_most
+    assert 17 == opset_of(head) <= opset_of(backbone) == network.summary().backbone_opset <= at_most
     assert max(backbone.ir_version, head.ir_version) <= 10
     features, v = features_and_v(network)
     outputs = run_onnx(original.SerializeToString(), [(IMAGE[..., ::-1] / 255).transpose(2, 0, 1)])
@@ -69,14 +69,13 @@ def test_a_conversion_that_changes_the_answers_is_not_used(tmp_path, monkeypatch
 
 
 def test_import_says_when_it_cannot_convert(tmp_path):
-    def warnings(network):
+    def warnings(network, out):
         onnx.save(network, tmp_path / "net.onnx")
-        _, facts = import_model(tmp_path / "net.onnx", [bars], CONVENTIONS["rgb"], TrainingConfig())
-        return " ".join(facts["warnings"])
+        return " ".join(import_model(tmp_path / "net.onnx", bars, tmp_path / out).warnings)
 
     bars = nets.save_bars(tmp_path / "bars")
-    assert "opset" not in warnings(newest())
-    assert "cannot be converted from opset 24" in warnings(newest(lambda b, maps: b("Swish", maps)))
+    assert "opset" not in warnings(newest(), "a")
+    assert "cannot be converted from opset 24" in warnings(newest(lambda b, maps: b("Swish", maps)), "b")
 
 
 @pytest.mark.parametrize(("channels", "dequantise"), [(3, False), (1, False), (3, True)])

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -6,7 +5,6 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.models.dataset import split_by_time
 from lapproof.offline_verify.models.training.resnet import (
     PRETRAINED,
     ResNetLayout,
@@ -41,7 +39,7 @@ def reference_means(image):
     return means
 
 
-def test_the_exported_taps_equal_torchs():
+def test_the_exported_layers_equal_torchs():
     image = Simulation().frame()
     expected = reference_means(image)
     default = Backbone(
@@ -60,14 +58,3 @@ def test_a_file_that_is_not_safetensors_is_refused(tmp_path):
     (tmp_path / "weights.pth").write_bytes(b"PK\x03\x04 not tensors")
     with pytest.raises(InputError, match=r"weights\.pth: cannot be read"):
         load_weights(tmp_path / "weights.pth")
-
-
-def test_the_end_is_held_out_behind_a_gap_of_one_second():
-    training, held_out = split_by_time(np.arange(1000) / 16, 0.2)
-    assert np.flatnonzero(held_out).tolist() == list(range(800, 1000))
-    assert np.flatnonzero(training).tolist() == list(range(785))
-
-
-def test_the_gap_cannot_swallow_a_recording_with_a_stuck_clock():
-    training, held_out = split_by_time(np.zeros(100), 0.2)
-    assert (training.sum(), held_out.sum()) == (75, 20)

@@ -8,13 +8,14 @@ import pytest
 from lapproof.errors import InputError
 from lapproof.monitor.box import Box
 from lapproof.offline_verify.models.config import TrainingConfig, load_config
+from lapproof.offline_verify.models.training.accuracy import head_errors
 from lapproof.offline_verify.models.training.fitting import fit_head, tune_head
-from lapproof.offline_verify.models.training.head import Dense, HeadWeights, export_head, measure, read_head
+from lapproof.offline_verify.models.training.head import Dense, HeadWeights, export_head, read_head
 from lapproof.offline_verify.models.training.output_range import (
     OutputRange,
-    branch_range,
-    enforce,
+    branch_bounds,
     required_range,
+    shrink_into_range,
 )
 from lapproof.offline_verify.models.training.probe import choose_turns, fit_probe
 from lapproof.offline_verify.spec.properties import misleading_contracts, parse_properties, turn_contracts
@@ -55,8 +56,8 @@ def fitted():
 
 
 def test_the_head_beats_its_probe_and_a_constant_on_new_frames(fitted):
-    errors = measure(fitted.weights, drive(1), 0.5)
-    assert errors["held_out_mae_px"] < 0.7 * errors["probe_mae_px"] < 0.7 * errors["constant_mae_px"]
+    errors = head_errors(fitted.weights, drive(1), 0.5)
+    assert errors.held_out_mae_px < 0.7 * errors.probe_mae_px < 0.7 * errors.constant_mae_px
 
 
 def test_the_contracts_hold_well_past_the_domain_but_not_everywhere(fitted):
@@ -102,31 +103,33 @@ def test_heads_of_other_depths_keep_the_contracts(hidden):
 def test_tuning_learns_the_new_frames_and_keeps_probe_and_contracts(fitted):
     new, later = drive(3, shift=0.05, frames=100), drive(4, shift=0.05)
     tuned = tune_head(fitted.weights, fitted.properties, drive(0), new, DOMAIN, TrainingConfig())
-    before, after = (measure(each, later, 0.5)["held_out_mae_px"] for each in (fitted.weights, tuned))
+    before, after = (head_errors(each, later, 0.5).held_out_mae_px for each in (fitted.weights, tuned))
     assert after < 0.8 * before
-    assert measure(tuned, drive(1), 0.5)["held_out_mae_px"] < 0.8 * 0.05 * 224  # the old frames still count
+    assert head_errors(tuned, drive(1), 0.5).held_out_mae_px < 0.8 * 0.05 * 224  # the old frames still count
     assert np.array_equal(tuned.probe.weight, fitted.weights.probe.weight)
     assert broken_contracts(tuned, fitted.turns, corners(2)) == 0
 
 
 def test_tuning_starts_from_the_head_it_was_given(fitted):
-    recipe = TrainingConfig(tuning_steps=1, enforce_bound=False)
-    tuned = tune_head(fitted.weights, fitted.properties, drive(0), drive(3), DOMAIN, recipe, 1e-12)
+    config = TrainingConfig(tuning_steps=1, enforce_bound=False)
+    tuned = tune_head(fitted.weights, fitted.properties, drive(0), drive(3), DOMAIN, config, 1e-12)
     assert tuned(drive(1).features) == pytest.approx(fitted.weights(drive(1).features), abs=1e-5)
 
 
-def test_the_goal_follows_from_the_contracts():
-    goal = required_range(parse_properties(turn_contracts(0.3, 0.4, 0.8), "test"), True, DOMAIN, widen=1)
-    assert (goal.low, goal.high) == pytest.approx((-0.38, 0.095))
-    assert (goal.middle[0], goal.radius[0]) == (2, 6)
-    assert goal.radius[-1] > 0  # a neuron that has not moved yet may move tomorrow
+def test_the_required_range_follows_from_the_contracts():
+    required = required_range(parse_properties(turn_contracts(0.3, 0.4, 0.8), "test"), True, DOMAIN, widen=1)
+    assert (required.low, required.high) == pytest.approx((-0.38, 0.095))
+    assert (required.middle[0], required.radius[0]) == (2, 6)
+    assert required.radius[-1] > 0  # a neuron that has not moved yet may move tomorrow
 
 
 def test_enforcing_shrinks_just_enough():
     branch = (Dense(np.array([[1.0], [-1.0]]), np.zeros(2)), Dense(np.array([[2.0, -1.0]]), np.zeros(1)))
-    goal = OutputRange(np.zeros(1), np.ones(1), low=-0.8, high=0.5)
-    assert branch_range(branch, goal) == pytest.approx((-1, 2), abs=1e-5)
-    assert branch_range(enforce(branch, goal, 0), goal) == pytest.approx((-0.25, 0.5), abs=1e-5)
+    required = OutputRange(np.zeros(1), np.ones(1), low=-0.8, high=0.5)
+    assert branch_bounds(branch, required) == pytest.approx((-1, 2), abs=1e-5)
+    assert branch_bounds(shrink_into_range(branch, required, 0), required) == pytest.approx(
+        (-0.25, 0.5), abs=1e-5
+    )
 
 
 def test_errors_match_a_hand_sum():
@@ -134,8 +137,10 @@ def test_errors_match_a_hand_sum():
     examples = Examples(
         np.float32([[0.5], [0.5], [0.4], [0.4], [1.2]]), np.float32([0.5, 0.5, 0.5, 0.5, 0.9])
     )
-    errors = measure(HeadWeights((nothing,), identity), examples, 0.5)
-    assert [value / 224 for value in errors.values()] == pytest.approx([0.06, 0.1, 0.06, 0.1, 0.08, 0.4])
+    errors = head_errors(HeadWeights((nothing,), identity), examples, 0.5)
+    assert [value / 224 for value in dataclasses.astuple(errors)] == pytest.approx(
+        [0.06, 0.1, 0.06, 0.1, 0.08, 0.4]
+    )
 
 
 def test_a_threshold_on_the_centre_is_moved_outwards():

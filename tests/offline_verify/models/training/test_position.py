@@ -4,9 +4,14 @@ import torch
 from user_networks import save_bars
 
 from lapproof.offline_verify.models.config import PRESETS, TrainingConfig
-from lapproof.offline_verify.models.dataset import extract, training_images
+from lapproof.offline_verify.models.dataset import extract
 from lapproof.offline_verify.models.screening import LeftOut
-from lapproof.offline_verify.models.training.backbone import fit_position, make_backbone, screen_recordings
+from lapproof.offline_verify.models.training.backbone import (
+    fit_position,
+    make_backbone,
+    screen_recordings,
+    training_images,
+)
 from lapproof.offline_verify.models.training.finetuning import augment, last_map
 from lapproof.offline_verify.models.training.probe import fit_probe
 from lapproof.offline_verify.models.training.resnet import (
@@ -76,30 +81,32 @@ def test_augmenting_moves_a_waypoint_with_its_picture():
 
 def test_the_backbone_is_fitted_to_the_training_frames_alone(tmp_path):
     recordings = [open_recording(save_bars(tmp_path / name, count)) for name, count in (("a", 30), ("b", 20))]
-    steps = Preprocessing(112, 112)
-    backbone = Backbone(export_backbone(load_weights(None), ResNetLayout("layer1", None, 1, 112)), steps)
-    data = extract(
-        recordings, backbone, 0.2, 20, silent, left_out=[LeftOut(str(tmp_path / "a"), 3, 9, 7, [])]
+    preprocessing = Preprocessing(112, 112)
+    backbone = Backbone(
+        export_backbone(load_weights(None), ResNetLayout("layer1", None, 1, 112)), preprocessing
     )
-    stills, training = training_images(recordings, data, steps, 1000), data.training
+    data = extract(recordings, backbone, 0.2, left_out=[LeftOut(str(tmp_path / "a"), 3, 9, 7, [])])
+    frames, training = training_images(recordings, data, preprocessing, 1000), data.training
     assert (len(data.labels), data.places[2:4]) == (43, ((0, 2), (0, 10)))
-    assert np.array_equal(stills.labels, training.labels)
-    assert np.array_equal([backbone(each).features for each in stills.images], training.features)
-    assert np.array_equal(training_images(recordings, data, steps, 2).labels, training.labels[[0, -1]])
+    assert np.array_equal(frames.labels, training.labels)
+    assert np.array_equal([backbone(each).features for each in frames.images], training.features)
+    assert np.array_equal(
+        training_images(recordings, data, preprocessing, 2).labels, training.labels[[0, -1]]
+    )
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_finetuning_changes_flatten_and_leaves_the_early_tap(tmp_path, preset):
+def test_finetuning_changes_flatten_and_leaves_the_early_layer(tmp_path, preset):
     recordings = [open_recording(save_bars(tmp_path / "bars", 40))]
-    recipes = (
+    configs = (
         TrainingConfig(backbone="small", position_neuron=True, finetune_backbone=on, finetune_epochs=2)
         for on in (False, True)
     )
     weights = load_weights(None)
-    data = screen_recordings(recordings, weights, TrainingConfig(), 20, False, silent)
+    data = screen_recordings(recordings, weights, TrainingConfig(), False, silent)
     backbones = [
         Backbone(*make_backbone(recordings, data, weights, PRESETS[preset], each, 0, silent))
-        for each in recipes
+        for each in configs
     ]
     frozen, tuned = (each(Simulation().frame()) for each in backbones)
     assert np.array_equal(frozen.early, tuned.early)

@@ -1,4 +1,3 @@
-import dataclasses
 import itertools
 
 import cv2
@@ -10,15 +9,13 @@ from onnx_graphs import Builder, run_onnx
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
-from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.importing.import_model import import_model
-from lapproof.offline_verify.models.importing.original import CONVENTIONS
+from lapproof.offline_verify.models.importing.options import ImportOptions
 from lapproof.offline_verify.testing.explore import operators, seeds, writer
 from lapproof.offline_verify.testing.explore.coverage import measure_coverage
 from lapproof.offline_verify.testing.explore.models import load_models
 from lapproof.offline_verify.testing.explore.options import ExploreOptions
 from lapproof.offline_verify.testing.explore.run import explore_models
-from lapproof.vehicle.model.folder import save_model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recordings import open_recording
 
@@ -39,12 +36,8 @@ def saved(path, network):
 
 
 def imported(folder, network, data, preset="rgb", **asked):
-    convention = dataclasses.replace(CONVENTIONS[preset], label_kind="waypoint", **asked)
-    save_model(
-        import_model(saved(folder.with_suffix(".onnx"), network), [data], convention, TrainingConfig())[0],
-        folder,
-    )
-    return folder
+    options = ImportOptions(preset=preset, label_kind="waypoint", **asked)
+    return import_model(saved(folder.with_suffix(".onnx"), network), data, folder, options=options).model
 
 
 def audit(models, source, out, figures, limit=20):
@@ -163,14 +156,8 @@ def test_imported_networks_of_each_exporter_are_explored(network, bars, tmp_path
 
 
 def test_a_real_jetbot_network_fails_on_real_stills(real_data, tmp_path):
-    stills, convention = (
-        real_data / "drives" / "jetbot-old",
-        dataclasses.replace(CONVENTIONS["rgb"], output_index=1),
-    )
-    save_model(
-        import_model(real_data / "models" / "SimpleCNN.onnx", [stills], convention, TrainingConfig())[0],
-        tmp_path / "m",
-    )
+    stills, file = real_data / "drives" / "jetbot-old", real_data / "models" / "SimpleCNN.onnx"
+    import_model(file, stills, tmp_path / "m", options=ImportOptions(output_index=1))
     figures = run([tmp_path / "m"], stills, tmp_path / "out")
     assert figures["found"] > 0
     audit([tmp_path / "m"], stills, tmp_path / "out", figures)

@@ -16,13 +16,12 @@ from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.log.reader import Log
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
 from lapproof.offline_verify.continuous.prove_model import prove_model
-from lapproof.offline_verify.models.calibrate import recalibrated
-from lapproof.offline_verify.models.config import TrainingConfig
+from lapproof.offline_verify.models.calibrate import calibrate_model
 from lapproof.offline_verify.models.importing.import_model import import_model
-from lapproof.offline_verify.models.importing.original import CONVENTIONS
 from lapproof.offline_verify.models.training.findings import extract_findings, open_findings
 from lapproof.offline_verify.models.training.head import read_head
-from lapproof.offline_verify.models.training.train import train_model, tune_model
+from lapproof.offline_verify.models.training.train import train_model
+from lapproof.offline_verify.models.training.tune import read_tuning_data, tune_model, tune_on
 from lapproof.offline_verify.review.export.selection import export_selection
 from lapproof.progress import silent
 from lapproof.vehicle.cameras.camera import Camera
@@ -58,6 +57,10 @@ def desk(tmp_path_factory, model):
     return folder
 
 
+def tuned_on(model, paths):
+    return tune_on(model, *read_tuning_data(model, paths))
+
+
 def findings_of(desk, model):
     backbone = Backbone(model.backbone, model.preprocessing)
     return extract_findings(
@@ -78,15 +81,18 @@ def test_no_replay_of_failures_moves_a_bound_whatever_is_accepted(name, desk, mo
 
 
 @pytest.mark.parametrize("name", ["found", "found/failures", "found/harmless", "copied", "mixed", "log"])
-def test_generated_frames_cannot_pass_for_a_drive(name, desk, model, tmp_path):
+def test_generated_frames_cannot_pass_for_a_drive(name, desk, tmp_path):
     (tmp_path / "net.onnx").write_bytes(nets.plain().SerializeToString())
+    out = tmp_path / "out"
     routes = [
-        lambda: recalibrated(model, [desk / name]),
-        lambda: import_model(tmp_path / "net.onnx", [desk / name], CONVENTIONS["rgb"], TrainingConfig()),
-        lambda: train_model([desk / name], "default", TrainingConfig(backbone="small")),
-        lambda: run([SHIPPED_MODEL], desk / name, tmp_path / "out", count=40, steps=1),
+        lambda: calibrate_model(SHIPPED_MODEL, desk / name, out),
+        lambda: import_model(tmp_path / "net.onnx", desk / name, out),
+        lambda: train_model(desk / name, out, backbone="small"),
+        lambda: run([SHIPPED_MODEL], desk / name, out, count=40, steps=1),
     ]
-    for route in routes + [lambda: tune_model(model, [desk / name])] * (name != "found"):
+    if name != "found":
+        routes.append(lambda: tune_model(SHIPPED_MODEL, desk / name, out))
+    for route in routes:
         with pytest.raises(InputError, match="generated"):
             route()
 
@@ -113,17 +119,17 @@ def test_harmless_frames_wait_until_they_are_accepted(flagged, desk, model, tmp_
 
 
 def test_tuning_on_failures_calms_the_head_and_changes_nothing_else(desk, model):
-    tuned, findings = tune_model(model, [desk / "found", desk / "found"]), findings_of(desk, model)
-    facts, pairs = tuned.facts["findings"], findings.pairs
+    tuned, _ = tuned_on(model, [desk / "found", desk / "found"])
+    facts, pairs = tuned.history[-1]["findings"], findings_of(desk, model).pairs
     late = sum(seed["number"] >= 30 for seed in stored(desk / "found")["seeds"] if seed["failures"])
     assert facts["trained_on"] + facts["left_out"] == len(pairs.labels)
     assert facts["left_out"] >= late > 0
     assert facts["labels"] == {"seed": facts["trained_on"], "vote": 0}
-    assert pairs.moves_px(read_head(tuned.model.head)).mean() < pairs.moves_px(read_head(model.head)).mean()
-    assert tuned.model.bounds is model.bounds
+    assert pairs.mean_move_px(read_head(tuned.head)) < pairs.mean_move_px(read_head(model.head))
+    assert tuned.bounds is model.bounds
     for name in ("trained_on", "held_out"):
-        assert np.array_equal(getattr(tuned.model, name).features, getattr(model, name).features)
-    assert prove_model(tuned.model, model).verdict == "proved"
+        assert np.array_equal(getattr(tuned, name).features, getattr(model, name).features)
+    assert prove_model(tuned, model).verdict == "proved"
 
 
 def test_the_failures_of_held_out_seeds_have_no_effect_on_the_head(desk, model, tmp_path):
@@ -136,19 +142,20 @@ def test_the_failures_of_held_out_seeds_have_no_effect_on_the_head(desk, model, 
     fewer = shutil.copytree(desk / "found", tmp_path / "fewer")
     for seed in found[:3] + [each for each in found if each["number"] >= 32]:
         (fewer / seed["file"]).unlink()
-    whole, without = (tune_model(holding, [desk / "laps", each]) for each in (desk / "found", fewer))
-    assert whole.model.head == without.model.head != tune_model(holding, [desk / "laps"]).model.head
-    assert without.facts["findings"]["damaged"] > 3
-    assert len(whole.model.held_out.labels) == 3 + 8
+    whole, _ = tuned_on(holding, [desk / "laps", desk / "found"])
+    without, report = tuned_on(holding, [desk / "laps", fewer])
+    assert whole.head == without.head != tuned_on(holding, [desk / "laps"])[0].head
+    assert report.findings.damaged > 3
+    assert len(whole.held_out.labels) == 3 + 8
 
 
 def test_findings_that_cannot_be_learnt_from_are_refused(desk, model, tmp_path):
     with pytest.raises(InputError, match="has waypoint labels, but the model has steering"):
-        tune_model(dataclasses.replace(model, label_kind="steering"), [desk / "found"])
+        tuned_on(dataclasses.replace(model, label_kind="steering"), [desk / "found"])
     broken = shutil.copytree(desk / "found", tmp_path / "broken")
     shutil.rmtree(broken / "seeds")
     with pytest.raises(InputError, match="no failure to learn from"):
-        tune_model(model, [broken])
+        tuned_on(model, [broken])
     text = (broken / "explore.json").read_text()
     changes = (
         ('"version":1', '"version":2', "Upgrade"),
@@ -158,4 +165,4 @@ def test_findings_that_cannot_be_learnt_from_are_refused(desk, model, tmp_path):
     for old, new, said in changes:
         (broken / "explore.json").write_text(text.replace(old, new))
         with pytest.raises(InputError, match=said):
-            tune_model(model, [broken])
+            tuned_on(model, [broken])

@@ -1,0 +1,221 @@
+"""`tune`: from a model and new labelled frames to a model with a fine-tuned head, proved again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from lapproof.errors import InputError
+from lapproof.files import PathName, as_path
+from lapproof.offline_verify.continuous.prove_model import prove_and_save
+from lapproof.offline_verify.models.assembly import SavedModel, proof_options, with_step
+from lapproof.offline_verify.models.config import stored_config
+from lapproof.offline_verify.models.dataset import (
+    Dataset,
+    DatasetSummary,
+    data_paths,
+    extract,
+    open_recordings,
+    shared_label_kind,
+)
+from lapproof.offline_verify.models.training import require_train_extra
+from lapproof.offline_verify.models.training.accuracy import (
+    BeforeAndAfter,
+    HeadErrors,
+    head_errors,
+    median_label,
+)
+from lapproof.offline_verify.models.training.findings import (
+    Findings,
+    FindingsReport,
+    extract_findings,
+    open_findings,
+)
+from lapproof.offline_verify.models.training.head import HeadWeights, export_head, read_head
+from lapproof.offline_verify.spec.properties import parse_properties
+from lapproof.offline_verify.testing.option_checks import checked_float, checked_int
+from lapproof.offline_verify.workers import Workers
+from lapproof.progress import Progress, silent
+from lapproof.serialise import INLINE
+from lapproof.staging import require_new
+from lapproof.vehicle.inference.networks import Backbone
+from lapproof.vehicle.model.folder import PROPERTIES, load_model
+from lapproof.vehicle.model.model import Examples, LabelKind, Model
+from lapproof.vehicle.recordings.explored import is_exploration
+
+MIN_TUNING_FRAMES = 5
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TuneReport:
+    """What `tune` read and measured, as the model's history stores it."""
+
+    dataset: DatasetSummary = field(metadata=INLINE)
+    seed: int
+    learning_rate: float
+    errors: HeadErrors = field(metadata=INLINE)  # on the new and the earlier held-out frames together
+    new_mae_px: BeforeAndAfter | None  # None where there are no such frames
+    old_mae_px: BeforeAndAfter | None
+    frames_outside_domain: int  # of the new ones; tuning does not widen it
+    findings: FindingsReport | None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TuneResult(SavedModel, TuneReport):
+    """A tuned model, and the verdict on it."""
+
+    label_kind: LabelKind
+
+
+def tune_model(
+    model: PathName,
+    data: PathName | Iterable[PathName],
+    out: PathName,
+    *,
+    learning_rate: float = 1e-3,
+    seed: int = 0,
+    keep_outliers: bool = False,
+    timeout_s: float = 120.0,
+    workers: int | Workers | None = 1,
+    progress: Progress = silent,
+) -> TuneResult:
+    """Fine-tune a model's head and prove it again, as `lapproof tune` does. Needs the `train` extra.
+
+    Args:
+        model: The model's folder. Its backbone, probe, monitor and properties are kept.
+        data: Recordings with labels of the model's kind, and folders that `explore` wrote.
+        out: The folder to create, whatever the verdict.
+        learning_rate: The size of a step.
+        seed: The random seed.
+        keep_outliers: Learn from stretches that look like a crash too.
+        timeout_s: For each property's reuse, and again for its full search.
+        workers: How many processes the proof uses; None is one a core.
+        progress: Called with a stage's name, the steps done and the steps in all.
+
+    Returns:
+        The verdict, what was read (`dataset`), and the error before and after on new and on earlier frames.
+
+    Example:
+        >>> result = tune_model("m1", "mycar/day2", "m2")
+        >>> result.proved, result.new_mae_px.after < result.new_mae_px.before
+        (True, True)
+    """
+    paths, folder = data_paths(data), as_path(out)
+    learning_rate = checked_float("learning_rate", learning_rate, lambda rate: rate > 0, "a number above 0")
+    seed = checked_int("seed", seed)
+    proving = proof_options(timeout_s, workers)
+    require_new(folder)
+    require_train_extra()
+    old = load_model(as_path(model))
+    dataset, findings = read_tuning_data(old, paths, keep_outliers, progress)
+    new, report = tune_on(old, dataset, findings, learning_rate, seed, progress)
+    proof = prove_and_save(new, folder, old, proving, progress)
+    return TuneResult(**vars(report), **vars(SavedModel.of(proof, folder)), label_kind=new.label_kind)
+
+
+def read_tuning_data(
+    model: Model, paths: Sequence[Path], keep_outliers: bool = False, progress: Progress = silent
+) -> tuple[Dataset, Findings | None]:
+    """The recordings and the explorations among these paths, after the model's backbone."""
+    explored = open_findings([path for path in paths if is_exploration(path)], model)
+    recordings = open_recordings([path for path in paths if not is_exploration(path)])
+    shared_label_kind(recordings, model.label_kind)
+    # Refuse a mistake in the properties, or a head that cannot be tuned, before the long work.
+    parse_properties(model.properties, PROPERTIES)
+    read_head(model.head)
+    backbone = Backbone(model.backbone, model.preprocessing)
+    size = model.bounds.flatten.size
+    dataset = Dataset.empty(model.label_kind, size)
+    if recordings:
+        dataset = extract(
+            recordings,
+            backbone,
+            stored_config(model.recipe).held_out_share,
+            min_frames=MIN_TUNING_FRAMES,
+            synthetic_faults=False,
+            keep_outliers=keep_outliers,
+            progress=progress,
+        )
+    return dataset, extract_findings(explored, backbone, size, progress) if explored else None
+
+
+def tune_on(
+    model: Model,
+    dataset: Dataset,
+    findings: Findings | None = None,
+    learning_rate: float = 1e-3,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> tuple[Model, TuneReport]:
+    """The model, unproved, with its head tuned on these activations of its backbone.
+
+    Findings are not kept among the model's examples, so nothing that is later fitted to those sees them.
+    """
+    from lapproof.offline_verify.models.training.fitting import tune_head
+
+    before = read_head(model.head)
+    config = stored_config(model.recipe)
+    # A tub that has grown since training holds the old held-out frames, which must stay unseen.
+    new = _without(dataset.training, model.held_out)
+    trained_on = _joined(model.trained_on, new)
+    held_out = _joined(model.held_out, dataset.held_out)
+    unseen = findings.unseen(trained_on, held_out, config.held_out_share) if findings else np.ones(0, bool)
+    pairs = findings.pairs[~unseen] if findings and not unseen.all() else None
+    if not (len(new.labels) or pairs):
+        raise _nothing_to_learn(dataset, findings)
+    old, domain = model.trained_on, model.bounds.flatten
+    head = export_head(
+        tune_head(before, model.properties, old, new, domain, config, learning_rate, seed, progress, pairs)
+    )
+    after = read_head(head)
+    constant = median_label(trained_on)
+    inside = np.any([box.holds(dataset.observations.features) for box in model.bounds.domain], axis=0)
+    report = TuneReport(
+        dataset=dataset.summary,
+        seed=seed,
+        learning_rate=learning_rate,
+        errors=head_errors(after, held_out, constant),
+        new_mae_px=_error_change(before, after, dataset.held_out, constant),
+        old_mae_px=_error_change(before, after, model.held_out, constant),
+        frames_outside_domain=int((~inside).sum()),
+        findings=findings.report(unseen, before, after) if findings else None,
+    )
+    tuned = replace(
+        model, head=head, trained_on=trained_on, held_out=held_out, proof=None, parent=model.digest
+    )
+    return with_step(tuned, "tune", report), report
+
+
+def _nothing_to_learn(dataset: Dataset, findings: Findings | None) -> InputError:
+    if not findings:
+        names = ", ".join(dataset.summary.data)
+        return InputError(f"{names}: has only frames that the model holds out. Record more.")
+    return InputError(
+        f"{', '.join(findings.names)}: has no failure to learn from; those of held-out seeds, and those "
+        "whose pictures are missing, do not count. Explore for longer."
+    )
+
+
+def _error_change(
+    before: HeadWeights, after: HeadWeights, examples: Examples, constant: float
+) -> BeforeAndAfter | None:
+    if not len(examples.labels):
+        return None
+    return BeforeAndAfter(
+        *(head_errors(head, examples, constant).held_out_mae_px for head in (before, after))
+    )
+
+
+def _joined(old: Examples, new: Examples) -> Examples:
+    """Both sets of examples. A frame that is in both counts once, with its new label."""
+    old = _without(old, new)
+    return Examples(np.concatenate([old.features, new.features]), np.concatenate([old.labels, new.labels]))
+
+
+def _without(examples: Examples, others: Examples) -> Examples:
+    known = {row.tobytes() for row in others.features}
+    keep = np.array([row.tobytes() not in known for row in examples.features], dtype=np.bool_)
+    return Examples(examples.features[keep], examples.labels[keep])
