@@ -73,7 +73,7 @@ def _register_evaluate(commands: Commands) -> None:
     add("data", type=Path, metavar="DATA", help="ordinary driving that the model has not seen")
     add("--first", type=whole(), default=0, metavar="FRAME", help="leave out the frames before this one")
     add("--last", type=whole(), metavar="FRAME", help="and those after this one")
-    add("--samples", type=whole(), default=100, metavar="N", help="frames for each fault (default: 100)")
+    add("--samples", type=whole(1), default=100, metavar="N", help="frames for each fault (default: 100)")
 
 
 def _calibrate(arguments: argparse.Namespace) -> Output:

@@ -52,8 +52,6 @@ def fit_head(
     seed: int = 0,
     progress: Progress = silent,
 ) -> FittedHead:
-    """A trained head, and what it was trained to satisfy."""
-
     """A probe and residual with the turn contracts, or a plain head with v in [0, 1]."""
     if not labels_vary(examples):
         raise InputError(
