@@ -28,6 +28,8 @@ _ZEROED_SECTOR = "\0" * 512  # as a power cut leaves it
 _MINUS = "\N{MINUS SIGN}"
 _MAYBE_THOUSANDS = re.compile(rf"\s*[+{_MINUS}-]?[1-9]\d{{0,2}},\d{{3}}\s*")
 _GROUPED = re.compile(r"\d{1,3}(?P<mark>[,.'\s])\d{3}((?P=mark)\d{3})*(?!(?P=mark))([,.]\d+)?")
+# Where a formula could start. In many countries a spreadsheet splits the line at semicolons, and not commas.
+_FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+@-])")
 
 CsvRow = tuple[int, list[str]]  # the line on which it ends, and its cells, which may end in spaces
 RowTest = Callable[[list[str]], bool]
@@ -228,6 +230,11 @@ def parse_grouped(cell: str) -> float | None:
     if value is None and (grouped := _GROUPED.fullmatch(cell)):
         return parse_finite(cell.replace(grouped["mark"], ""))
     return value
+
+
+def spreadsheet_text(text: str) -> str:
+    """The text of a cell to write, with an apostrophe wherever a spreadsheet would start a formula."""
+    return _FORMULA_START.sub("'", text)
 
 
 class NumberReader:

@@ -17,6 +17,7 @@ from lapproof.tables import (
     parse_finite,
     parse_grouped,
     split_heading,
+    spreadsheet_text,
     trimmed,
 )
 
@@ -155,3 +156,8 @@ def test_single_cells():
     assert [parse_finite(cell) for cell in ("-0,5", "nan", "inf", "")] == [-0.5, None, None, None]
     assert [parse_grouped(cell) for cell in ("1,000.5", "1.000.000", "1 002")] == [1000.5, 1e6, 1002]
     assert math.isnan(NumberReader(",", "").read(1, ["nan"])[0])
+
+
+def test_no_cell_starts_a_formula():
+    cells = ["=1+1", ' "@x', "a;-1\t+2", "a-b=c", ""]
+    assert list(map(spreadsheet_text, cells)) == ["'=1+1", "' \"@x", "a;'-1\t'+2", "a-b=c", ""]

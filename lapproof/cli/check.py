@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import json
+import os
 import shlex
 import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from lapproof.cli.command import BAD_INPUT, EXIT_CODES, Commands, Output, add_command
 from lapproof.cli.options import add_timeout, add_workers, open_workers, use_one_blas_thread
@@ -17,6 +20,7 @@ from lapproof.errors import InputError
 from lapproof.offline_verify.methods import CHECK_TIMEOUT_S, METHODS
 
 if TYPE_CHECKING:
+    from lapproof.offline_verify.standalone.check import CheckResult
     from lapproof.offline_verify.standalone.suite import SuiteResult
 
 NOT_AUDITED = "NOT AUDITED: with --no-audit, a proof rests on the word of the search."
@@ -60,7 +64,14 @@ def _check(arguments: argparse.Namespace) -> Output:
         raise InputError("--out is for a suite. For one instance, use --save-proof or --result-file.")
     from lapproof.offline_verify.standalone.check import check_network
 
-    with open_workers(arguments) as workers, progress_bars() as progress:
+    def print_and_exit(result: CheckResult) -> NoReturn:
+        """End the command while its main thread is held up. Workers end with the process."""
+        bars.close()
+        text = json.dumps(result.facts, allow_nan=False) if arguments.json else _text(result, arguments)
+        print(text, flush=True)
+        os._exit(EXIT_CODES[result.verdict])
+
+    with open_workers(arguments) as workers, ExitStack() as bars:
         result = check_network(
             arguments.network,
             arguments.property,
@@ -73,8 +84,13 @@ def _check(arguments: argparse.Namespace) -> Output:
             normalise=not arguments.no_normalise,
             audit=not arguments.no_audit,
             workers=workers,
-            progress=progress,
+            progress=bars.enter_context(progress_bars()),
+            on_overrun=print_and_exit,
         )
+    return Output(result, _text(result, arguments), EXIT_CODES[result.verdict])
+
+
+def _text(result: CheckResult, arguments: argparse.Namespace) -> str:
     first = f"{result.verdict} after {duration(result.solve_s)} ({result.method})"
     if result.audited:
         first += f", audited in {duration(result.audit_s)}"
@@ -83,7 +99,7 @@ def _check(arguments: argparse.Namespace) -> Output:
         lines.append(NOT_AUDITED)
     if result.verdict == "unknown" and result.saved:
         lines.append(f"The proof was saved. To audit it with no time limit: {_audit_command(arguments)}")
-    return Output(result, "\n".join(lines), EXIT_CODES[result.verdict])
+    return "\n".join(lines)
 
 
 def _audit_command(arguments: argparse.Namespace) -> str:

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lapproof.offline_verify.spec.cancellation import checkpoint
 from lapproof.offline_verify.spec.network import Indices, Network
 
 Numbers = NDArray[Any]  # of float64, or of Fraction
@@ -112,6 +113,7 @@ class Bounder:
 
     def refresh(self, index: int, state: NeuronBounds, lines: list[Numbers]) -> None:
         """Tighten one layer's bounds in place, given sound bounds and `lines` for the layers before it."""
+        checkpoint()
         layer, span, weight = self.layers[index], self.spans[index], self.weights[index]
         low, high = self.inputs_of(index, state)
         if not self.exact:
@@ -189,6 +191,7 @@ class Bounder:
         """A lower bound of `on_h @ h + on_z @ z + on_x @ x`, where h is the input of layer `index`."""
         total = self.number(np.zeros(len(box)))
         for k in reversed(range(index)):
+            checkpoint()
             span = self.spans[k]
             low_slope, low_offset, high_slope, high_offset, free = lines[k].take(box, axis=1)
             if slopes is not None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from lapproof.offline_verify.audit.bounds import Bounder, NeuronBounds, Numbers, over_box, require
+from lapproof.offline_verify.spec.cancellation import checkpoint, with_checkpoints
 from lapproof.offline_verify.spec.certificate import LEAF, Claim, Lemmas
 from lapproof.offline_verify.spec.network import Indices, Network
 
@@ -51,7 +52,7 @@ def check_form(network: Network, claim: Claim) -> int:
     require(
         (claim.lower <= claim.upper) & (np.abs(claim.lower) + np.abs(claim.upper) < 1e60), "its box is no box"
     )
-    for case in claim.cases:
+    for case in with_checkpoints(claim.cases):
         count = len(case.limits)
         require(case.outputs.shape == (count, network.outputs), "its cases have another number of outputs")
         require(
@@ -83,6 +84,7 @@ def _walk(bounder: Bounder, claim: Claim, rows: int) -> None:
     roots = np.arange(len(claim.cases))
     stack = [(part, part, root.take(0 * part)) for part in np.split(roots, range(batch, len(roots), batch))]
     while stack:
+        checkpoint()
         nodes, case, state = stack.pop()
         if len(nodes) > batch:
             rest = np.arange(batch, len(nodes))

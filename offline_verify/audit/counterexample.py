@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from lapproof.offline_verify.spec.cancellation import with_checkpoints
 from lapproof.offline_verify.spec.network import Array, Network
 from lapproof.offline_verify.spec.outcome import Violated
 from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
@@ -65,7 +66,7 @@ def _really_met(network: Network, cases: tuple[Disjunct, ...], x: Array) -> tupl
         error = np.abs(layer.weight) @ error + (layer.roundings + len(y) + 8) * 2.0**-52 * magnitude
         y = layer.activate(layer.weight @ y + layer.bias)
     sure, close = [], []
-    for case in cases:
+    for case in with_checkpoints(cases):
         excess, doubt = case.outputs @ y - case.limits, np.abs(case.outputs) @ (error + 2.0**-44 * np.abs(y))
         if case.inputs is not None:
             excess, doubt = excess + case.inputs @ x, doubt + 2.0**-40 * (np.abs(case.inputs) @ np.abs(x))
@@ -90,7 +91,7 @@ def is_rational(network: Network, most_weights: int) -> bool:
 
 def _meets(case: Disjunct, x: Array, y: Array) -> bool:
     """Whether x and its outputs y, which are given as fractions, meet the case exactly."""
-    for row, limit in enumerate(case.limits):
+    for row, limit in enumerate(with_checkpoints(case.limits)):
         excess = sum(
             Fraction(case.outputs[row, k]) * y[k] for k in np.flatnonzero(case.outputs[row])
         ) - Fraction(limit)

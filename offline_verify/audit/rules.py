@@ -10,6 +10,7 @@ import numpy as np
 
 from lapproof.offline_verify.audit.bounds import Bounder, NeuronBounds, Numbers, over_box, require
 from lapproof.offline_verify.audit.claims import bound_box, check_claim
+from lapproof.offline_verify.spec.cancellation import with_checkpoints
 from lapproof.offline_verify.spec.certificate import Argument, Certificate, Claim
 from lapproof.offline_verify.spec.network import Array, Network
 from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
@@ -62,7 +63,7 @@ def _image(network: Network, claim: Claim) -> tuple[Array, Array]:
 def _margins(claim: Claim, cases: tuple[Disjunct, ...]) -> Array:
     """By how much the claim's limits exceed those of the same rows in `cases`, for all rows in order."""
     require(len(claim.cases) == len(cases), "it is about another property")
-    for proved, wanted in zip(claim.cases, cases, strict=True):
+    for proved, wanted in with_checkpoints(zip(claim.cases, cases, strict=True)):
         same = np.array_equal(proved.outputs, wanted.outputs) and np.array_equal(proved.strict, wanted.strict)
         require(same and np.array_equal(proved.inputs, wanted.inputs), "it is about another property")  # type: ignore[arg-type]
     return np.concatenate(
@@ -105,7 +106,7 @@ def _steepest(bounder: Bounder, state: NeuronBounds, row: Array, directions: Arr
     """
     low, high, size, noise = row, row, np.abs(row), 0.0
     known: list[tuple[Array, ...]] = []
-    for layer, span in zip(bounder.layers[::-1], bounder.spans[::-1], strict=True):
+    for layer, span in with_checkpoints(zip(bounder.layers[::-1], bounder.spans[::-1], strict=True)):
         # The gradient in this layer's outputs is from low to high, and each neuron's slope from flat to
         # steep.
         flat = np.where(layer.is_tanh, 0, np.where(state.lower[0, span] >= 0, 1, layer.negative_slope))

@@ -105,21 +105,21 @@ def solve(problem: Problem, budget: Budget) -> Outcome:
         elif isinstance(result, Violated):
             return result
         elif result.timed_out:
-            return _with_later_regions(result, results[index + 1 :])
+            return _with_joint_margins(result, results)
     if unknown := [result for result in results if isinstance(result, Unknown)]:
-        return unknown[0]
+        return _with_joint_margins(unknown[0], results)
     if room < 0:
         return Unknown(TOO_LARGE, method)
     arguments = tuple(Argument("direct", (claim,)) for claim in results if isinstance(claim, Claim))
     return Proved(Certificate(arguments, problem.float32), method)
 
 
-def _with_later_regions(result: Unknown, later: list[RegionResult | BranchAndBound]) -> Unknown:
-    """The result with a margin that also holds for the regions which never had their turn."""
-    if result.margin_at_least is None:
-        return result
-    margins = [search.margin_at_least for search in later if isinstance(search, BranchAndBound)]
-    return dataclasses.replace(result, margin_at_least=_finite(min([result.margin_at_least, *margins])))
+def _with_joint_margins(unknown: Unknown, results: list[RegionResult | BranchAndBound]) -> Unknown:
+    """The outcome with margins over every region that is not proved, those that never had a turn included."""
+    unproved = [result for result in results if isinstance(result, Unknown | BranchAndBound)]
+    at_least = min(-math.inf if part.margin_at_least is None else part.margin_at_least for part in unproved)
+    at_most = min(math.inf if part.margin_at_most is None else part.margin_at_most for part in unproved)
+    return dataclasses.replace(unknown, margin_at_least=_finite(at_least), margin_at_most=_finite(at_most))
 
 
 def _finite(margin: float) -> float | None:

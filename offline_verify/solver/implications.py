@@ -99,7 +99,7 @@ class Implications:
         implied[~useful] = -np.inf
         lower = np.vstack([self._lower, implied[:, 0::2]])
         upper = np.vstack([self._upper, -implied[:, 1::2]])
-        # Only now: a worker keeps this object when its task is interrupted.
+        # Only now: a worker keeps this object when its task is cancelled.
         self._lower, self._upper = lower, upper
         self._row[sides] = rows
 

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from lapproof.offline_verify.spec.cancellation import with_checkpoints
 from lapproof.offline_verify.spec.network import Array, Indices, Layer, Mask, Network
 from lapproof.offline_verify.spec.problem import Disjunct
 from lapproof.offline_verify.spec.transforms import sliced
@@ -118,7 +119,7 @@ class PaddedSpec:
         limits, real = np.ones(shape), np.zeros(shape, np.bool_)
         names_inputs = any(disjunct.inputs is not None for disjunct in disjuncts)
         inputs = np.zeros((*shape, layers[0].weight.shape[1])) if names_inputs else None
-        for index, disjunct in enumerate(disjuncts):
+        for index, disjunct in enumerate(with_checkpoints(disjuncts)):
             place = index, slice(len(disjunct.limits))
             outputs[place], limits[place], real[place] = disjunct.outputs, disjunct.limits, True
             if inputs is not None and disjunct.inputs is not None:
@@ -137,8 +138,12 @@ class PaddedSpec:
             return self
         turns = np.outer(np.arange(1, 33), np.sqrt(np.arange(len(lower)) + 1.37) * 7.1) % 1  # evenly spread
         x = lower + turns * (upper - lower)
-        values = self.outputs @ network(x).T + (0 if self.inputs is None else self.inputs @ x.T)
-        spread = np.nan_to_num(values.std(axis=2), posinf=0)
+        y, spread = network(x), np.empty_like(self.limits)
+        block = max(1, 50_000 // self.rows)  # of disjuncts; all at once could take gigabytes
+        for start in with_checkpoints(range(0, self.disjuncts, block)):
+            part = slice(start, start + block)
+            values = self.outputs[part] @ y.T + (0 if self.inputs is None else self.inputs[part] @ x.T)
+            spread[part] = np.nan_to_num(values.std(axis=2), posinf=0)
         widest = spread.max(axis=1, keepdims=True)
         ratio = np.divide(widest, spread, out=np.ones_like(spread), where=spread > 0)
         scale = 2.0 ** np.round(np.log2(np.minimum(ratio, 2.0**30)))

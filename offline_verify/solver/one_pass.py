@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -41,15 +42,15 @@ def least_margin(problem: Problem, kind: str, deadline: float = math.inf) -> flo
 
 
 def _margin(problem: Problem, region: Region, kind: str, deadline: float) -> float:
-    rows = [(disjunct, row) for disjunct in region.cases for row in range(len(disjunct.limits))]
-    least = np.empty(len(rows))
-    for start in range(0, len(rows), _ROWS):
-        part = slice(start, start + _ROWS)
-        alone = tuple(_one_row(disjunct, row) for disjunct, row in rows[part])
+    rows = (_one_row(disjunct, row) for disjunct in region.cases for row in range(len(disjunct.limits)))
+    counts = [len(disjunct.limits) for disjunct in region.cases]
+    least = np.empty(sum(counts))
+    for start in range(0, len(least), _ROWS):
+        part, alone = slice(start, start + _ROWS), tuple(itertools.islice(rows, _ROWS))
         network, _ = summed(problem.network, Region(region.lower, region.upper, alone))
         with np.errstate(all="ignore"):
             least[part], _ = BOUNDS[kind](network, region.lower, region.upper, problem.float32, deadline)
-    by_disjunct = np.split(least, np.cumsum([len(disjunct.limits) for disjunct in region.cases]))[:-1]
+    by_disjunct = np.split(least, np.cumsum(counts))[:-1]
     return float(np.min([margins.max(initial=-np.inf) for margins in by_disjunct], initial=np.inf))
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from lapproof.errors import InputError
 from lapproof.files import read_file
+from lapproof.offline_verify.spec.cancellation import checkpoint
 from lapproof.offline_verify.spec.certificate import (
     Argument,
     Certificate,
@@ -117,6 +118,7 @@ def _plain(value: Any) -> Any:
 
 
 def _array(stored: dict[str, Any], kind: str, dimensions: int) -> Any:
+    checkpoint()
     shape = [operator.index(size) for size in stored["shape"]]
     if stored["type"] != kind or len(shape) != dimensions:
         raise ValueError("an array is of the wrong kind")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn
 
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
@@ -16,9 +18,11 @@ from lapproof.offline_verify.audit.results import NetworkResult, arithmetic_of, 
 from lapproof.offline_verify.methods import CHECK_TIMEOUT_S, METHODS, require_method, require_time
 from lapproof.offline_verify.prove import Options, PreviousProof, prove
 from lapproof.offline_verify.solver.bab import Budget, SearchProgress
+from lapproof.offline_verify.solver.deadline import TIME_LIMIT, OutOfTime, time_left_s
 from lapproof.offline_verify.solver.result import Attempt, SolveResult
+from lapproof.offline_verify.spec.cancellation import run_until
 from lapproof.offline_verify.spec.formats.load import load_problem
-from lapproof.offline_verify.spec.outcome import Proved, Unknown, Violated
+from lapproof.offline_verify.spec.outcome import Outcome, Proved, Unknown, Violated
 from lapproof.offline_verify.spec.problem import Problem
 from lapproof.offline_verify.spec.proof_file import (
     CHECK,
@@ -29,14 +33,14 @@ from lapproof.offline_verify.spec.proof_file import (
 )
 from lapproof.offline_verify.standalone.result_file import clear_result_file, result_file_text
 from lapproof.offline_verify.workers import Workers
-from lapproof.offline_verify.workers.interrupt import run_until
 from lapproof.progress import Progress, silent
 from lapproof.staging import require_new, write_new
 
-T = TypeVar("T")
-GRACE_S = 0.5  # in which a search stops by itself
+# Past the deadline, at which a search stops by itself:
+CANCEL_S = 0.5  # whatever still runs is abandoned at its next checkpoint
+OVERRUN_S = 0.8  # `on_overrun` is called
+READING = "reading the files"  # the `method` in results
 MAX_CASE_NUMBERS = 20_000_000  # for one box, on all of whose cases a search starts at once: 1 to 2 GB
-_LAST_BOUNDS_S = 0.25
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -69,13 +73,14 @@ def check_network(
     workers: int | Workers | None = 1,
     cluster: str | None = None,
     progress: Progress = silent,
+    on_overrun: Callable[[CheckResult], NoReturn] | None = None,
 ) -> CheckResult:
     """Prove or refute a VNN-LIB property of a network, as `lapproof check NET PROP` does.
 
     Args:
         network: An ONNX or .nnet file.
         vnnlib: A VNN-LIB file of what is unsafe.
-        timeout_s: For the search and its audit together.
+        timeout_s: For reading, the search and its audit together. No call into a library is cut short.
         save_proof: A new file for the proof or the counterexample.
         result_file: A file for the result in VNN-COMP's format. It may replace an earlier result.
         reuse: The saved proof of a similar problem, to start from.
@@ -86,6 +91,8 @@ def check_network(
         workers: How many local processes to use; None is one a core.
         cluster: The address of a Dask scheduler, whose workers are used instead.
         progress: Called with a stage's name, the steps done and the steps in all.
+        on_overrun: A hard limit, for a program that ends with this check. If it still runs 0.8 s after its
+            time, a timer thread writes its files and calls this with the result so far. It must exit.
 
     Returns:
         The verdict. If it is violated, `witness` is the counterexample.
@@ -104,26 +111,36 @@ def check_network(
     require_time(timeout_s)
     if proof_path:
         require_new(proof_path)
-    files = ProblemFiles(as_path(network), as_path(vnnlib), float32, normalise)
-    options = Options(method, headroom=False, audit=audit)
-    with Workers.given(workers, cluster, fresh=True) as pool:
-        problem, solved = solve_files(files, options, Budget(deadline, pool), reuse_path, progress)
-    saved = None
-    if proof_path and problem and solved.evidence:
-        write_new(proof_path, evidence_bytes(network_digest(problem.network), solved.evidence))
-        saved = proof_path
-    if result_path:
-        result_path.parent.mkdir(parents=True, exist_ok=True)
-        result_path.write_text(result_file_text(solved.outcome))
-    return CheckResult(
-        **fields_of(solved.outcome),
-        arithmetic=arithmetic_of(float32),
-        audited=solved.audited,
-        saved=saved,
-        solve_s=solved.solve_s,
-        audit_s=solved.audit_s,
-        attempts=solved.attempts,
-    )
+    check = TimedCheck(ProblemFiles(as_path(network), as_path(vnnlib), float32, normalise), deadline)
+
+    def conclude(solved: SolveResult) -> CheckResult:
+        saved = None
+        if proof_path and check.problem and solved.evidence:
+            write_new(proof_path, evidence_bytes(network_digest(check.problem.network), solved.evidence))
+            saved = proof_path
+        if result_path:
+            result_path.parent.mkdir(parents=True, exist_ok=True)
+            result_path.write_text(result_file_text(solved.outcome))
+        return CheckResult(
+            **fields_of(solved.outcome),
+            arithmetic=arithmetic_of(float32),
+            audited=solved.audited,
+            saved=saved,
+            solve_s=solved.solve_s,
+            audit_s=solved.audit_s,
+            attempts=solved.attempts,
+        )
+
+    with Workers.given(workers, cluster, fresh=True) as pool, ExitStack() as stack:
+        if on_overrun:
+            delay_s = time_left_s(deadline) + OVERRUN_S
+            timer = threading.Timer(delay_s, lambda: on_overrun(conclude(check.timed_out())))
+            timer.daemon = True
+            timer.start()
+            stack.callback(timer.join)  # once it has fired, the result is the timer's
+            stack.callback(timer.cancel)
+        solved = check.solve(Options(method, headroom=False, audit=audit), pool, reuse_path, progress)
+    return conclude(solved)
 
 
 class ProblemFiles(NamedTuple):
@@ -152,57 +169,73 @@ class ProblemFiles(NamedTuple):
         return problem
 
 
-def solve_files(
-    files: ProblemFiles,
-    options: Options,
-    budget: Budget,
-    reuse: Path | None = None,
-    progress: Progress = silent,
-) -> tuple[Problem | None, SolveResult]:
-    """The problem, if it was read in time, and its outcome."""
-    started = time.perf_counter()
-    problem = _in_time(budget.deadline, files.load)
-    if problem is None:
-        attempt = Attempt("reading the files", True, time.perf_counter() - started)
-        return None, SolveResult(Unknown("the time limit was reached", attempt.method, True), [attempt])
-    previous = None
-    if reuse:
-        record = read_evidence(reuse)
-        previous = PreviousProof(record, record.network == network_digest(problem.network))
-    so_far, started = SearchProgress(problem, progress), time.perf_counter()
-    watched = dataclasses.replace(budget, watch=so_far.note)
-    # The audit is a step of its own, so that a proof whose audit runs out of time can still be saved.
-    unaudited = dataclasses.replace(options, audit=False)
-    solved = _in_time(budget.deadline, lambda: prove(problem, previous, unaudited, watched))
-    if solved is None:
-        attempt = Attempt("reuse or search" if previous else "search", True, time.perf_counter() - started)
-        solved = SolveResult(so_far.timed_out(), [attempt])
-    outcome = solved.outcome
-    if isinstance(outcome, Unknown):
-        if outcome.timed_out and outcome.margin_at_least is None:
-            solved.outcome = dataclasses.replace(outcome, margin_at_least=_interval_margin(problem))
-    elif options.audit:
-        progress("Auditing", 0, None)
-        solved = audit_in_time(lambda: problem, solved, budget.deadline)
-    return problem, solved
+class TimedCheck:
+    """The reading, search and audit of one instance by a deadline. Any thread may ask for `timed_out`."""
 
+    def __init__(self, files: ProblemFiles, deadline: float) -> None:
+        self.problem: Problem | None = None  # once it has been read
+        self._files, self._deadline = files, deadline
+        self._stage, self._started = READING, time.perf_counter()
+        self._search: SearchProgress | None = None
+        self._claimed: SolveResult | None = None  # once its audit has begun
 
-def audit_in_time(problem: Callable[[], Problem], claimed: SolveResult, deadline: float) -> SolveResult:
-    """The result with the outcome that its evidence bears out. Getting the problem counts as auditing."""
-    from lapproof.offline_verify.audit.evidence import audit_outcome
+    def solve(
+        self, options: Options, workers: Workers, reuse: Path | None = None, progress: Progress = silent
+    ) -> SolveResult:
+        """The instance's outcome, audited if the options say so."""
+        solved = self._in_time(lambda: self._read_and_prove(options, workers, reuse, progress))
+        outcome = solved.outcome
+        if isinstance(outcome, Unknown):
+            if self.problem and outcome.timed_out and outcome.margin_at_least is None:
+                solved.outcome = dataclasses.replace(outcome, margin_at_least=_ibp_margin(self.problem))
+        elif options.audit:
+            progress("Auditing", 0, None)
+            return self.audit(solved)
+        return solved
 
-    started, claim, unaudited = time.perf_counter(), claimed.outcome, None
-    found = _in_time(deadline, lambda: audit_outcome(problem(), claim))
-    if found is None:
-        found = Unknown("the time limit was reached during the audit", claim.method, True)
-        unaudited = claim if isinstance(claim, Proved) else None
-    return dataclasses.replace(
-        claimed,
-        outcome=found,
-        audit_s=claimed.audit_s + time.perf_counter() - started,
-        audited=not isinstance(found, Unknown),
-        unaudited=unaudited,
-    )
+    def audit(self, claimed: SolveResult) -> SolveResult:
+        """The result with the outcome that its evidence bears out. Files yet unread count as auditing."""
+        from lapproof.offline_verify.audit.evidence import audit_outcome
+
+        def work() -> SolveResult:
+            return self._audited(claimed, audit_outcome(self.problem or self._files.load(), claimed.outcome))
+
+        self._started, self._claimed = time.perf_counter(), claimed
+        return self._in_time(work)
+
+    def timed_out(self) -> SolveResult:
+        """The result if the work is abandoned now. It is unknown, whatever a search has claimed."""
+        if claimed := self._claimed:
+            claim = claimed.outcome
+            solved = self._audited(claimed, Unknown(f"{TIME_LIMIT} during the audit", claim.method, True))
+            solved.unaudited = claim if isinstance(claim, Proved) else None
+            return solved
+        outcome = self._search.timed_out() if self._search else Unknown(TIME_LIMIT, READING, True)
+        return SolveResult(outcome, [Attempt(self._stage, True, time.perf_counter() - self._started)])
+
+    def _in_time(self, work: Callable[[], SolveResult]) -> SolveResult:
+        cancel_at = self._deadline + CANCEL_S
+        return run_until(lambda: time.monotonic() > cancel_at, work) or self.timed_out()
+
+    def _read_and_prove(
+        self, options: Options, workers: Workers, reuse: Path | None, progress: Progress
+    ) -> SolveResult:
+        self.problem = problem = self._files.load()
+        previous = None
+        if reuse:
+            record = read_evidence(reuse)
+            previous = PreviousProof(record, record.network == network_digest(problem.network))
+        self._stage, self._started = "reuse or search" if previous else "search", time.perf_counter()
+        self._search = SearchProgress(problem, progress)
+        budget = Budget(self._deadline, workers, watch=self._search.note)
+        # The audit is a step of its own, so that a proof whose audit runs out of time can still be saved.
+        return prove(problem, previous, dataclasses.replace(options, audit=False), budget)
+
+    def _audited(self, claimed: SolveResult, found: Outcome) -> SolveResult:
+        audit_s = claimed.audit_s + time.perf_counter() - self._started
+        return dataclasses.replace(
+            claimed, outcome=found, audit_s=audit_s, audited=not isinstance(found, Unknown)
+        )
 
 
 def evidence_bytes(digest: str, outcome: Proved | Violated) -> bytes:
@@ -210,18 +243,12 @@ def evidence_bytes(digest: str, outcome: Proved | Violated) -> bytes:
     return write_records({CHECK: ProofRecord.of(outcome, digest)})
 
 
-def _in_time(deadline: float, work: Callable[[], T]) -> T | None:
-    """What `work` returns, or None if it had to be cut off after the deadline.
-
-    Reading, an audit and one very large step look at no clock.
-    """
-    return run_until(lambda: time.monotonic() > deadline + GRACE_S, work)
-
-
-def _interval_margin(problem: Problem) -> float | None:
+def _ibp_margin(problem: Problem) -> float | None:
     """The margin by IBP, for a search that had no time for its first bounds. It costs about one run."""
     from lapproof.offline_verify.solver.one_pass import least_margin
 
-    until = time.monotonic() + _LAST_BOUNDS_S
-    margin = run_until(lambda: time.monotonic() > until, lambda: least_margin(problem, "interval"))
-    return margin if margin is not None and math.isfinite(margin) else None
+    try:
+        margin = least_margin(problem, "interval", time.monotonic())  # it has the grace of any deadline
+    except OutOfTime:
+        return None
+    return margin if math.isfinite(margin) else None

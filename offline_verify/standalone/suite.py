@@ -18,27 +18,23 @@ from lapproof.offline_verify.audit.results import Arithmetic, OutcomeResult, Res
 from lapproof.offline_verify.audit.verdict import joint_verdict
 from lapproof.offline_verify.methods import CHECK_TIMEOUT_S, METHODS, require_method, require_time
 from lapproof.offline_verify.prove import Options
-from lapproof.offline_verify.review.export.tables import FORMULA_START
-from lapproof.offline_verify.solver.bab import Budget
+from lapproof.offline_verify.solver.deadline import TIME_LIMIT
 from lapproof.offline_verify.solver.result import SolveResult
 from lapproof.offline_verify.spec.formats.onnx_file import MAX_BYTES
-from lapproof.offline_verify.spec.outcome import Unknown, Verdict, Violated
+from lapproof.offline_verify.spec.outcome import Proved, Unknown, Verdict, Violated
 from lapproof.offline_verify.spec.proof_file import network_digest
-from lapproof.offline_verify.standalone.check import (
-    ProblemFiles,
-    audit_in_time,
-    evidence_bytes,
-    solve_files,
-)
+from lapproof.offline_verify.standalone.check import READING, ProblemFiles, TimedCheck, evidence_bytes
 from lapproof.offline_verify.standalone.instances import read_instances, why_no_proof
 from lapproof.offline_verify.standalone.result_file import result_file_text
-from lapproof.offline_verify.workers import Shared, Task, Workers
+from lapproof.offline_verify.workers import Shared, Task, TaskKilled, Workers
 from lapproof.offline_verify.workers.bundle import FileBundle
 from lapproof.progress import Progress, silent
 from lapproof.serialise import NOT_IN_JSON
 from lapproof.staging import require_new, write_new
+from lapproof.tables import spreadsheet_text
 
 COLUMNS = ("instance", "network", "property", "verdict", "seconds", "method", "reason", "audited")
+KILL_S = 5.0  # past an instance's time, for a local process to start, to stop by itself and to answer
 _POLL_S = 0.05  # while tasks run both here and on a cluster
 
 
@@ -174,11 +170,7 @@ def _check_all(
         write_new(out / "results.csv", _line(COLUMNS))
     results: dict[int, InstanceResult] = {}
     progress("Checking", 0, len(jobs))
-    if workers.remote:
-        finished = _on_cluster(jobs, workers)
-    else:
-        finished = workers.as_finished(_check, _calls(jobs, workers), spread=True)
-    for index, reply in finished:
+    for index, reply in _replies(jobs, workers):
         results[index] = InstanceResult(
             **fields_of(reply.solved.outcome),
             instance=index + 1,
@@ -196,49 +188,61 @@ def _check_all(
     return [results[index] for index in range(len(jobs))]
 
 
-def _on_cluster(jobs: Sequence[_Job], cluster: Workers) -> Iterator[tuple[int, _Reply]]:
+def _replies(jobs: Sequence[_Job], workers: Workers) -> Iterator[tuple[int, _Reply]]:
     """Each job's number and reply, as it ends.
 
-    The cluster searches. Local processes audit what it finds, against the files as they are here.
+    A cluster only searches. Local processes audit what it finds, against the files as they are here.
     """
-    unaudited = [job._replace(options=replace(job.options, audit=False)) for job in jobs]
-    calls = enumerate(_calls(unaudited, cluster))
+    calls = enumerate(_calls(jobs, workers))
     searching: dict[Task[_Reply], int] = {}
     auditing: dict[Task[_Reply], int] = {}
-    with Workers(fresh=True) as local:
+    with Workers(fresh=True) as auditors:
         try:
             while True:
-                backlog = max(len(auditing) - local.window, 0)  # proofs must not pile up
-                for index, call in itertools.islice(calls, max(cluster.window - len(searching) - backlog, 0)):
-                    searching[cluster.submit(_check, *call)] = index
+                backlog = max(len(auditing) - auditors.window, 0)  # proofs must not pile up
+                for index, call in itertools.islice(calls, max(workers.window - len(searching) - backlog, 0)):
+                    limit_s = jobs[index].options.timeout_s + KILL_S
+                    searching[workers.submit(_check, *call, kill_after_s=limit_s)] = index
                 if not searching and not auditing:
                     return
-                for task in cluster.wait(searching, _POLL_S):
-                    index, claimed = searching.pop(task), task.result()
-                    claimed.solved.audited = False
-                    job, outcome = jobs[index], claimed.solved.outcome
-                    if isinstance(outcome, Violated) or (
-                        job.options.audit and not isinstance(outcome, Unknown)
-                    ):
-                        auditing[local.submit(_audit, job, claimed)] = index
-                    else:
-                        yield index, claimed
-                for task in local.wait(auditing, 0 if searching else _POLL_S):
-                    yield auditing.pop(task), task.result()
+                for task in workers.wait(searching, _POLL_S):
+                    index, reply = searching.pop(task), _reply(task)
+                    job, claim = jobs[index], reply.solved.outcome
+                    if workers.remote:
+                        reply.solved.audited = False
+                        if isinstance(claim, Violated) or (job.options.audit and isinstance(claim, Proved)):
+                            limit_s = max(job.options.timeout_s - reply.seconds, 0) + KILL_S
+                            auditing[auditors.submit(_audit, job, reply, kill_after_s=limit_s)] = index
+                            continue
+                    yield index, reply
+                for task in auditors.wait(auditing, 0 if searching else _POLL_S):
+                    yield auditing.pop(task), _reply(task)
         finally:
-            cluster.cancel(searching)
+            workers.cancel(searching)
+
+
+def _reply(task: Task[_Reply]) -> _Reply:
+    """A finished task's reply, or a timeout if its process had to be killed."""
+    try:
+        return task.result()
+    except TaskKilled:
+        job: _Job = task.arguments[0]
+        killed = Unknown(f"{TIME_LIMIT}, and its process was killed", "none", timed_out=True)
+        return _Reply(SolveResult(killed), job.options.timeout_s + KILL_S)
 
 
 def _calls(
     jobs: Sequence[_Job], workers: Workers
 ) -> Iterator[tuple[_Job, FileBundle | Shared[FileBundle], FileBundle]]:
-    """The arguments of `_check` for each job.
+    """The arguments of `_check` for each job. A cluster is not asked for an audit.
 
     A network with more instances than there are workers goes to each worker once, not with each task.
     """
     uses = Counter(job.files.network for job in jobs)
     shared: dict[Path, Shared[FileBundle]] = {}
     for job in jobs:
+        if workers.remote:
+            job = job._replace(options=replace(job.options, audit=False))
         path = job.files.network
         if path not in shared and workers.remote and uses[path] > workers.count:
             shared[path] = workers.share(_bundle(path, workers))
@@ -280,17 +284,19 @@ def _check(job: _Job, network: FileBundle, vnnlib: FileBundle) -> _Reply:
             here = job.files._replace(
                 network=networks / job.files.network.name, vnnlib=properties / job.files.vnnlib.name
             )
-            problem, solved = solve_files(here, job.options, Budget(started + job.options.timeout_s))
+            check = TimedCheck(here, started + job.options.timeout_s)
+            solved = check.solve(job.options, Workers(1))
     except InputError as error:
         return _unreadable(error, time.monotonic() - started)
-    return _Reply(solved, time.monotonic() - started, network_digest(problem.network) if problem else "")
+    digest = network_digest(check.problem.network) if check.problem else ""
+    return _Reply(solved, time.monotonic() - started, digest)
 
 
 def _audit(job: _Job, claimed: _Reply) -> _Reply:
     """Audit a cluster's reply, in the time that its search left. Waiting for a process is not counted."""
     started = time.monotonic() - claimed.seconds
     try:
-        solved = audit_in_time(job.files.load, claimed.solved, started + job.options.timeout_s)
+        solved = TimedCheck(job.files, started + job.options.timeout_s).audit(claimed.solved)
     except InputError as error:
         return _unreadable(error, time.monotonic() - started)
     solved.audited &= job.options.audit
@@ -298,7 +304,7 @@ def _audit(job: _Job, claimed: _Reply) -> _Reply:
 
 
 def _unreadable(error: InputError, seconds: float) -> _Reply:
-    return _Reply(SolveResult(Unknown(str(error), "reading the files")), seconds, error=str(error))
+    return _Reply(SolveResult(Unknown(str(error), READING)), seconds, error=str(error))
 
 
 def _store(out: Path, stem: str, result: InstanceResult, reply: _Reply) -> None:
@@ -313,7 +319,5 @@ def _store(out: Path, stem: str, result: InstanceResult, reply: _Reply) -> None:
 def _line(cells: Sequence[object]) -> bytes:
     """A row of CSV, in which no cell starts a spreadsheet's formula."""
     line = io.StringIO()
-    csv.writer(line).writerow(
-        [FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell for cell in cells]
-    )
+    csv.writer(line).writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells])
     return line.getvalue().encode()

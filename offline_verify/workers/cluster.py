@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
+import os
 import pickle
 import threading
 import time
@@ -33,7 +33,6 @@ class Cluster:
         threading.Thread(target=_serve, args=(self._loop,), daemon=True).start()
         self._futures: dict[Task[Any], Future[bytes]] = {}
         self._sent: dict[tuple[str, str | None], asyncio.Future[Any]] = {}  # by key and worker; None is all
-        self._serial = itertools.count()
         self._staffed_at = time.monotonic()
         try:
             self._in_background(self._connect).result()
@@ -44,7 +43,7 @@ class Cluster:
         self._census = self._in_background(self._keep_count)
 
     def start(self, task: Task[Any]) -> None:
-        packed = task.packed()
+        packed = task.packed  # now, before the caller can change an argument
         self._futures[task] = self._in_background(lambda: self._run(task, packed))
 
     def collect(self, tasks: Collection[Task[Any]], timeout_s: float) -> None:
@@ -151,7 +150,7 @@ class Cluster:
             await self._send(shared, None)
         label = getattr(task.function, "__name__", "task").strip("_")  # for Dask's dashboard
         while True:
-            name = f"{label}-{task.key}{next(self._serial):08x}"
+            name = f"{label}-{os.urandom(16).hex()}"
             call = _Call(version(), name, packed, [shared.key for shared in task.shared])
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
@@ -171,7 +170,7 @@ class Cluster:
         sending = self._sent.get((shared.key, worker))
         if sending is None or (worker and sending.done()):
             sending = self._sent[shared.key, worker] = asyncio.ensure_future(
-                self._on_workers(keep, shared.key, shared.packed(), only=worker)
+                self._on_workers(keep, shared.key, shared.packed, only=worker)
             )
         await asyncio.shield(sending)
 

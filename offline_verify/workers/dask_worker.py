@@ -12,10 +12,9 @@ from pathlib import Path
 
 import lapproof
 from lapproof import monitor, offline_verify, vehicle
-from lapproof.offline_verify.workers.tasks import Store, run_packed
+from lapproof.offline_verify.workers.tasks import run_packed, store
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
-_store = Store()
 
 
 @functools.cache
@@ -34,7 +33,7 @@ def _sources() -> Iterator[Path]:
     """Every module but those of the command line, in the same order in a checkout and in an install."""
     for package, pattern in (
         (lapproof, "*.py"),
-        *((each, "**/*.py") for each in (monitor, vehicle, offline_verify)),
+        *((part, "**/*.py") for part in (monitor, vehicle, offline_verify)),
     ):
         root = Path(package.__path__[0])
         for path in sorted(root.glob(pattern)):
@@ -49,11 +48,11 @@ def greet() -> str:
 
 
 def keep(key: str, packed: bytes) -> None:
-    _store.keep(key, packed)
+    store.keep(key, packed)
 
 
 def forget(keys: list[str]) -> None:
-    _store.forget(keys)
+    store.forget(keys)
 
 
 def run(expected: str, name: str, packed: bytes, keys: list[str]) -> tuple[str, str, list[str], bytes | None]:
@@ -62,15 +61,14 @@ def run(expected: str, name: str, packed: bytes, keys: list[str]) -> tuple[str, 
 
     _stop_trimming()
     worker = get_worker()
-    shared = {key: found for key in keys if (found := _store.find(key))}
-    lacking = [key for key in keys if key not in shared]
 
-    def cancelled() -> bool:
+    def is_cancelled() -> bool:
         # Dask never stops a running task. It only marks it, also when the task's client has gone.
+        # This state is no stable interface, so pyproject.toml caps Dask's version.
         state = worker.state.tasks.get(name)
         return state is None or state.state == "cancelled"
 
-    answer = None if lacking or version() != expected else run_packed(packed, shared, cancelled)
+    lacking, answer = run_packed(packed, keys, is_cancelled) if version() == expected else ([], None)
     return worker.address, version(), lacking, answer
 
 

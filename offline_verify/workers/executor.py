@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -14,10 +13,11 @@ from typing import Any, Protocol, TypeVar
 from lapproof.errors import InputError
 from lapproof.offline_verify.methods import MAX_WORKERS
 from lapproof.offline_verify.workers.tasks import Shared, Task
+from lapproof.vehicle.inference.sessions import usable_cores
 
 T = TypeVar("T")
 MAX_BY_DEFAULT = 8  # local processes; each needs memory of its own
-_POLL_S = 0.2  # how soon a lost worker or an interruption is noticed
+_POLL_S = 0.2  # how soon a lost worker is noticed
 
 
 class _Pool(Protocol):
@@ -34,10 +34,11 @@ class _Pool(Protocol):
 
 
 class Workers:
-    """Use it in a `with` block, at whose end no task runs and no process is left.
+    """Where tasks run. Use it in a `with` block, at whose end no task runs and no process is left.
 
     A task is a function at the top level of a module, with arguments that can be pickled. It opens none of
-    the client's files, and may be run again if its worker dies. Its result is delivered once.
+    the client's files, and may be run again if its worker dies. Its result is delivered once. A long one
+    calls `spec.cancellation.checkpoint`, so that it can be cancelled.
 
     Local processes start with the first task, and with a count of 1 there are none. They are forked, which
     takes milliseconds. Give `fresh` if the tasks use torch or onnxruntime, whose threads no fork survives.
@@ -46,8 +47,7 @@ class Workers:
     def __init__(self, count: int | None = None, cluster: str | None = None, fresh: bool = False) -> None:
         if count is not None and count not in range(1, MAX_WORKERS + 1):
             raise InputError(f"workers is {count}. Give a whole number from 1 to {MAX_WORKERS}.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._count, self._fresh = count or min(cores, MAX_BY_DEFAULT), fresh
+        self._count, self._fresh = count or min(usable_cores(), MAX_BY_DEFAULT), fresh
         self.remote = cluster is not None
         self._pool: _Pool | None = None
         if cluster is not None:
@@ -59,7 +59,7 @@ class Workers:
     def given(
         workers: int | Workers | None, cluster: str | None = None, fresh: bool = False
     ) -> contextlib.AbstractContextManager[Workers]:
-        """For a function whose caller may bring workers, which then stay open, or say how many to start."""
+        """The caller's workers, which stay open after the block, or else that many new ones."""
         if isinstance(workers, Workers):
             return contextlib.nullcontext(workers)
         return Workers(workers, cluster, fresh)
@@ -77,7 +77,7 @@ class Workers:
     @property
     def window(self) -> int:
         """How many tasks to have under way, so that no worker waits for the client."""
-        return self.count + self.parallel * math.ceil(self.count / 2)
+        return math.ceil(1.5 * self.count) if self.parallel else 1
 
     @property
     def started(self) -> bool:
@@ -91,8 +91,11 @@ class Workers:
         """Like `share`, for what cannot be pickled: each worker calls `make(*arguments)` once."""
         return Shared(functools.partial(make, *arguments))
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
-        task = Task(function, arguments)
+    def submit(
+        self, function: Callable[..., T], *arguments: Any, kill_after_s: float | None = None
+    ) -> Task[T]:
+        """Start a task. In a local process, it ends with `TaskKilled` once it has run for `kill_after_s`."""
+        task = Task(function, arguments, kill_after_s)
         if not self.parallel:
             task.run_here()
             return task
@@ -113,20 +116,15 @@ class Workers:
         return [task for task in tasks if task.outcome]
 
     def cancel(self, tasks: Iterable[Task[Any]]) -> None:
-        """Also stops those that are running."""
+        """Stop the tasks, a running one at its next checkpoint. A local process that finds none is killed."""
         for task in tasks:
             if self._pool and not task.outcome:
                 self._pool.cancel(task)
 
     def as_finished(
-        self,
-        function: Callable[..., T],
-        items: Iterable[Any],
-        *common: Any,
-        spread: bool = False,
-        most: int | None = None,
+        self, function: Callable[..., T], items: Iterable[Any], *common: Any, most: int | None = None
     ) -> Iterator[tuple[int, T]]:
-        """Each item's number and `function(item, *common)`, or with `spread`, `function(*item, *common)`.
+        """Each item's number and `function(item, *common)`.
 
         Items are drawn only as workers need them, and no more than `most` are under way.
         """
@@ -135,7 +133,7 @@ class Workers:
             while True:
                 room = min(self.window, most or self.window) - len(running)
                 for number, item in itertools.islice(waiting, max(room, 0)):
-                    running[self.submit(function, *(item if spread else (item,)), *common)] = number
+                    running[self.submit(function, item, *common)] = number
                 if not running:
                     return
                 for task in self.wait(running):

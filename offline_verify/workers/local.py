@@ -1,139 +1,155 @@
-"""Workers on this machine: a `ProcessPoolExecutor` that survives the death of a process.
-
-That executor hangs if a process dies halfway through a message. So tasks and answers are files in a private
-folder, and its pipes carry only names, which are short enough to be written in one piece.
-"""
+"""Workers on this machine: Pebble's process pool, which can kill a task."""
 
 from __future__ import annotations
 
-import contextlib
+import concurrent.futures as futures
+import itertools
 import multiprocessing
 import os
-import shutil
 import signal
 import sys
-import tempfile
 import threading
 import time
-from collections import Counter
-from collections.abc import Collection
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
-from pathlib import Path
+from collections.abc import Collection, MutableSequence
+from multiprocessing import resource_tracker
 from typing import Any
 
-from lapproof.errors import InputError
-from lapproof.offline_verify.workers.tasks import MAX_LOSSES, Store, Task, run_packed
+from pebble import ProcessExpired, ProcessPool
 
-_LINGER_S = 1.0
-_store = Store()
+from lapproof.errors import InputError
+from lapproof.offline_verify.workers.tasks import MAX_LOSSES, Reply, Task, TaskKilled, run_packed, store
+
+CANCEL_S = 1.0  # for a cancelled task to reach a checkpoint. A kill costs the worker's imports and values
+_SLOTS = 4096  # in the ring of cancelled tasks' numbers; far more than are ever under way
+_cancelled: MutableSequence[int]  # in a worker: that ring, in shared memory
+
+
+class _Context:
+    """A multiprocessing context that lists its processes, which Pebble does not, and can refuse more."""
+
+    def __init__(self, method: str) -> None:
+        self._context: Any = multiprocessing.get_context(method)
+        self.processes: list[multiprocessing.Process] = []
+        self.closed = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def Process(self, **options: Any) -> multiprocessing.Process:
+        if self.closed:
+            raise OSError("the pool is closed")
+        self.processes.append(self._context.Process(**options))
+        return self.processes[-1]
 
 
 class Processes:
+    """The pool, with the tasks that are under way. Those of a process that dies are sent again."""
+
     def __init__(self, count: int, fresh: bool) -> None:
-        self.count = count
-        self._context = multiprocessing.get_context("spawn" if fresh or sys.platform != "linux" else "fork")
-        self._folder = Path(tempfile.mkdtemp(prefix="lapproof-"))
-        self._futures: dict[Task[Any], Future[None]] = {}
-        self._losses = Counter[str]()
-        self._executor = self._new_executor()
+        self.count, self._method = count, "spawn" if fresh or sys.platform != "linux" else "fork"
+        if self._method == "spawn":
+            resource_tracker.ensure_running()  # its start would undo the mask in `start`
+        self._cancelled = multiprocessing.RawArray("q", _SLOTS)
+        self._numbers = itertools.count(1)
+        self._sent: dict[Task[Any], tuple[int, futures.Future[Reply]]] = {}
+        self._kill_at: dict[futures.Future[Reply], float] = {}
+        self._open()
 
-    def start(self, task: Task[Any]) -> None:
-        for shared in task.shared:
-            if not (path := self._folder / shared.key).exists():
-                path.write_bytes(shared.packed())
-        (self._folder / task.key).write_bytes(task.packed())
-        self._send(task)
-
-    def collect(self, tasks: Collection[Task[Any]], timeout_s: float) -> None:
-        wait([self._futures[task] for task in tasks], timeout_s, FIRST_COMPLETED)
-        broken = not all(process.is_alive() for process in self._processes())
-        for task, future in list(self._futures.items()):
-            if future.done() and isinstance(future.exception(), BrokenExecutor):
-                broken = True
-            elif future.done():
-                future.result()  # raises if the worker could not write its answer
-                task.finish(_answer(self._folder / task.key).read_bytes())
-                self.cancel(task)
-        if broken:
-            self._restart()
-
-    def cancel(self, task: Task[Any]) -> None:
-        self._futures.pop(task, None)
-        for path in (self._folder / task.key, _answer(self._folder / task.key)):
-            path.unlink(missing_ok=True)
-
-    def close(self) -> None:
-        try:
-            self._kill()
-        finally:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _new_executor(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(self.count, self._context, _prepare, (self._folder,))
-
-    def _send(self, task: Task[Any]) -> None:
-        # A process that starts here inherits the mask, so Ctrl-C and a hang-up reach only the client.
+    def start(self, task: Task[Any], lacking: Collection[str] = ()) -> None:
+        """Send the task, and with it the shared values whose keys a worker has said that it lacks."""
+        number = next(self._numbers)
+        values = {shared.key: shared.packed for shared in task.shared if shared.key in lacking}
+        call = number, task.packed, [shared.key for shared in task.shared], values
+        # The pool starts with its first task and inherits the mask, so only the client gets these.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
         try:
-            keys = [shared.key for shared in task.shared]
-            self._futures[task] = self._executor.submit(_run, self._folder / task.key, keys)
-        except BrokenExecutor as error:
-            self._futures[task] = Future()
-            self._futures[task].set_exception(error)
+            self._sent[task] = number, self._pool.schedule(_run, call, timeout=task.kill_after_s)
+        except futures.BrokenExecutor as error:
+            raise error.__cause__ or error from None  # the OSError of a process that could not start
+        except RuntimeError:  # a worker has died, which `collect` will see
+            self._sent[task] = number, futures.Future()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def _restart(self) -> None:
-        self._kill()
-        self._losses.update(task.key for task in self._futures)
-        if any(self._losses[task.key] > MAX_LOSSES for task in self._futures):
-            raise InputError(
-                f"a worker process died {MAX_LOSSES + 1} times on the same work, most likely for lack of "
-                "memory. Use fewer with --workers."
-            )
-        self._executor = self._new_executor()
-        for task in self._futures:
-            self._send(task)
+    def collect(self, tasks: Collection[Task[Any]], timeout_s: float) -> None:
+        futures.wait([self._sent[task][1] for task in tasks], timeout_s, futures.FIRST_COMPLETED)
+        # Pebble ends a worker with SIGTERM. It overlooks the death of one that has just taken a task.
+        died = any(process.exitcode not in (None, -signal.SIGTERM) for process in self._context.processes)
+        for task in [task for task, (_, future) in self._sent.items() if future.done()]:
+            try:
+                lacking, answer = self._sent[task][1].result()
+            except (ProcessExpired, futures.BrokenExecutor):
+                died = True
+                continue
+            except futures.TimeoutError:
+                task.outcome = None, TaskKilled()
+            else:
+                if answer is None:
+                    self.start(task, lacking)
+                    continue
+                task.finish(answer)
+            del self._sent[task]
+        if died or not self._pool.active:
+            self._restart()
+        for future, kill_at in list(self._kill_at.items()):
+            if time.monotonic() > kill_at:
+                del self._kill_at[future]
+                if future.running():
+                    future.cancel()
 
-    def _processes(self) -> list[multiprocessing.process.BaseProcess]:
-        return list((self._executor._processes or {}).values())  # public only from Python 3.14
+    def cancel(self, task: Task[Any]) -> None:
+        if task in self._sent:
+            number, future = self._sent.pop(task)
+            self._cancelled[number % _SLOTS] = number
+            self._kill_at[future] = time.monotonic() + CANCEL_S
 
-    def _kill(self) -> None:
-        for process in self._processes():
+    def close(self) -> None:
+        """Kill the processes now. Pebble would do it only when its threads wake, up to 0.1 s later."""
+        self._pool.stop()  # type: ignore[no-untyped-call]
+        self._context.closed = True
+        running = [process for process in self._context.processes if process.is_alive()]
+        for process in running:
             process.kill()
-        self._executor.shutdown()
+        for process in running:
+            process.join()
+        joining = threading.Thread(target=self._pool.join, daemon=True)
+        joining.start()
+        if running != self._context.processes:  # Pebble may be halfway through replacing one
+            joining.join(CANCEL_S)
+
+    def _open(self) -> None:
+        self._context = _Context(self._method)
+        self._pool = ProcessPool(self.count, 0, _prepare, [self._cancelled], self._context)
+
+    def _restart(self) -> None:
+        """Replace the whole pool: a process that died halfway through a message has spoilt its pipes."""
+        self.close()
+        self._open()
+        for task in list(self._sent):
+            task.losses += 1
+            if task.losses > MAX_LOSSES:
+                raise InputError(
+                    f"a worker process died {task.losses} times on the same work, most likely for lack of "
+                    "memory. Use fewer with --workers."
+                )
+            self.start(task)
 
 
-def _answer(task: Path) -> Path:
-    return task.with_suffix(".answer")
+def _prepare(cancelled: MutableSequence[int]) -> None:
+    global _cancelled
+    _cancelled = cancelled
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Pebble's handler would wait for a library's call to end
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _run(task: Path, keys: list[str]) -> None:
-    """The client cancels a task by removing its file."""
-    shared = {}
-    for key in keys:
-        while not (found := _store.find(key)):
-            _store.keep(key, task.with_name(key).read_bytes())
-        shared[key] = found
-    with contextlib.suppress(FileNotFoundError):
-        if answer := run_packed(task.read_bytes(), shared, lambda: not task.exists()):
-            _answer(task).write_bytes(answer)
-
-
-def _prepare(folder: Path) -> None:
-    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
-    signal.signal(signal.SIGTERM, _exit_soon)
-
-
-def _exit_soon(*_: object) -> None:
-    """`timeout` signals the whole group. Someone has to outlive the client, and remove the folder."""
-    time.sleep(_LINGER_S)
-    os._exit(1)
-
-
-def _exit_with_parent(folder: Path) -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _run(number: int, packed: bytes, keys: list[str], values: dict[str, bytes]) -> Reply:
+    for key, value in values.items():
+        store.keep(key, value)
+    return run_packed(packed, keys, lambda: _cancelled[number % _SLOTS] == number)

@@ -5,6 +5,7 @@ Only pickles that lapproof itself made in this run are loaded: none comes from a
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import os
 import pickle
@@ -15,15 +16,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from lapproof.offline_verify.workers.interrupt import run_until
+from lapproof.offline_verify.spec.cancellation import checkpoint, run_until
 
 T = TypeVar("T")
+Reply = tuple[list[str], bytes | None]  # the keys of the shared values that a worker lacks, or its answer
 MAX_LOSSES = 3  # of workers that held one task; the same as Dask's default
 _MAX_KEPT = 16  # shared values in a worker; one that was dropped is sent again
 
 
-def _new_key() -> str:
-    return os.urandom(16).hex()
+class TaskKilled(Exception):
+    """The task was still running after its `kill_after_s`."""
 
 
 @dataclass(eq=False)
@@ -31,40 +33,45 @@ class Shared(Generic[T]):
     """Stands for a value among a task's arguments. The task gets the value."""
 
     make: Callable[[], T]
-    key: str = field(default_factory=_new_key)
+    key: str = field(default_factory=lambda: os.urandom(16).hex())
 
     @functools.cached_property
     def value(self) -> T:
         return self.make()
 
+    @functools.cached_property
     def packed(self) -> bytes:
         return pickle.dumps(self.make, pickle.HIGHEST_PROTOCOL)
 
 
 @dataclass(eq=False)
 class Task(Generic[T]):
+    """A call that has been submitted."""
+
     function: Callable[..., T]
     arguments: tuple[Any, ...]
-    key: str = field(default_factory=_new_key)
+    kill_after_s: float | None = None
+    losses: int = 0  # of local workers, while it was under way
     outcome: tuple[T, None] | tuple[None, Exception] | None = None  # set once, when it has finished
 
     @property
     def shared(self) -> list[Shared[Any]]:
-        return [each for each in self.arguments if isinstance(each, Shared)]
+        return [argument for argument in self.arguments if isinstance(argument, Shared)]
 
     def result(self) -> T:
-        """Of a finished task. Raises what its function raised."""
+        """What the finished task's function returned. Raises what it raised."""
         assert self.outcome is not None, "the task has not finished"
         if self.outcome[1] is not None:
             raise self.outcome[1]
         return self.outcome[0]
 
     def run_here(self) -> None:
-        arguments = (each.value if isinstance(each, Shared) else each for each in self.arguments)
+        arguments = (given.value if isinstance(given, Shared) else given for given in self.arguments)
         self.outcome = self.function(*arguments), None
 
+    @functools.cached_property
     def packed(self) -> bytes:
-        arguments = [_Key(each.key) if isinstance(each, Shared) else each for each in self.arguments]
+        arguments = [_Key(given.key) if isinstance(given, Shared) else given for given in self.arguments]
         return pickle.dumps((self.function, arguments), pickle.HIGHEST_PROTOCOL)
 
     def finish(self, answer: bytes) -> None:
@@ -112,21 +119,27 @@ class Store:
         return value
 
 
-def run_packed(
-    packed: bytes, shared: dict[str, Callable[[], Any]], cancelled: Callable[[], bool]
-) -> bytes | None:
-    """In a worker: the answer for `Task.finish`, or None if the task was cancelled as it ran."""
+store = Store()
+
+
+def run_packed(packed: bytes, keys: list[str], is_cancelled: Callable[[], bool]) -> Reply:
+    """Run a task in a worker. It has no answer if it lacks a shared value, or was cancelled."""
+    shared = {key: found for key in keys if (found := store.find(key))}
+    if lacking := [key for key in keys if key not in shared]:
+        return lacking, None
 
     def work() -> bytes:
+        checkpoint()
         try:
             function, arguments = pickle.loads(packed)
-            arguments = [shared[each.key]() if isinstance(each, _Key) else each for each in arguments]
+            arguments = [shared[given.key]() if isinstance(given, _Key) else given for given in arguments]
             _use_one_thread()
             return pickle.dumps((function(*arguments), None, ""), pickle.HIGHEST_PROTOCOL)
         except Exception as error:
             return pickle.dumps((None, error, traceback.format_exc()))
 
-    return run_until(cancelled, work)
+    # In an empty context, since a forked worker inherits the time limit under which it was started.
+    return [], contextvars.Context().run(run_until, is_cancelled, work)
 
 
 @functools.cache

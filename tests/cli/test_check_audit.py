@@ -17,6 +17,7 @@ from lapproof import audit_network, check_network
 from lapproof.cli.main import main
 from lapproof.offline_verify.audit import rules
 from lapproof.offline_verify.reuse import registry
+from lapproof.offline_verify.spec.cancellation import checkpoint
 
 SAFE, UNSAFE = ("net.onnx", "7.vnnlib"), ("net.onnx", "5.vnnlib")  # the output reaches 6
 
@@ -111,6 +112,7 @@ def test_an_audit_that_runs_out_of_time_is_a_timeout_and_the_proof_is_kept(monke
     def endless(*_):
         jump.append(1e6)
         while True:
+            checkpoint()
             time.sleep(0.01)
 
     with monkeypatch.context() as patch:

@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import signal
 import subprocess
@@ -7,13 +8,16 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from brute_force import figure_2, hard_problem
 from problem_files import write_network, write_property
 
 from lapproof.offline_verify.solver import bab as search
+from lapproof.offline_verify.spec.cancellation import checkpoint
 from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.standalone import suite as suites
 from lapproof.offline_verify.standalone.check import check_network
 
 
@@ -112,6 +116,48 @@ def test_the_time_limit_covers_reading_the_files(cli, tmp_path, net):
     assert (tmp_path / "r").read_text() == "timeout\n"
 
 
+@pytest.fixture
+def looping(tmp_path, net):
+    """A network whose run in onnxruntime never ends, in a loop that no output needs."""
+    model = onnx.load(net)
+    body = "b (int64 i, bool c, float[1,2] v) => (bool d, float[1,2] w) {d = Identity(c) w = Neg(v)}"
+    loop = onnx.helper.make_node("Loop", ["", "go", "x"], ["unused"], body=onnx.parser.parse_graph(body))
+    model.graph.node.append(loop)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), "go"))
+    onnx.save(model, tmp_path / "loop.onnx")
+    return tmp_path / "loop.onnx"
+
+
+def test_the_command_ends_during_a_call_that_does_not(cli, tmp_path, looping):
+    words = "check", looping, at_least(tmp_path, 7), "--timeout", 1, "--result-file", tmp_path / "r"
+    done = cli(*words, "--json")
+    assert (done.returncode, done.data["method"], done.data["solve_s"] < 5) == (11, "reading the files", True)
+    assert (tmp_path / "r").read_text() == "timeout\n"
+    assert cli(*words).stdout.startswith("unknown after")
+
+
+def test_a_command_that_ends_during_its_audit_keeps_the_proof_and_claims_nothing(cli, tmp_path, net):
+    program = (
+        "import time; from lapproof.cli.main import main; from lapproof.offline_verify.audit import rules;"
+        "rules.audit = lambda *_: time.sleep(600); main()"
+    )
+    files = net, at_least(tmp_path, 7)
+    words = "check", *files, "--timeout", "3", "--save-proof", tmp_path / "p", "--json"
+    done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, timeout=60)
+    data = json.loads(done.stdout)
+    assert (done.returncode, data["verdict"], data["audited"]) == (11, "unknown", False)
+    assert cli("audit", tmp_path / "p", *files).returncode == 0
+
+
+def test_an_instance_that_does_not_end_is_killed_and_the_suite_goes_on(tmp_path, looping, monkeypatch):
+    monkeypatch.setattr(suites, "KILL_S", 0.4)
+    safe = at_least(tmp_path, 7).name
+    (tmp_path / "instances.csv").write_text(f"loop.onnx,{safe},2\n" * 2 + f"net.onnx,{safe},60\n")
+    found = suites.check_suite(tmp_path, out=tmp_path / "out", workers=2)
+    assert (found.errors, "was killed" in found.instances[0].reason) == (0, True)
+    assert [(tmp_path / f"out/{k}.result").read_text() for k in (1, 2, 3)] == ["timeout\n"] * 2 + ["unsat\n"]
+
+
 def test_more_cases_than_memory_allows_are_refused(cli, tmp_path):
     wide = Network((dense(np.ones((5000, 1)), np.zeros(5000)), dense(np.ones((1, 5000)), [0], 1.0)))
     unsafe = "(assert (or " + "".join(f"(<= Y_0 -{k})" for k in range(5000)) + "))"
@@ -197,6 +243,7 @@ def test_a_run_that_fails_leaves_no_earlier_result(cli, tmp_path, net):
 def test_a_step_that_is_cut_off_leaves_the_bounds_so_far(tmp_path, net, monkeypatch, step, least):
     def endless(*_):
         while True:
+            checkpoint()
             time.sleep(0.01)
 
     files = net, at_least(tmp_path, 6.01, 1)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from lapproof.errors import InputError
 from lapproof.offline_verify.solver.implications import Implications
 from lapproof.offline_verify.solver.parallel import grow
-from lapproof.offline_verify.workers.interrupt import run_until
+from lapproof.offline_verify.spec.cancellation import checkpoint, run_until
 
 
 def scaled(number, factor):
@@ -34,15 +35,32 @@ def pause_with(seconds, value):
     return value
 
 
-def spin(marker):
+def spin(marker, look=checkpoint):
     """Never ends by itself. Leaves its process id as it starts, and another file when it is stopped."""
     Path(f"{marker}.part").write_text(str(os.getpid()))
     Path(f"{marker}.part").rename(marker)
     try:
         while True:
+            look()
             time.sleep(0.01)
     finally:
         Path(f"{marker}.stopped").touch()
+
+
+def hang(marker):
+    """Like `spin`, with no checkpoint."""
+    spin(marker, lambda: None)
+
+
+def die_answering(number, marker):
+    """The first worker to answer is killed halfway through the message."""
+    if number == 3 and not Path(marker).exists():
+        Path(marker).touch()
+        Connection._send = lambda pipe, content: (
+            os.write(pipe.fileno(), content[: len(content) // 2]),
+            die(),
+        )
+    return number
 
 
 def die_once(number, marker):

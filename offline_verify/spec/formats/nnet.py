@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import io
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import with_checkpoints
 from lapproof.offline_verify.spec.formats import symbolic
 from lapproof.offline_verify.spec.formats.affine import check_size
 from lapproof.offline_verify.spec.formats.symbolic import SymbolicTensor, chain
 from lapproof.offline_verify.spec.network import Array, Network
 from lapproof.offline_verify.spec.problem import Region
 
+_LONG_ROW = 10_000  # numbers
 _SWITCH = "pass --no-normalise to ignore the header"
 
 
@@ -88,7 +90,7 @@ def parse_nnet(text: str) -> Nnet:
     """The network in the text of a .nnet file."""
     lines = (
         (number, words)
-        for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
+        for number, line in enumerate(with_checkpoints(io.StringIO(text, newline=None)), 1)
         if (words := line.partition("//")[0].replace(",", " ").split())
     )
     layers, inputs, outputs, _ = _counts(lines, 4, "layers, inputs, outputs and the widest layer")
@@ -113,7 +115,8 @@ def parse_nnet(text: str) -> Nnet:
 def _row(lines: Iterator[tuple[int, list[str]]], count: int, what: str) -> Array:
     for number, words in lines:
         try:
-            row = np.array(words, dtype=np.float64).reshape(count)
+            numbers = map(float, with_checkpoints(words) if count > _LONG_ROW else words)
+            row = np.fromiter(numbers, np.float64) if len(words) == count else np.array([np.nan])
         except ValueError:
             row = np.array([np.nan])
         if np.isnan(row).any():

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import checkpoint
 
 MAX_BYTES = 256 << 20
 MAX_OPERATORS = 10_000
@@ -70,6 +71,7 @@ class OnnxGraph:
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    checkpoint()
     value = 0
     for shift in range(0, 70, 7):
         byte, at = data[at], at + 1

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import with_checkpoints
 from lapproof.offline_verify.spec.formats import onnx_arithmetic, onnx_shapes, onnx_windows, symbolic
 from lapproof.offline_verify.spec.formats.onnx_file import OnnxGraph, OnnxNode, decode_graph
 from lapproof.offline_verify.spec.formats.onnx_shapes import Value, as_symbolic
@@ -76,7 +77,7 @@ def _interpret(graph: OnnxGraph, names: Sequence[str]) -> dict[str, Value]:
         raise InputError(f"unsupported operator: {', '.join(unknown)}. Export the part to verify without it")
     values: dict[str, Value] = {graph.input: symbolic.network_input(graph.shape), **graph.constants}
     numbers = 0
-    for operator in operators:
+    for operator in with_checkpoints(operators):
         with _applying(operator):
             results = _apply(operator, values)
         values.update(results)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lapproof.offline_verify.spec.cancellation import with_checkpoints
 from lapproof.offline_verify.spec.formats import symbolic
 from lapproof.offline_verify.spec.formats.affine import check_size
 from lapproof.offline_verify.spec.formats.onnx_file import Tensor
@@ -61,7 +62,7 @@ def _matrix(
     matrix = np.zeros((*result[1:], channels, *image))
     filter_index = np.arange(filters)[:, None, None]
     channel_index = filter_index // (filters // groups) * depth + np.arange(depth)[:, None]
-    for tap in np.ndindex(*kernel):
+    for tap in with_checkpoints(np.ndindex(*kernel)):
         places = [axis[:, entry] for axis, entry in zip(axes, tap, strict=True)]
         inside = [
             np.flatnonzero((place >= 0) & (place < size)) for place, size in zip(places, image, strict=True)

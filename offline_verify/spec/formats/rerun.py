@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import with_checkpoints
 from lapproof.offline_verify.spec.network import Array, Network
 from lapproof.offline_verify.spec.problem import Region
 from lapproof.vehicle.inference.sessions import Session, cause_of, open_session
@@ -63,7 +64,7 @@ def compare_with_original(
             point[:] = region.lower * (1 - share) + region.upper * share
         points = points.astype(np.float32).astype(np.float64)
         ours, allowed = _evaluate(network, points)
-        theirs = np.array([rerun(point) for point in points])
+        theirs = np.array([rerun(point) for point in with_checkpoints(points)])
         overflowed = ~np.isfinite(theirs)
         if theirs.shape == ours.shape and np.all((np.abs(ours - theirs) <= allowed) | overflowed):
             return
@@ -80,7 +81,7 @@ def _evaluate(network: Network, values: Array) -> tuple[Array, Array]:
     do. The strict bound grows so fast with depth that it would let any mistake pass.
     """
     error = np.zeros_like(values)
-    for layer in network.layers:
+    for layer in with_checkpoints(network.layers):
         magnitude = (np.abs(values) + error) @ layer.weight_magnitude.T + layer.bias_magnitude
         error = np.sqrt(error**2 @ layer.weight.T**2) + layer.roundings * 2.0**-23 * magnitude
         values = layer.activate(values @ layer.weight.T + layer.bias)

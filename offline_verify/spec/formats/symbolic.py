@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import checkpoint, with_checkpoints
 from lapproof.offline_verify.spec.formats.affine import MAX_MATRIX, Affine, check_size
 from lapproof.offline_verify.spec.network import Array, Indices, Layer, Network
 
@@ -69,6 +70,7 @@ class SymbolicTensor:
 
 
 def _shaped(node: Node, shape: tuple[int, ...]) -> SymbolicTensor:
+    checkpoint()
     if not node.size:
         raise InputError("computes an empty tensor. Export the network without it")
     check_size(node.size)
@@ -220,7 +222,7 @@ def _counting_fold() -> Callable[[list[Node], dict[Node, Affine]], list[Affine]]
     def fold(nodes: list[Node], known: dict[Node, Affine]) -> list[Affine]:
         nonlocal numbers
         forms, width, results = dict(known), sum(node.size for node in known), set(nodes)
-        for node in _ancestors(nodes, known):
+        for node in with_checkpoints(_ancestors(nodes, known)):
             if node not in known:
                 assert isinstance(node, AffineNode), "earlier neurons are reached only through carried ones"
                 parents = [forms[parent] for parent in node.parents]
@@ -281,6 +283,7 @@ def _narrowest_cut(wanted: list[Node], known: Container[Node]) -> list[Node]:
     for node in wanted:
         room[node, "out"][sink] = math.inf
     while sink in (before := _reach(room, source)):
+        checkpoint()
         path: list[_Port] = [sink]
         while path[-1] != source:
             path.append(before[path[-1]])

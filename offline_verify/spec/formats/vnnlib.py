@@ -11,6 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import checkpoint, with_checkpoints
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.spec.formats.vnnlib_formula import (
     AllOf,
@@ -91,6 +92,7 @@ def _double(value: Fraction) -> float:
 
 
 def _items(inequality: Inequality) -> _Conjunction:
+    checkpoint()
     term, limit, strict = inequality
     items: _Conjunction = []
     if len(term) == 1:
@@ -122,6 +124,7 @@ def _tightest(items: _Conjunction, lower: _Side, upper: _Side) -> tuple[_Side, _
     cut: _Side = {}
     for item in items:
         if isinstance(item, _Bound):
+            checkpoint()
             new, old = (cut, upper) if item.upper else (raised, lower)
             before = new.get(item.index, old.get(item.index))
             if before is None or (item.value < before if item.upper else item.value > before):
@@ -166,7 +169,7 @@ def _regions(formula: AllOf, inputs: int, outputs: int) -> tuple[Region, ...]:
     boxes: dict[tuple[_Bound, ...], bytes | None] = {}  # many cases are built from the same bounds
     cases: dict[bytes, list[Disjunct]] = {}
     numbers = 0
-    for items in _combine([item for item in common if isinstance(item, _Row)], formula):
+    for items in with_checkpoints(_combine([item for item in common if isinstance(item, _Row)], formula)):
         bounds = tuple(item for item in items if isinstance(item, _Bound))
         if bounds not in boxes:
             raised, cut = _tightest(items, lower, upper)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import checkpoint, with_checkpoints
 
 MAX_DEPTH = 200
 MAX_BITS = 20_000  # of any numerator or denominator
@@ -20,6 +22,8 @@ Term = dict[Variable, Fraction]
 _ONE: Variable = ("", 0)  # holds a term's constant
 _VARIABLE = re.compile(r"([XY])_(0|[1-9][0-9]{0,8})")
 _NUMBER = re.compile(r"[+-]?([0-9]{1,1100}(\.[0-9]{0,1100})?|\.[0-9]{1,1100})([eE][+-]?0*[0-9]{1,3})?")
+# Long pieces of text, which cut no comment and no word in two.
+_WHOLE_LINES, _WHOLE_WORDS = re.compile(r"(?s).{1,65536}[^\r\n]*"), re.compile(r"(?s).{1,65536}[^\s()]*")
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<="}
 _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")
 
@@ -49,7 +53,7 @@ _ALWAYS, _NEVER = AllOf([]), Inequality({}, Fraction(-1), strict=False)
 def parse_formula(text: str) -> tuple[set[Variable], AllOf]:
     """The declared variables and the conjunction of all assertions, with every `not` worked in."""
     reader, assertions = _Reader(), []
-    for command in _expressions(text):
+    for command in with_checkpoints(_expressions(text)):
         match command:
             case ["declare-const", str(name), "Real"] | ["declare-fun", str(name), [], "Real"]:
                 reader.declare(name)
@@ -64,9 +68,15 @@ def parse_formula(text: str) -> tuple[set[Variable], AllOf]:
     return set(reader.variables.values()), AllOf(_joined(AllOf, assertions))
 
 
+def _tokens(text: str) -> Iterator[str]:
+    for lines in _WHOLE_LINES.finditer(text):
+        for words in with_checkpoints(_WHOLE_WORDS.finditer(re.sub(r";[^\r\n]*", "", lines[0]))):
+            yield from words[0].replace("(", " ( ").replace(")", " ) ").split()
+
+
 def _expressions(text: str) -> list[Expression]:
     stack: list[list[Expression]] = [[]]
-    for token in re.sub(r";[^\r\n]*", "", text).replace("(", " ( ").replace(")", " ) ").split():
+    for token in _tokens(text):
         if token == "(":
             stack.append([])
             if len(stack) > MAX_DEPTH:
@@ -97,6 +107,7 @@ def _joined(kind: type[AllOf | AnyOf], parts: list[Formula]) -> list[Formula]:
 def _sum(first: Term, others: list[Term], subtract: bool) -> Term:
     total = dict(first)
     for term in others:
+        checkpoint()
         for variable, value in term.items():
             signed = -value if subtract else value
             total[variable] = _bounded(total[variable] + signed) if variable in total else signed
@@ -130,6 +141,7 @@ class _Reader:
         self.words[name] = {self.variables[name]: Fraction(1)}
 
     def formula(self, expression: Expression, negated: bool) -> Formula:
+        checkpoint()
         match expression:
             case ["<=" | "<" | ">=" | ">" | "=" as relation, *sides] if len(sides) >= 2:
                 pairs = itertools.pairwise([self.term(side) for side in sides])
@@ -150,6 +162,7 @@ class _Reader:
         return parts[0] if len(parts) == 1 else kind(_joined(kind, parts))
 
     def term(self, expression: Expression) -> Term:
+        checkpoint()
         match expression:
             case str(word):
                 if word not in self.words:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.spec.cancellation import checkpoint
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.testing.explore.batch import SeedBatch, SeedResult
 from lapproof.offline_verify.testing.explore.models import (
@@ -73,6 +74,7 @@ class GradientAscent:
             searches.append(first)
         rest = [SeedSearch(seed, self._oracle, self._options, self._confirm) for seed in seeds]
         for search in rest:
+            checkpoint()
             search.try_patches(patches)
         self._climb([search for search in rest if not search.patch], batch, deadline, seen)
         return [self._result(search, batch, seen) for search in searches + rest if search.done]
@@ -84,6 +86,7 @@ class GradientAscent:
         threshold = self._options.threshold
         targets = dict[SeedSearch, Levels]()
         while active and (not targets or time.monotonic() < deadline):
+            checkpoint()
             items = [search.item for search in active]
             leaves = [self._tensor(item).requires_grad_() for item in items]
             responses = [surrogate(items, leaves) for surrogate in self._surrogates]

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from lapproof.files import PathName
+from lapproof.offline_verify.spec.cancellation import checkpoint
 from lapproof.offline_verify.testing.option_checks import checked_float, checked_int, require_choice
 from lapproof.offline_verify.testing.sampling.frames import ONE_CORE, Disturbance, pilot_for
 from lapproof.offline_verify.testing.sampling.guarantee import BETA, DELTA, Method, Target
@@ -156,6 +157,7 @@ def drive_once(
     end = simulation.laps + course.laps
     worst_m, flagged = abs(simulation.cross_track_m), False
     while simulation.laps < end and (state.armed or simulation.car.speed_m_s > _AT_REST_M_S):
+        checkpoint()
         if state.armed:
             step = pilot.step(
                 disturbance.with_noise(pilot.model.preprocessing.resize(simulation.frame()), random),

@@ -13,6 +13,7 @@ from lapproof.offline_verify.audit.rules import audit
 from lapproof.offline_verify.solver.bab import BranchAndBound, Budget, solve
 from lapproof.offline_verify.solver.ibp import ibp_bounds
 from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.outcome import Unknown
 from lapproof.offline_verify.workers import Workers
 
 seeds = st.integers(0, 2**32)
@@ -121,6 +122,16 @@ def test_a_time_limit_gives_unknown_with_the_margin_so_far():
     outcome = solve(problem, Budget(time.monotonic() + 0.7))
     assert (outcome.verdict, outcome.timed_out) == ("unknown", True)
     assert outcome.margin_at_least < 0 < outcome.margin_at_most
+
+
+@pytest.mark.parametrize("timed_out", [False, True])
+@pytest.mark.parametrize(("first", "joint"), [(-5.0, -5.0), (-0.5, -1.0), (None, None)])
+def test_the_margins_cover_every_region_that_is_not_proved(monkeypatch, first, joint, timed_out):
+    problem = hard_problem(share=0.05)
+    ends = iter([Unknown("too large", "", False, first, 0.25), Unknown("later", "", timed_out, -1.0, 2.0)])
+    monkeypatch.setattr(BranchAndBound, "finish", lambda search: next(ends))
+    outcome = solve(dataclasses.replace(problem, regions=problem.regions * 2), Budget())
+    assert (outcome.timed_out, outcome.margin_at_least, outcome.margin_at_most) == (timed_out, joint, 0.25)
 
 
 def test_rational_arithmetic_allows_for_decimals_that_were_rounded():

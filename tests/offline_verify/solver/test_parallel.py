@@ -2,13 +2,14 @@
 
 import functools
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import highspy
 import numpy as np
 import pytest
 from brute_force import case, figure_2, hard_problem, problem_of
-from dask_cluster import DaskCluster, cluster  # noqa: F401
+from dask_cluster import DaskCluster, cluster, wait_until  # noqa: F401
 from worker_tasks import grow_and_round_differently, grow_or_die
 
 from lapproof.offline_verify.audit.rules import audit
@@ -112,6 +113,20 @@ def test_a_counterexample_that_only_a_worker_finds_is_confirmed(cluster, monkeyp
     with Workers(cluster=cluster.address) as workers:
         outcome = solve(problem, Budget(workers=workers))
     assert problem.network(outcome.inputs)[0] >= -problem.regions[0].cases[0].limits[0]
+
+
+def test_a_cancelled_slice_does_not_hold_a_dask_worker(cluster):  # noqa: F811
+    problem = hard_problem(sizes=(100, 128, 128, 64, 1), share=0.6)
+    tree = BranchAndBound(problem, problem.regions[0], Budget())._opened_tree(splits_inputs=False)
+    budget = parallel.TaskBudget(600, 600, tree.node_s, seed=0, batch=0)
+    with Workers(cluster=cluster.address) as workers:
+        task = workers.submit(parallel.grow, tree.context, tree.implications.snapshot(), tree.pop(1), budget)
+        wait_until(cluster.busy)
+        assert workers.wait([task], 1) == []
+        workers.cancel([task])
+        cancelled_at = time.monotonic()
+        wait_until(lambda: not cluster.busy())
+        assert time.monotonic() - cancelled_at < 5
 
 
 def test_links_and_a_replay_give_on_dask_what_they_give_here(cluster, monkeypatch):  # noqa: F811

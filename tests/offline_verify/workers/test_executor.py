@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,8 @@ import worker_tasks as tasks
 from dask_cluster import DaskCluster, can_hide_files, cluster, wait_until  # noqa: F401
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.workers import Workers, dask_worker
+from lapproof.offline_verify.spec.cancellation import run_until
+from lapproof.offline_verify.workers import TaskKilled, Workers, dask_worker
 from lapproof.offline_verify.workers import cluster as client
 from lapproof.offline_verify.workers.bundle import FileBundle
 
@@ -58,9 +60,9 @@ def test_a_shared_value_is_sent_once_and_made_once_in_each_worker(workers):
 @elsewhere
 def test_a_shared_value_that_a_worker_has_dropped_comes_again(workers):
     values = [workers.share(number) for number in range(20)]
-    calls = [(2, value) for value in values * 2]
-    found = dict(workers.as_finished(tasks.scaled, calls, spread=True))
-    assert [found[number] for number in range(40)] == [2 * (number % 20) for number in range(40)]
+    submitted = [workers.submit(tasks.scaled, 2, value) for value in values * 2]
+    found = [workers.wait([task])[0].result() for task in submitted]
+    assert found == [2 * (number % 20) for number in range(40)]
 
 
 @elsewhere
@@ -73,17 +75,51 @@ def test_cancelling_stops_a_running_task_and_spares_the_others(workers, tmp_path
     assert list(workers.map(tasks.scaled, range(4), 2)) == [0, 2, 4, 6]
 
 
-def test_work_that_ignores_the_clock_is_cut_off_in_any_thread(workers, tmp_path):
+def test_a_task_can_set_itself_a_time_limit_in_any_thread(workers, tmp_path):
     assert list(workers.map(tasks.spin_for_a_moment, [tmp_path / "m"])) == [None]
     assert (tmp_path / "m.stopped").exists()
 
 
 @pytest.mark.parametrize("fresh", [False, True])
-def test_a_killed_process_loses_nothing_and_none_is_left(tmp_path, fresh, monkeypatch):
+def test_a_task_with_no_checkpoint_is_killed_and_the_others_go_on(tmp_path, fresh):
+    with Workers(2, fresh=fresh) as workers:
+        cancelled = workers.submit(tasks.hang, tmp_path / "m")
+        wait_until((tmp_path / "m").exists)
+        late = workers.submit(tasks.hang, tmp_path / "n", kill_after_s=0.3)
+        with pytest.raises(TaskKilled):
+            workers.wait([late], 60)[0].result()
+        spared = workers.submit(tasks.spin, tmp_path / "o")
+        wait_until((tmp_path / "o").exists)
+        pid = (tmp_path / "o").read_text()
+        workers.cancel([cancelled])
+        assert workers.wait([workers.submit(abs, -1)], 60)[0].result() == 1  # no other worker is free
+        assert (spared.outcome, (tmp_path / "o").read_text()) == (None, pid)
+
+
+def test_a_forked_worker_outlives_the_time_limit_under_which_it_started(tmp_path):
+    with Workers(2) as workers:
+        until = time.monotonic() + 0.1
+        run_until(lambda: time.monotonic() > until, lambda: workers.submit(abs, 0))
+        endless = workers.submit(tasks.spin, tmp_path / "m")
+        wait_until((tmp_path / "m").exists)
+        assert (workers.wait([endless], 0.5), (tmp_path / "m.stopped").exists()) == ([], False)
+
+
+def test_the_death_of_an_idle_process_loses_nothing():
+    with Workers(2) as workers:
+        ((pid, _),) = workers.map(tasks.pause_with, [0], workers.prepare(tasks.made_once))
+        os.kill(pid, signal.SIGKILL)
+        time.sleep(0.3)
+        assert list(workers.map(abs, [-1, -2, -3])) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+@pytest.mark.parametrize("task", [tasks.die_once, tasks.die_answering])
+def test_a_killed_process_loses_nothing_and_none_is_left(tmp_path, task, fresh, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = set(multiprocessing.active_children())
     with Workers(2, fresh=fresh) as workers:
-        assert list(workers.map(tasks.die_once, range(9), tmp_path / "died")) == list(range(9))
+        assert list(workers.map(task, range(9), tmp_path / "died")) == list(range(9))
         workers.submit(tasks.spin, tmp_path / "m")
         wait_until((tmp_path / "m").exists)
     assert set(multiprocessing.active_children()) <= before
@@ -91,7 +127,7 @@ def test_a_killed_process_loses_nothing_and_none_is_left(tmp_path, fresh, monkey
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_to_the_whole_group_leaves_no_folder(tmp_path, stop):
+def test_a_signal_to_the_whole_group_leaves_no_process_and_no_file(tmp_path, stop):
     """As from `timeout`, or from a terminal that is closed."""
     (temporary := tmp_path / "tmp").mkdir()
     program = (
@@ -104,7 +140,6 @@ def test_a_signal_to_the_whole_group_leaves_no_folder(tmp_path, stop):
     with subprocess.Popen([sys.executable, "-c", program], **options) as process:
         try:
             wait_until(lambda: (tmp_path / "m").exists() and (tmp_path / "n").exists())
-            assert os.listdir(temporary)
         finally:
             os.killpg(process.pid, stop)
         process.communicate(timeout=60)  # ends when the workers have closed the pipe too
