@@ -15,6 +15,15 @@ from .offline_verify.continuous.export import export_model as export_model
 from .offline_verify.continuous.history import model_history as model_history
 from .offline_verify.continuous.robust import robust_model as robust_model
 from .offline_verify.continuous.verify import verify_model as verify_model
+from .offline_verify.models.calibrate import calibrate_model as calibrate_model
+from .offline_verify.models.importing.import_model import import_model as import_model
+from .offline_verify.models.importing.options import ImportOptions as ImportOptions
+from .offline_verify.models.training.train import train_model as train_model
+from .offline_verify.models.training.tune import tune_model as tune_model
+from .offline_verify.review.export.label_page import label_selection as label_selection
+from .offline_verify.review.export.logs import export_logs as export_logs
+from .offline_verify.review.export.selection import export_selection as export_selection
+from .offline_verify.review.report.write import write_report as write_report
 from .offline_verify.standalone.check import check_network as check_network
 from .offline_verify.standalone.robust import robust_network as robust_network
 from .offline_verify.standalone.suite import check_suite as check_suite

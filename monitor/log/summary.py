@@ -146,4 +146,4 @@ def _stops(events: Iterable[Event]) -> Iterator[LoggedStop]:
         stopped = event.kind in (STOP, WOULD_STOP) or (event.kind == FAULT and armed)
         if stopped and event.detail not in AS_PLANNED:
             yield LoggedStop(event.frame, event.detail)
-        armed = event.kind == ARMED or (armed and not stopped)
+        armed = event.kind == ARMED or (armed and (event.kind == WOULD_STOP or not stopped))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.errors import InputError
-from lapproof.files import PathName, as_path
+from lapproof.files import PathName, as_path, as_paths
 from lapproof.monitor.enlargement.enlarge import still_flagged
 from lapproof.monitor.enlargement.quarantine import TriagedIncident
 from lapproof.offline_verify.audit.verdict import ModelResult
@@ -119,7 +118,7 @@ def verify_model(
         >>> result.proved, len(result.held_back)
         (True, 1)
     """
-    folders = [as_path(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
+    folders = as_paths(logs)
     accepted = [accept] if isinstance(accept, str) else list(accept)
     target = None if out is None else as_path(out)
     require_method(method, REUSE_METHODS)

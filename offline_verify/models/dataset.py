@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
-from lapproof.files import PathName, as_path
+from lapproof.files import PathName, as_paths
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.detector import LAYERS, Observations, SyntheticFault
 from lapproof.offline_verify.models.screening import LeftOut, ObservedFrame, picture_statistics, screen
@@ -76,7 +75,7 @@ class Dataset:
 
 def data_paths(data: PathName | Iterable[PathName]) -> list[Path]:
     """A caller's `data`, which is one path or several, as a list that is not empty."""
-    paths = [as_path(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+    paths = as_paths(data)
     if not paths:
         raise InputError("there is no recording. Give at least one.")
     return paths

@@ -11,10 +11,10 @@ import numpy as np
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.detector import Observations, layers_of
 from lapproof.monitor.outliers import find_outliers, runs
-from lapproof.offline_verify.review.export.labels import FILE as SELECTION
 from lapproof.vehicle.inference.networks import LayerOutputs
 from lapproof.vehicle.model.preprocessing import Image
 from lapproof.vehicle.recordings import Recording
+from lapproof.vehicle.recordings.formats import SELECTION
 
 SIDE_PX = 96
 SCALES = 4

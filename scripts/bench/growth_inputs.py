@@ -13,11 +13,12 @@ from rosbags.rosbag2 import StoragePlugin, Writer
 from rosbags.typesys import Stores, get_typestore
 
 from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
-from lapproof.offline_verify.review.export.labels import FILE, Chosen, Selection
+from lapproof.offline_verify.review.export.labels import SelectedFrame, Selection
 from lapproof.offline_verify.spec.problem import Region
 from lapproof.offline_verify.standalone.vnnlib_writer import write_vnnlib
 from lapproof.vehicle.model.folder import load_model, save_model
 from lapproof.vehicle.recordings import open_recording
+from lapproof.vehicle.recordings.formats import SELECTION
 
 sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 import user_networks
@@ -85,8 +86,8 @@ def _selection(files):
     Path("selection").mkdir()
     for file in files:
         Path("selection", file.name).hardlink_to(file)
-    frames = [Chosen(file=file.name, log="log", frame=int(file.stem), v=0.5) for file in files]
-    Path("selection", FILE).write_text(Selection(label_kind="waypoint", frames=frames).model_dump_json())
+    frames = [SelectedFrame(file=file.name, log="log", frame=int(file.stem), v=0.5) for file in files]
+    Path("selection", SELECTION).write_text(Selection(label_kind="waypoint", frames=frames).model_dump_json())
 
 
 def networks(scale):

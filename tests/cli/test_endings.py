@@ -1,5 +1,6 @@
 """Commands whose streams fail, whose writes fail, or that are ended from outside."""
 
+import glob
 import os
 import resource
 import signal
@@ -89,7 +90,8 @@ def endless_replay(place, out, *before):
         command, cwd=place, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=default_signals
     ) as process:
         try:
-            wait_until(lambda: any(out.parent.glob(f".{out.name}.*.partial/segment-*")), 120)
+            # Unlike Path.glob, this passes over a folder that goes while it is read.
+            wait_until(lambda: glob.glob(f".{out.name}.*.partial/segment-*", root_dir=out.parent), 120)
             yield process
         finally:
             process.kill()

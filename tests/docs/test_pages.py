@@ -10,7 +10,6 @@ from lapproof.cli.main import build_parser
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 COMMANDS = next(action for action in build_parser()._actions if action.metavar == "COMMAND").choices
-UNDOCUMENTED = {"import": ["--config"]}  # to be removed once docs/import.md has it
 
 
 def anchors(page):
@@ -61,4 +60,4 @@ def test_every_command_and_flag_is_in_the_manual(name):
     words = {word for text in pages for word in re.findall(r"[\w-]+", text)}
     spellings = [action.option_strings for action in COMMANDS[name]._actions if action.dest != "help"]
     missing = [flags[0] for flags in spellings if flags and not words & set(flags)]
-    assert missing == UNDOCUMENTED.get(name, [])
+    assert not missing

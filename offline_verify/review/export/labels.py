@@ -22,14 +22,13 @@ from lapproof.vehicle.recordings.decoding import read_image
 from lapproof.vehicle.recordings.donkey import IMAGE_KEY, MAX_RECORD_BYTES
 from lapproof.vehicle.recordings.formats import SELECTION
 
-FILE = SELECTION
 MAX_BYTES = 16 << 20  # 2,000 frames take 200 kB
 CLICKS = "apex"
 ANGLE_KEY = "user/angle"
 APART_S = 2  # between the frames' times: they are no neighbours, and training drops none as a near copy
 
 
-class Chosen(pydantic.BaseModel):
+class SelectedFrame(pydantic.BaseModel):
     """A selected frame: its image, and where it came from."""
 
     file: str = pydantic.Field(pattern=r"^[0-9]+\.(jpg|png)$")
@@ -44,7 +43,7 @@ class Selection(pydantic.BaseModel):
     format: Literal["lapproof-selection"] = "lapproof-selection"
     version: Literal[1] = 1
     label_kind: LabelKind
-    frames: list[Chosen]
+    frames: list[SelectedFrame]
 
 
 class Labels:

@@ -21,7 +21,7 @@ from lapproof.monitor.log.records import FrameRecord
 from lapproof.monitor.log.summary import summarise_log
 from lapproof.monitor.monitor import NON_FINITE
 from lapproof.offline_verify.review.drive_table import layer_activations
-from lapproof.offline_verify.review.export.labels import Chosen, Selection
+from lapproof.offline_verify.review.export.labels import SelectedFrame, Selection
 from lapproof.offline_verify.review.export.logs import WRITERS, LogExport, log_folders
 from lapproof.offline_verify.testing.option_checks import checked_int
 from lapproof.progress import Progress, silent
@@ -129,7 +129,7 @@ def _read_candidates(log: Log, progress: Progress) -> tuple[list[FrameRecord], b
 def _write(frames: Sequence[tuple[Log, FrameRecord]], out: Path) -> int:
     """Write the frames' images and their list. Returns how many: a damaged image is left out."""
     pictures = {log: Pictures(log) for log in {log for log, _ in frames}}
-    chosen: list[Chosen] = []
+    chosen: list[SelectedFrame] = []
     with staged_folder(out) as draft:
         for log, frame in frames:
             picture = pictures[log].at(frame.number)
@@ -138,7 +138,7 @@ def _write(frames: Sequence[tuple[Log, FrameRecord]], out: Path) -> int:
                 (draft / file).write_bytes(picture.data)
                 name = log.folder.resolve().name.encode(errors="replace").decode()
                 v = frame.v if frame.v is not None and math.isfinite(frame.v) else None
-                chosen.append(Chosen(file=file, log=name, frame=frame.number, v=v))
+                chosen.append(SelectedFrame(file=file, log=name, frame=frame.number, v=v))
         selection = Selection(label_kind=frames[0][0].header["label_kind"], frames=chosen)
         (draft / SELECTION).write_text(selection.model_dump_json(indent=1), "utf-8")
     return len(chosen)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,9 @@ from lapproof.monitor.monitor import FLATTEN
 from lapproof.offline_verify.review.drive_table import DriveTable, layer_activations, read_table
 from lapproof.progress import Progress, silent
 from lapproof.staging import staged_file
+from lapproof.tables import spreadsheet_text
 
 VERSION = 1
-# Where a formula could start. In many countries a spreadsheet splits the line at semicolons, and not commas.
-FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+@-])")
 
 
 def export_csv(logs: Sequence[Path], out: Path, progress: Progress = silent) -> list[DriveTable]:
@@ -81,7 +79,7 @@ def _columns(drives: Sequence[DriveTable]) -> dict[str, list[Any]]:
 
 def _cell(value: object) -> object:
     if isinstance(value, str):  # a spreadsheet would run it
-        return FORMULA_START.sub("'", value)
+        return spreadsheet_text(value)
     if isinstance(value, bool):
         return int(value)
     return "" if isinstance(value, float) and math.isnan(value) else value

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.files import PathName, as_path
+from lapproof.files import PathName, as_path, as_paths
 from lapproof.offline_verify.testing.explore.features import read_features
 from lapproof.offline_verify.testing.explore.models import NetworkInput, load_models
 from lapproof.offline_verify.testing.explore.neurons import CoverageTracker, Covered, covered_by
@@ -72,7 +71,7 @@ def measure_coverage(
         >>> print(measure_coverage("m1", "mycar/data", threshold=0.1).coverage)
     """
     threshold = checked_threshold(threshold)
-    paths = [as_path(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
+    paths = as_paths(data)
     if not paths:
         raise InputError("there is no data. Give at least one recording or CSV file.")
     (tested,) = load_models([as_path(model)], preset)

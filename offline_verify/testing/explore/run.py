@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from lapproof.errors import InputError
-from lapproof.files import PathName, as_path
+from lapproof.files import PathName, as_path, as_paths
 from lapproof.offline_verify.models.training import require_train_extra
 from lapproof.offline_verify.testing.explore.features import addable_columns, read_features
 from lapproof.offline_verify.testing.explore.models import ModelUnderTest, load_models
@@ -134,7 +133,7 @@ def explore_models(
     with Workers.given(workers, cluster, fresh=True) as pool:
         if not pool.remote:
             require_train_extra("Exploring", ["torch"])
-        paths = [as_path(model) for model in ([models] if isinstance(models, str | os.PathLike) else models)]
+        paths = as_paths(models)
         tested = load_models(paths, preset)
         require_new(folder)
         oracle = choose_oracle(tested, options)

@@ -7,13 +7,12 @@ drive is one sample: the share of its frames that were inside.
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lapproof.errors import InputError
-from lapproof.files import PathName, as_path
+from lapproof.files import PathName, as_path, as_paths
 from lapproof.monitor.box import Box
 from lapproof.monitor.enlargement.enlarge import EachLog, one_by_one
 from lapproof.monitor.log.reader import Log, Loss
@@ -61,7 +60,7 @@ def sample_logs(
     """
     started_s = time.perf_counter()
     target = Target(delta, beta)
-    folders = [as_path(log) for log in ([logs] if isinstance(logs, str | os.PathLike) else logs)]
+    folders = as_paths(logs)
     if not folders:
         raise InputError("there are no logs. Give at least one.")
     model_folder = None if model is None else as_path(model)

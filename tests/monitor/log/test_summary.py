@@ -27,6 +27,11 @@ def test_stops_are_those_made_or_that_would_have_been_and_open_no_incident(tmp_p
     assert (summary.incidents, len(summary.events)) == ([], 5)
 
 
+def test_a_fault_is_a_stop_after_one_that_only_would_have_been(tmp_path):
+    write_log(tmp_path / "log", 10, events={2: "armed", 4: "would stop: a hazard", 6: "fault: no frame"})
+    assert [stop.frame for stop in summarise(tmp_path / "log").stops] == [4, 6]
+
+
 def test_python_gets_what_inspect_prints_whatever_the_header_holds(tmp_path, cli):
     writer = LogWriter(tmp_path, BACKBONE, {"raw": b"\xff", "gain": math.nan, "map": {1: 2, b"key": 3}})
     writer.put(record(0, [2] * 4))
