@@ -52,6 +52,10 @@ def calibrate(seen: Observations, target: FalseAlarmTarget) -> Calibration:
         raise InputError("The monitor cannot be calibrated on a single frame. Record more.")
     if not all(points is None or np.isfinite(points).all() for points in layers_of(seen)):
         raise InputError("The network gives NaN or infinity on these frames. Check its weights.")
+    if seen.harmless and not np.isfinite(np.hstack([seen.harmless.features, seen.harmless.early])).all():
+        raise InputError(
+            "The network gives NaN or infinity after a slight change of light. Check its weights."
+        )
     kinds = [kind for kind in DETECTORS if kind.applies(seen, target)]
     superseded = {kind.supersedes for kind in kinds}
     target = replace(target, shared_by=sum(kind.shares_target and kind not in superseded for kind in kinds))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,21 +12,30 @@ from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors import DETECTORS
 from lapproof.monitor.detectors.boxes import EarlyBox, FlattenBoxes
+from lapproof.monitor.detectors.cells import CellDetector
 from lapproof.monitor.detectors.detector import LAYERS, Detector, Excursion
 from lapproof.monitor.detectors.frozen import FrozenCamera
+from lapproof.monitor.detectors.mahalanobis import NOVELTY
 from lapproof.monitor.detectors.patterns import ActivationPatterns
 
 # The alarms that other code names. Logs store these words.
 FLATTEN = FlattenBoxes.alarm
 EARLY = EarlyBox.alarm
+CELL = CellDetector.alarm
 PATTERN = ActivationPatterns.alarm
 FROZEN = FrozenCamera.alarm
 NON_FINITE = "nan"  # NaN or infinity in the activations or in v
 
 BENIGN_ALARMS = frozenset(kind.alarm for kind in DETECTORS if kind.benign)  # the frame is only new
-PICTURE_ALARMS = frozenset(kind.alarm for kind in DETECTORS if not kind.benign)  # the picture is in doubt
+# A frame with one of these is a hazard. One with only others is a notice.
+HAZARD_ALARMS = frozenset(kind.alarm for kind in DETECTORS if not kind.benign) | {NON_FINITE}
 # Those that a frame raises by itself, so that a logged one can be checked again.
-STATELESS_ALARMS = frozenset(kind.alarm for kind in DETECTORS if kind.watcher is Detector.watcher)
+STATELESS_ALARMS = frozenset(kind.alarm for kind in DETECTORS if kind.watcher is Detector.watcher) | {NOVELTY}
+
+
+def is_hazard(alarms: Iterable[str]) -> bool:
+    """Whether a frame with these alarms is one to stop for."""
+    return not HAZARD_ALARMS.isdisjoint(alarms)
 
 
 class Explanation(NamedTuple):
@@ -58,7 +67,7 @@ class Monitor:
             if watcher := detector.watcher():
                 self._watchers.append((layer, watcher, detector.alarm))
             else:
-                self._checks.append((layer, detector.contains, detector.alarm))
+                self._checks.append((layer, detector.contains, detector))
                 self._explainers.append((layer, detector.explain))
 
     def alarms(self, *layers: Activations | None) -> tuple[str, ...]:
@@ -68,14 +77,16 @@ class Monitor:
     def check(self, layers: Sequence[Activations | None], time_s: float | None) -> tuple[str, ...]:
         """A drive's next frame's alarms. With a time, the frame is also compared with those before it.
 
-        A layer that is None is outside.
+        A layer that is None is outside, unless a log keeps it only where it is flagged.
         """
         alarms: tuple[str, ...] = ()
-        for layer, contains, alarm in self._checks:
+        for layer, contains, detector in self._checks:
             point = layers[layer]
+            if point is None:
+                alarms += () if detector.sparse else (detector.alarm,)
             # Infinities fail the first check, and would give warnings in the rest.
-            if point is None or not (_quietly(contains, point) if alarms else contains(point)):
-                alarms += (alarm,)
+            elif not (_quietly(contains, point) if alarms else contains(point)):
+                alarms += (detector.alarm_for(point),)
         if alarms and not all(map(_is_finite, layers)):
             alarms += (NON_FINITE,)
         if time_s is not None:

@@ -71,6 +71,12 @@ class FalseAlarmTarget:
     boxes: int = 1
     patterns: bool = False
     shared_by: int = 1  # detectors, in equal parts; `calibrate` counts them
+    first_cell_row: int = 2  # of the grid, from 0 at the top
+
+    @property
+    def cell_rate(self) -> float:
+        """The fraction of frames that the cell detector may flag. Asking for fewer incidents lowers it."""
+        return self.false_alarm_rate * min(self.false_incidents_per_minute, 1.0)
 
     def budget(self, times_s: Scores) -> FalseAlarmBudget:
         """One detector's part, for the frames at these times."""

@@ -1,4 +1,4 @@
-"""Image corruptions that stand for camera faults, to measure what the monitor detects."""
+"""Image corruptions that stand for camera faults, and the harmless changes of another day."""
 
 from __future__ import annotations
 
@@ -79,6 +79,27 @@ def turned(image: Image, degrees: float, zoom: float = 1.0) -> Image:
 FAULTS: dict[str, Fault] = {
     fault.__name__: fault for fault in (dark, blur, patch, glare, swapped, black, dirt, noise, rolled)
 }
+
+
+def harmless_change(image: Image, random: Generator) -> Image:
+    """The image at another exposure and white balance, and perhaps softer, noisier or compressed."""
+    gains = random.uniform(0.8, 1.2) * np.array([random.uniform(0.87, 1.13), 1, random.uniform(0.87, 1.13)])
+    changed = np.asarray(image * gains.astype(np.float32), np.float32)
+    if random.random() < 0.5:
+        changed = np.asarray(cv2.GaussianBlur(changed, (0, 0), random.uniform(0.3, 0.7)))
+    if random.random() < 0.5:
+        changed += random.uniform(0, 4) * random.standard_normal(changed.shape, np.float32)
+    return (
+        compressed(_pixels(changed), int(random.integers(40, 96)))
+        if random.random() < 0.5
+        else _pixels(changed)
+    )
+
+
+def compressed(image: Image, quality: int) -> Image:
+    """The image after a JPEG of that quality."""
+    _, jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])
+    return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), np.uint8)
 
 
 def faint(clean: Image, faulty: Image) -> Image:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypedDict, TypeVar
 
 from lapproof.monitor.log.records import FrameRecord
@@ -63,4 +64,7 @@ def run_loop(
 def _step(pilot: Pilot, frame: Frame | FrameRecord) -> Step:
     if isinstance(frame, Frame):
         return pilot.step(frame.image, frame.time_s, colours="bgr")
-    return pilot.step_from(LayerOutputs(frame.features, frame.early), frame.time_ns / 1e9)
+    step = pilot.step_from(LayerOutputs(frame.features, frame.early, frame.cells), frame.time_ns / 1e9)
+    if frame.cause and step.alarms == frame.alarms:  # the drive had the picture to go by
+        return replace(step, cause=frame.cause, cell=frame.cell)
+    return step

@@ -9,9 +9,12 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
+from lapproof.monitor.detectors.cells import CellDetector, Region
 from lapproof.monitor.detectors.detector import layers_of
-from lapproof.monitor.monitor import FLATTEN, NON_FINITE, PICTURE_ALARMS, Monitor
+from lapproof.monitor.monitor import FLATTEN, NON_FINITE, Monitor, is_hazard
+from lapproof.vehicle.diagnosis import diagnose
 from lapproof.vehicle.inference.networks import Backbone, HeadSession, LayerOutputs
 from lapproof.vehicle.inference.precision import require_agreement
 from lapproof.vehicle.inference.providers import InferenceSettings
@@ -37,6 +40,9 @@ class Step:
     taps: LayerOutputs
     image: Image | None  # the frame at the network's size
     inference_ns: int  # what the whole step took
+    cause: str = ""  # the alarms in plain words, such as "something in the lane, left of centre"
+    cell: Region | None = None  # where that is: left, top, right and bottom, as fractions of the picture
+    graded: bool = False  # whether the monitor can tell a hazard from a notice, so that a notice never stops
 
     @property
     def flagged(self) -> bool:
@@ -48,9 +54,14 @@ class Step:
         return FLATTEN not in self.alarms
 
     @property
+    def hazard(self) -> bool:
+        """Whether this is a frame to stop for: something in the lane, a camera fault or NaN."""
+        return is_hazard(self.alarms)
+
+    @property
     def blind(self) -> bool:
-        """Whether the picture itself is in doubt, so that the steering may not follow the road."""
-        return not PICTURE_ALARMS.isdisjoint(self.alarms)
+        """Whether the picture itself is in doubt: a hazard other than NaN."""
+        return is_hazard(alarm for alarm in self.alarms if alarm != NON_FINITE)
 
     @property
     def finite(self) -> bool:
@@ -88,7 +99,12 @@ class Pilot:
         self.model = model
         self.steering_settings = steering or SteeringSettings()
         self.monitor = Monitor(model.bounds)
-        self.backbone = Backbone(model.backbone, model.preprocessing, inference)
+        self.backbone = Backbone.of(model, inference)
+        if model.bounds.find(CellDetector) and "cells" not in self.backbone.layers:
+            raise InputError(
+                "The model's monitor checks cells, and its backbone gives none. Calibrate it again."
+            )
+        self._graded = model.monitor_weakness() is None
         if inference and inference.precision == "fp16" and inference.compare_on:
             require_agreement(self.backbone, model, open_recording(Path(inference.compare_on).expanduser()))
         self._head = HeadSession(model.head)
@@ -161,4 +177,7 @@ class Pilot:
             alarms += (NON_FINITE,)
         # A clamp in the head can turn infinite activations into a v that looks sound.
         steering = self._steer(math.nan if NON_FINITE in alarms else v)
-        return Step(v, steering, alarms, taps, image, time.perf_counter_ns() - started_ns)
+        cause, cell = diagnose(self.model, alarms, taps, image) if alarms else ("", None)
+        return Step(
+            v, steering, alarms, taps, image, time.perf_counter_ns() - started_ns, cause, cell, self._graded
+        )

@@ -20,10 +20,12 @@ import numpy as np
 from pydantic import Field
 
 from lapproof.files import PathName, as_path
+from lapproof.monitor.detectors.cells import CellDetector
 from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.incidents import LEAD_UP_NS, QUIET_NS
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
 from lapproof.monitor.log.writer import IMAGES, ORDINARY, RESERVE_BYTES, LogWriter
+from lapproof.monitor.monitor import CELL
 from lapproof.settings import Settings
 from lapproof.staging import require_new
 from lapproof.vehicle.model.preprocessing import Image
@@ -113,6 +115,10 @@ class Recorder:
         if self._pilot is None:
             raise ValueError("this log was opened with no pilot")
         explanation = self._pilot.monitor.explain(*layers_of(step.taps))
+        cells = None
+        if CELL in step.alarms and step.taps.cells is not None:
+            detector = self._pilot.model.bounds.find(CellDetector)
+            cells = detector.rows_of(step.taps.cells) if detector else None
         with self._lock:
             record = FrameRecord(
                 number=self._number + 1 if number is None else int(number),
@@ -123,6 +129,9 @@ class Recorder:
                 score=explanation.score,
                 flatten_out=explanation.flatten,
                 early_out=explanation.early,
+                cells=cells,
+                cause=step.cause or None,
+                cell=step.cell,
                 v=step.v,
                 waypoint=step.waypoint,
                 inference_ns=step.inference_ns,
@@ -264,6 +273,7 @@ def _describe(pilot: Pilot) -> dict[str, Any]:
         "model": model.digest,
         "subject": model.subject_digest,
         "proof_problem": model.proof_problem(),
+        "monitor_weakness": model.monitor_weakness(),
         "label_kind": model.label_kind,
         "preprocessing": dataclasses.asdict(model.preprocessing),
         "steering": pilot.steering_settings.model_dump(),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_model, add_new_model, add_timeout, finite, positive, whole
+from lapproof.cli.options import add_model, add_new_model, add_timeout, add_weights, finite, positive, whole
 from lapproof.cli.terminal import progress_bars
 from lapproof.cli.text.models import dataset_lines, monitor_lines
 from lapproof.cli.text.verdicts import describe
@@ -46,6 +46,7 @@ def _register_calibrate(commands: Commands) -> None:
     add_model(calibrate)
     add("data", type=Path, nargs="+", metavar="DATA", help="all the driving that is to count as ordinary")
     add_new_model(calibrate)
+    add_weights(calibrate)
     add(
         "--incidents-per-minute",
         type=positive,
@@ -88,6 +89,7 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
             flagged_share=arguments.flagged_share,
             boxes=arguments.boxes,
             patterns=arguments.patterns,
+            weights=arguments.weights,
             keep_outliers=arguments.keep_outliers,
             timeout_s=arguments.timeout,
             workers=None,

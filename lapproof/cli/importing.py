@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_new_model, add_timeout, add_training_config, finite, positive, whole
+from lapproof.cli.options import (
+    add_new_model,
+    add_timeout,
+    add_training_config,
+    add_weights,
+    finite,
+    positive,
+    whole,
+)
 from lapproof.cli.terminal import progress_bars
 from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines
 from lapproof.cli.text.verdicts import describe
@@ -38,6 +46,7 @@ def register(commands: Commands) -> None:
         help="ordinary driving, labelled or not",
     )
     add_new_model(parser)
+    add_weights(parser)
     add(
         "--preset",
         choices=("jetracer", "jetbot", "donkey", "rgb"),
@@ -97,6 +106,7 @@ def _import(arguments: argparse.Namespace) -> Output:
             options=ImportOptions(**flags),
             fit_head=arguments.fit_head,
             config=arguments.config,
+            weights=arguments.weights,
             keep_outliers=arguments.keep_outliers,
             timeout_s=arguments.timeout,
             workers=None,

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_model, add_new_model, add_seed, add_training_config, positive
+from lapproof.cli.options import (
+    add_model,
+    add_new_model,
+    add_seed,
+    add_training_config,
+    add_weights,
+    positive,
+)
 from lapproof.cli.terminal import progress_bars
 from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines
 from lapproof.cli.text.verdicts import describe
@@ -45,9 +52,7 @@ def register(commands: Commands) -> None:
         help="paper: the whole backbone, a plain head, and the Flatten box alone",
     )
     add_training_config(train)
-    train.add_argument(
-        "--weights", type=Path, metavar="FILE", help="ResNet-18 as safetensors (default: from Hugging Face)"
-    )
+    add_weights(train)
     train.add_argument(
         "--backbone", choices=("resnet18", "small"), help="small: a cut-down ResNet, for a slow computer"
     )

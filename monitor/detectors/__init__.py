@@ -1,6 +1,7 @@
 """The out-of-distribution detectors. To add one, subclass `Detector` in a file here and list it below."""
 
 from lapproof.monitor.detectors.boxes import EarlyBox, FlattenBoxes
+from lapproof.monitor.detectors.cells import CellDetector
 from lapproof.monitor.detectors.detector import Detector
 from lapproof.monitor.detectors.frozen import FrozenCamera
 from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
@@ -11,6 +12,7 @@ DETECTORS: list[type[Detector]] = [
     FlattenBoxes,
     EarlyBox,
     MahalanobisDetector,
+    CellDetector,
     ActivationPatterns,
     FrozenCamera,
 ]

@@ -151,11 +151,14 @@ class FlattenBoxes(BoxDetector):
 
     @classmethod
     def fit(cls, seen: Observations, target: FalseAlarmTarget) -> FlattenBoxes:
-        """Boxes that hold every frame seen, with the buffer that held-out frames needed."""
-        points = seen.at(cls.layer)
-        scores = np.zeros(len(points))
-        for held in held_out_blocks(len(points)):
-            scores[held] = cls._around(points[~held], target.boxes, 0).score(points[held])
+        """Boxes that hold every frame and harmless change, with the buffer that held-out frames needed."""
+        clean = points = seen.at(cls.layer)
+        frames = np.arange(len(clean))
+        if seen.harmless:
+            points, frames = np.vstack([clean, seen.harmless.features]), np.r_[frames, seen.harmless.frames]
+        scores = np.zeros(len(clean))
+        for held in held_out_blocks(len(clean)):
+            scores[held] = cls._around(points[~held[frames]], target.boxes, 0).score(clean[held])
         widths = max(target.budget(seen.times_s).threshold(scores), MIN_BUFFER)
         fitted = cls._around(points, target.boxes, widths)
         return replace(fitted, report={"boxes": len(fitted.boxes), "buffer": widths})

@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike, NDArray
 from lapproof.monitor.box import Activations
 from lapproof.monitor.thresholds import FalseAlarmTarget, Scores
 
-# The backbone's outputs that a detector may watch: the head's input, and the early layers' channel means.
+# The outputs that a detector may watch: the head's input, the early layers' channel means, and their grid.
 # `LayerOutputs`, `FrameRecord` and `Observations` have a field for each, and `layers_of` gives them in order.
-LAYERS = ("features", "early")
+LAYERS = ("features", "early", "cells")
 layers_of: Callable[[object], tuple[Activations | None, ...]] = attrgetter(*LAYERS)
 
 MAX_SAMPLE = 4096  # new points from which a detector is enlarged at a time
@@ -35,6 +35,17 @@ class SyntheticFault:
     frames: NDArray[np.intp]  # the rows of the frames that they were made from
     early: Activations
     harmless: bool = False  # if so it has only a fault's side effects, which a detector should ignore
+    name: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class HarmlessChanges:
+    """Some in-distribution frames again, with another exposure, white balance, noise or compression."""
+
+    frames: NDArray[np.intp]  # the rows of the frames that they were made from
+    features: Activations
+    early: Activations
+    cell_changes: Activations | None = None  # each one's grid less its original's
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +56,9 @@ class Observations:
     early: Activations | None
     times_s: Scores
     faults: Sequence[SyntheticFault] = ()
+    harmless: HarmlessChanges | None = None
+    cells: Activations | None = None  # (frames, rows, columns, channels), of the `cell_frames` alone
+    cell_frames: Sequence[int] = ()
 
     def at(self, layer: str) -> Activations:
         """One layer's activations, (frames, neurons)."""
@@ -113,8 +127,9 @@ class Detector(Scorer):
     alarm: ClassVar[str]  # the word that a log stores for a frame that it flags
     reason: ClassVar[str]  # that alarm in plain words, as in "held back: the camera froze"
     # A benign alarm means only that the frame is new, and enlargement takes it in unasked. Any other puts the
-    # picture itself in doubt: the car stops sooner, and the frames are quarantined.
+    # picture itself in doubt: it is a hazard, which stops the car, and the frames are quarantined.
     benign: ClassVar[bool] = False
+    sparse: ClassVar[bool] = False  # whether a log keeps its layer only where it is flagged
     sees_crashes: ClassVar[bool] = False  # in a model with none that does, every incident is quarantined
     shares_target: ClassVar[bool] = True  # whether it spends a part of the false-alarm target
     supersedes: ClassVar[type[Detector] | None] = None  # is stored and enlarged beside it, but not checked
@@ -140,9 +155,17 @@ class Detector(Scorer):
         """The number of neurons that it takes, if a log with another number is to be refused."""
         return None
 
+    def fits(self, point: Activations | None) -> bool:
+        """Whether a frame's layer has the neurons that it takes."""
+        return self.size is None or (point is not None and len(point) == self.size)
+
     def contains(self, point: Activations) -> bool:
         """Whether one frame is inside. This runs before every command, so it may be worth a faster form."""
         return bool(self.score(point[None])[0] <= 0)
+
+    def alarm_for(self, point: Activations) -> str:
+        """The alarm for a frame that is outside, if it has several."""
+        return self.alarm
 
     def explain(self, point: Activations) -> tuple[float, Excursion | None]:
         """One frame's score, with infinity for NaN, and if it is outside perhaps the neurons to blame."""
@@ -171,6 +194,10 @@ class Detector(Scorer):
     def learns_from(self, alarms: Collection[str]) -> bool:
         """Whether it is given a frame that is taken in with these alarms."""
         return self.alarm in alarms
+
+    def rows_of(self, point: Activations) -> Activations:
+        """One frame's part of `NewPoints.values`."""
+        return point[None]
 
     def select(self, new: NewPoints) -> NewPoints:
         """What it has to learn of these points: by default, those that are not safely inside."""

@@ -20,6 +20,8 @@ from lapproof.monitor.enlargement.quarantine import Fate, TriagedIncident
 from lapproof.monitor.enlargement.triage import Summaries, TriageResult, add_points, count_flagged, triage
 from lapproof.monitor.log.reader import Log, Loss, fullest_copy
 
+MAX_PASSES = 8  # through the logs. A detector that forgets its oldest centres might never hold every frame
+
 T = TypeVar("T")
 
 
@@ -87,8 +89,9 @@ def enlarge(
     results, summaries = read(bounds.detectors)
     _require_found(accepted.incidents.difference(*(result.found for result in results.values())), logs)
     new, unfinished = _enlarged(bounds, summaries)
-    while unfinished:
-        new, unfinished = _enlarged(new, read(unfinished)[1])
+    for _ in range(MAX_PASSES - 1):
+        if unfinished:
+            new, unfinished = _enlarged(new, read(unfinished)[1])
 
     def listed(fate: Fate) -> list[TriagedIncident]:
         # A cluster's worker reads a copy, under another name.

@@ -12,6 +12,7 @@ import numpy as np
 
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors import DETECTORS
+from lapproof.monitor.detectors.mahalanobis import NOVELTY
 from lapproof.monitor.enlargement.acceptance import Acceptance
 from lapproof.monitor.incidents import LEAD_UP_NS, Incident
 from lapproof.monitor.log.records import FAILURE, FAULT, HARMLESS, MARK, Event, FrameRecord, stopped_by
@@ -21,6 +22,7 @@ from lapproof.monitor.motion import changes_of, standstills, still_below
 # Each cause of an incident, in plain words.
 REASONS = {
     **{kind.alarm: kind.reason for kind in DETECTORS},
+    NOVELTY: "the picture was new",
     NON_FINITE: "the network gave NaN or infinity",
     FAULT: "a device failed",
     MARK: "the operator marked it",

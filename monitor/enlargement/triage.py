@@ -77,11 +77,11 @@ def triage(
     )
     summaries: Summaries = {}
     for index, learner in enumerate(learners):
-        own = [frame for frame in taken if frame.points[index] is not None]
+        own = [(frame, point) for frame in taken if (point := frame.points[index]) is not None]
         for start in range(0, len(own), BATCH):
-            batch = own[start : start + BATCH]
-            values = np.array([frame.points[index] for frame in batch])
-            origins = [Origin(log.id, frame.number) for frame in batch]
+            batch = [(frame, learner.rows_of(point)) for frame, point in own[start : start + BATCH]]
+            values = np.vstack([rows for _, rows in batch])
+            origins = [Origin(log.id, frame.number) for frame, rows in batch for _ in rows]
             add_points(summaries, learner, learner.select(NewPoints(values, origins)))
     return result, summaries
 

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations
+from lapproof.monitor.detectors.cells import Region
 from lapproof.monitor.detectors.detector import Excursion
-from lapproof.monitor.monitor import FLATTEN
+from lapproof.monitor.monitor import FLATTEN, is_hazard
 from lapproof.unpacking import unpack_bounded
 
 FORMAT = "lapproof-log"
@@ -26,7 +27,7 @@ MARK = "mark"
 TROUBLE = (FAULT, MARK)
 # A stop opens none, since every drive ends with one, but what led up to it is held back.
 STOP = "stop"
-BY_MONITOR = ("an incident lasted", "the monitor flagged")  # how the detail of the monitor's stops begins
+BY_MONITOR = ("a hazard lasted", "an incident lasted", "the monitor flagged")  # how its stops' details begin
 AS_PLANNED = ("the recording ended", "the time was up")  # the whole detail of a planned end
 # Where a replay's model would have stopped the car. It opens no incident and holds nothing back.
 WOULD_STOP = "would stop"
@@ -74,6 +75,14 @@ class FrameRecord:
     manual_steering: float | None = None  # what a person was steering
     telemetry: Mapping[str, Any] | None = None
     generated: str | None = None  # HARMLESS or FAILURE, if no camera took the frame
+    cells: Activations | None = None  # (flagged cells, 1 + channels), each led by its index in the grid
+    cause: str | None = None  # the alarms in plain words
+    cell: Region | None = None  # the one that is furthest over its limit
+
+    @property
+    def hazard(self) -> bool:
+        """Whether the frame is one to stop for. Any other flagged frame is a notice."""
+        return is_hazard(self.alarms)
 
     @property
     def outside_domain(self) -> bool:
@@ -133,6 +142,8 @@ class ChunkStatus:
 def pack(record: FrameRecord | Event | ImageRecord | ChunkStatus | Mapping[str, Any]) -> bytes:
     fields = record if isinstance(record, Mapping) else vars(record)
     present = {key: value for key, value in fields.items() if value is not None}
+    if isinstance(record, FrameRecord) and record.cells is not None:
+        present["cells"] = list(record.cells)
     return bytes(msgpack.packb(present, default=_plain, unicode_errors="backslashreplace"))
 
 
@@ -184,6 +195,9 @@ def frame_from(fields: dict[str, Any]) -> FrameRecord:
         manual_steering=_number(fields.get("manual_steering")),
         telemetry=fields.get("telemetry"),
         generated=_typed(fields["generated"], str) if "generated" in fields else None,
+        cells=np.stack([_floats(cell) for cell in fields["cells"]]) if fields.get("cells") else None,
+        cause=_optional(fields.get("cause"), str),
+        cell=_region(fields.get("cell")),
     )
 
 
@@ -214,6 +228,13 @@ def _excursion(fields: dict[str, bytes] | None) -> Excursion | None:
     if fields is None:
         return None
     return Excursion(np.frombuffer(fields["neurons"], "<u4"), _floats(fields["amounts"]))
+
+
+def _region(sides: object) -> Region | None:
+    if not (isinstance(sides, list) and all(_number(side) is not None and 0 <= side <= 1 for side in sides)):
+        return None
+    left, top, right, bottom = sides
+    return left, top, right, bottom
 
 
 def _floats(data: bytes) -> NDArray[np.float32]:

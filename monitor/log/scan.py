@@ -25,8 +25,7 @@ class IncidentScan:
         self._log = log
         self._tracker = IncidentTracker(log.id)
         self._monitor = Monitor(bounds) if bounds else None
-        detectors = bounds.detectors if bounds else ()
-        self._sizes = {(detector.layer, detector.size) for detector in detectors if detector.size is not None}
+        self._detectors = bounds.detectors if bounds else ()
 
     @property
     def incidents(self) -> list[Incident]:
@@ -55,9 +54,8 @@ class IncidentScan:
             yield item, alarms, incident
 
     def _require_sizes(self, frame: FrameRecord) -> None:
-        for layer, size in self._sizes:
-            point = getattr(frame, layer)
-            if point is None or len(point) != size:
+        for detector in self._detectors:
+            if not detector.fits(getattr(frame, detector.layer)):
                 raise InputError(
                     f"{self._log.folder}: frame {frame.number} has other neurons than this model's monitor. "
                     "Replay the recording with this model, and give that log."

@@ -53,6 +53,7 @@ class Summary(Serialisable):
     complete: bool  # closed in good order, with every record and image that it was asked to keep
     duration_s: float
     flagged: list[int]
+    hazards: list[int]  # those of them to stop for; the rest are notices
     outside_domain: int  # frames about which the proof said nothing
     incidents: list[Incident]
     events: list[Event]
@@ -91,7 +92,7 @@ def summarise_log(
 ) -> Summary:
     """The summary of an opened log. `on_frame` is shown each frame, which saves its caller a second pass."""
     scan = IncidentScan(log)
-    flagged, events, losses = [], [], []
+    flagged, hazards, events, losses = [], [], [], []
     latencies: Counter[float] = Counter()  # a histogram, so that memory does not grow with the drive
     images = outside_domain = start_ns = end_ns = 0
     for item, _, _ in scan.read(images=True, progress=progress):
@@ -103,6 +104,8 @@ def summarise_log(
             if item.alarms:
                 flagged.append(item.number)
                 outside_domain += item.outside_domain
+                if item.hazard:
+                    hazards.append(item.number)
             if on_frame:
                 on_frame(item)
         elif isinstance(item, Event):
@@ -118,6 +121,7 @@ def summarise_log(
         complete=not losses and not any(log.counts.get(lost.counter) for lost in (ORDINARY, IMAGES)),
         duration_s=(end_ns - start_ns) / 1e9,
         flagged=flagged,
+        hazards=hazards,
         outside_domain=outside_domain,
         incidents=scan.incidents,
         events=events,

@@ -14,7 +14,6 @@ import numpy as np
 
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Box
-from lapproof.monitor.calibration import WEAK_BELOW
 from lapproof.monitor.enlargement.enlarge import EachLog, Enlargement, enlarge, one_by_one
 from lapproof.monitor.enlargement.quarantine import TriagedIncident
 from lapproof.offline_verify.continuous.prove_model import prove_model
@@ -67,7 +66,7 @@ def enlarge_and_prove(
     about to be renamed, `logs_under` keeps that out of the history.
     """
     enlargement = enlarge(
-        parent.bounds, parent.backbone_digest, logs, accept, accept_all, each_log, _sees_crashes(parent)
+        parent.bounds, parent.backbone_digest, logs, accept, accept_all, each_log, parent.sees_faults
     )
     bounds, accepted = part_of(parent.bounds, enlargement.bounds, share), enlargement.accepted
     if logs_under:
@@ -110,10 +109,3 @@ def part_of(old: Bounds, new: Bounds, share: float) -> Bounds:
         upper = before.upper + share * (after.upper - before.upper)
         boxes.append(Box(np.maximum(lower, after.lower), np.minimum(upper, after.upper)))
     return new.with_domain(boxes)
-
-
-def _sees_crashes(model: Model) -> bool:
-    """Whether the early check can be trusted to see a crash: not if its calibration found it weak."""
-    reports = [step["monitor"] for step in model.history if isinstance(step.get("monitor"), dict)]
-    flagged = reports[-1].get("rehearsed_flagged") if reports else None
-    return not (isinstance(flagged, int | float) and flagged < WEAK_BELOW)

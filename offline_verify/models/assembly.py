@@ -70,6 +70,7 @@ def new_model(
         properties=properties,
         trained_on=dataset.training,
         held_out=dataset.held_out,
+        known_frames=dataset.known_frames,
         recipe=config.model_dump(mode="json"),
     )
 

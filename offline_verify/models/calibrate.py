@@ -18,6 +18,7 @@ from lapproof.offline_verify.models.dataset import (
     extract,
     open_recordings,
 )
+from lapproof.offline_verify.models.extractor import make_extractor
 from lapproof.offline_verify.spec.properties import parse_properties
 from lapproof.offline_verify.testing.option_checks import checked_float, checked_int
 from lapproof.offline_verify.workers import Workers
@@ -26,6 +27,7 @@ from lapproof.serialise import INLINE, NOT_IN_JSON
 from lapproof.staging import require_new
 from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.folder import PROPERTIES, load_model
+from lapproof.vehicle.model.model import Model
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,6 +54,7 @@ def calibrate_model(
     flagged_share: float | None = None,
     boxes: int | None = None,
     patterns: bool | None = None,
+    weights: PathName | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 120.0,
     workers: int | Workers | None = 1,
@@ -67,6 +70,7 @@ def calibrate_model(
         flagged_share: The fraction of ordinary frames that may be flagged.
         boxes: Make the domain a union of this many clustered boxes.
         patterns: Also flag new on/off activation patterns.
+        weights: ResNet-18 as safetensors, for a model that has no cells yet; by default from Hugging Face.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
         workers: How many processes the proof uses; None is one a core.
@@ -88,26 +92,47 @@ def calibrate_model(
     parse_properties(old.properties, str(source / PROPERTIES))  # refuse a mistake before the long work
     settings = {**old.recipe, **changes}
     config = stored_config(settings)
+    recordings = open_recordings(paths)
+    watched, notes = _with_cells(old, weights)
     dataset = extract(
-        open_recordings(paths),
-        Backbone(old.backbone, old.preprocessing),
+        recordings,
+        Backbone.of(watched),
         config.held_out_share,
         any_frame_as=old.label_kind,
         keep_outliers=keep_outliers,
         progress=progress,
     )
+    dataset = dataset.with_notes(notes)
     calibration = calibrate_on(dataset, config)
     report = RecalibrationReport(dataset=dataset.summary, monitor=calibration.report)
-    new = replace(old, bounds=calibration.bounds, proof=None, parent=old.digest, recipe=settings)
+    new = replace(watched, bounds=calibration.bounds, known_frames=dataset.known_frames)
+    new = replace(new, proof=None, parent=old.digest, recipe=settings)
     proof = prove_and_save(with_step(new, "calibrate", report), folder, old, proving, progress)
     forgot_logs = any(step.get("frames_taken_in") for step in old.history)
     return CalibrateResult(**vars(report), **vars(SavedModel.of(proof, folder)), forgot_logs=forgot_logs)
 
 
+def _with_cells(model: Model, weights: PathName | None) -> tuple[Model, list[str]]:
+    """The model, with an extractor if it has an early layer but no cells; and any note on that.
+
+    A backbone that `train` made keeps its own early layer, and so its digest and its logs.
+    """
+    layers = Backbone.of(model).layers
+    if "cells" in layers or "early" not in layers:
+        return model, []
+    imported = any(step.get("step") == "import" for step in model.history)
+    extractor, notes = make_extractor(weights, with_early=imported)
+    return replace(model, extractor=extractor), notes
+
+
 def calibrate_on(dataset: Dataset, config: TrainingConfig) -> Calibration:
     """The monitor for a data set. Its report also counts the outliers that screening left out."""
     target = FalseAlarmTarget(
-        config.false_incidents_per_minute, config.false_alarm_rate, config.boxes, config.patterns
+        config.false_incidents_per_minute,
+        config.false_alarm_rate,
+        config.boxes,
+        config.patterns,
+        first_cell_row=config.first_cell_row,
     )
     fitted = calibrate(dataset.observations, target)
     runs = [run for stretch in dataset.summary.left_out for run in stretch.outliers]

@@ -27,6 +27,7 @@ class TrainingConfig(Settings):
     false_alarm_rate: float = Field(default=FalseAlarmTarget.false_alarm_rate, gt=0, lt=1)
     boxes: int = Field(default=FalseAlarmTarget.boxes, ge=1, le=MAX_BOXES)
     patterns: bool = FalseAlarmTarget.patterns
+    first_cell_row: int = Field(default=FalseAlarmTarget.first_cell_row, ge=0, le=6)
     hidden: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = Field(
         default=(32, 16), min_length=1, max_length=8
     )

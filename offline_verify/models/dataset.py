@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +13,12 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_paths
 from lapproof.monitor.box import Activations
-from lapproof.monitor.detectors.detector import LAYERS, Observations, SyntheticFault
+from lapproof.monitor.detectors.detector import Observations
+from lapproof.offline_verify.models.calibration_samples import CalibrationSamples
 from lapproof.offline_verify.models.screening import LeftOut, ObservedFrame, picture_statistics, screen
-from lapproof.offline_verify.models.synthetic_faults import FaultSynthesiser
 from lapproof.progress import Progress, silent
 from lapproof.vehicle.inference.networks import Backbone
+from lapproof.vehicle.model.known_frames import KnownFrames
 from lapproof.vehicle.model.model import Examples, LabelKind
 from lapproof.vehicle.recordings import Recording, open_recording
 from lapproof.vehicle.recordings.explored import is_exploration
@@ -53,6 +53,7 @@ class Dataset:
     is_held_out: NDArray[np.bool_]  # frames in the gap are neither
     summary: DatasetSummary
     places: Sequence[tuple[int, int]] = ()  # each row's recording, by its index, and frame number
+    known_frames: KnownFrames | None = None
 
     @classmethod
     def empty(cls, kind: LabelKind, neurons: int) -> Dataset:
@@ -67,6 +68,9 @@ class Dataset:
     @property
     def held_out(self) -> Examples:
         return self._labelled(self.is_held_out)
+
+    def with_notes(self, notes: Sequence[str]) -> Dataset:
+        return replace(self, summary=replace(self.summary, notes=[*self.summary.notes, *notes]))
 
     def _labelled(self, chosen: NDArray[np.bool_]) -> Examples:
         chosen = chosen & np.isfinite(self.labels)
@@ -120,7 +124,7 @@ def extract(
     *,
     min_frames: int = MIN_FRAMES,
     any_frame_as: LabelKind | None = None,
-    synthetic_faults: bool = True,
+    for_calibration: bool = True,
     keep_outliers: bool = False,
     left_out: Sequence[LeftOut] | None = None,
     progress: Progress = silent,
@@ -129,10 +133,10 @@ def extract(
     """The backbone's activations on the labelled frames, less crashes, with each recording's end held out.
 
     With `any_frame_as`, frames without a label are kept too, and that is the data set's kind of label.
-    Only calibration needs `synthetic_faults`. `left_out` takes the place of screening, for a second pass.
+    Only `for_calibration` are its samples made. `left_out` takes the place of screening, for a second pass.
     """
-    synthesiser = FaultSynthesiser(backbone, sum(map(len, recordings))) if synthetic_faults else None
-    frames, unlabelled = _run_backbone(recordings, backbone, synthesiser, bool(any_frame_as), progress, stage)
+    samples = CalibrationSamples(backbone, sum(map(len, recordings))) if for_calibration else None
+    frames, unlabelled = _run_backbone(recordings, backbone, samples, bool(any_frame_as), progress, stage)
     notes = [note for recording in recordings for note in recording.notes]
     if left_out is None and frames and not keep_outliers:
         left_out, screening_notes = screen(recordings, frames, _observations(frames))
@@ -146,8 +150,10 @@ def extract(
         raise _too_few(recordings, len(kept), len(frames) - len(kept), min_frames, not any_frame_as)
     damaged = sum(recording.damaged for recording in recordings)
     skipped = {"damaged": damaged, "unlabelled": unlabelled}
+    seen = _observations(kept)
     return Dataset(
-        observations=_observations(kept, synthesiser.synthetic_faults(is_kept) if synthesiser else ()),
+        observations=samples.added_to(seen, is_kept) if samples else seen,
+        known_frames=samples.known_frames(seen, is_kept) if samples else None,
         label_kind=kind,
         labels=np.array([frame.label for frame in kept], np.float32),
         is_training=is_training,
@@ -177,7 +183,7 @@ def split_by_time(times_s: Sequence[float], share: float) -> tuple[NDArray[np.bo
 def _run_backbone(
     recordings: Sequence[Recording],
     backbone: Backbone,
-    synthesiser: FaultSynthesiser | None,
+    samples: CalibrationSamples | None,
     keep_unlabelled: bool,
     progress: Progress,
     stage: str,
@@ -192,31 +198,30 @@ def _run_backbone(
             if frame.generated:  # it must neither set the monitor's bounds nor be held out
                 raise _generated(recording)
             if not frame.troubled and (keep_unlabelled or frame.label is not None):
+                layers = backbone(frame.image)
                 observed = ObservedFrame(
                     recording=index,
                     number=frame.number,
                     time_s=start_s + frame.time_s,
                     label=np.nan if frame.label is None else frame.label,
-                    layers=backbone(frame.image),
+                    layers=replace(layers, cells=None),  # too large to keep of every frame
                     statistics=picture_statistics(frame.image),
                     reversing=(frame.throttle or 0) < 0,
                 )
                 frames.append(observed)
-                if synthesiser and observed.layers.early is not None:
-                    synthesiser.offer(frame.image)
+                if samples and layers.early is not None:
+                    samples.offer(frame.image, layers)
             read += 1
             progress(stage, read + damaged + recording.damaged, total)
         damaged += recording.damaged
     return frames, read - len(frames)
 
 
-def _observations(frames: Sequence[ObservedFrame], faults: Sequence[SyntheticFault] = ()) -> Observations:
-    """The frames' activations, stacked for each of the monitored layers that the backbone has."""
-    layers: dict[str, Any] = {}
-    for layer in LAYERS:
-        rows = [getattr(frame.layers, layer) for frame in frames]
-        layers[layer] = None if rows[0] is None else np.array(rows)
-    return Observations(**layers, times_s=np.array([frame.time_s for frame in frames]), faults=faults)
+def _observations(frames: Sequence[ObservedFrame]) -> Observations:
+    """The frames' activations at Flatten and at the early layer, stacked."""
+    features, early = [frame.layers.features for frame in frames], [frame.layers.early for frame in frames]
+    times_s = np.array([frame.time_s for frame in frames])
+    return Observations(np.array(features), None if early[0] is None else np.array(early), times_s)
 
 
 def _outside(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from lapproof.errors import InputError
 from lapproof.monitor.box import Activations
+from lapproof.monitor.detectors.detector import LAYERS
 from lapproof.vehicle.inference.providers import InferenceSettings, open_backbone, refusal
 from lapproof.vehicle.inference.sessions import Session, cause_of, open_head
+from lapproof.vehicle.model.model import Extractor, Model
 from lapproof.vehicle.model.preprocessing import Image, Preprocessing
 
 # How far a GPU's activations may be from the CPU's, as a fraction of their largest change in the warm-up.
@@ -28,44 +30,47 @@ class LayerOutputs:
 
     features: Activations  # (Flatten neurons,)
     early: Activations | None  # (early neurons,), if the backbone has an early layer
+    cells: Activations | None = None  # (rows, columns, channels), or those that a log has kept
 
 
 class Backbone:
     """Maps a frame of any size to the activations that the monitor checks. Use it from one thread.
 
-    On a GPU it is refused unless that provider does the work and agrees with the CPU on two frames.
+    An `extractor` runs beside it, on the frame at the backbone's size, which is the one that a log keeps.
     """
 
     def __init__(
-        self, onnx_bytes: bytes, preprocessing: Preprocessing, settings: InferenceSettings | None = None
+        self,
+        onnx_bytes: bytes,
+        preprocessing: Preprocessing,
+        settings: InferenceSettings | None = None,
+        extractor: Extractor | None = None,
     ) -> None:
         self.preprocessing, self.settings = preprocessing, settings or InferenceSettings()
-        frames = warm_up_frames(preprocessing)
-        on_cpu = None
-        if self.settings.provider != "cpu":
-            # The CPU goes first, so that the GPU is not blamed for a file that runs nowhere.
-            reference = Backbone(onnx_bytes, preprocessing, InferenceSettings(threads=self.settings.threads))
-            on_cpu = [reference(frame) for frame in frames]
-        self._session, self.placement = open_backbone(onnx_bytes, self.settings, frames[0])
-        offered = {output.name for output in self._session.get_outputs()}
-        names = ["features", "early"] if "early" in offered else ["features"]
-        try:
-            # The first runs choose kernels and build engines.
-            self._binding, self._outputs = _bind(self._session, "frame", frames[0][None], names)
-            outputs = [self(frame) for frame in frames]
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise refusal(self.settings, cause_of(error)) from error
-        if on_cpu:
-            self._require_close(outputs, on_cpu)
+        if extractor is None:
+            self._graphs = [_Graph(onnx_bytes, preprocessing, self.settings, LAYERS)]
+        else:
+            # Each session has threads of its own, and those that spun would take the other's cores.
+            in_turn = self.settings.model_copy(update={"spinning": False})
+            own = [layer for layer in LAYERS if layer not in extractor.layers]
+            size = Preprocessing(extractor.side_px, extractor.side_px)
+            self._graphs = [
+                _Graph(onnx_bytes, preprocessing, in_turn, own),
+                _Graph(extractor.graph, size, in_turn, extractor.layers),
+            ]
+        self.layers = [layer for graph in self._graphs for layer in graph.layers]
+        self.placement = self._graphs[0].placement
+
+    @classmethod
+    def of(cls, model: Model, settings: InferenceSettings | None = None) -> Backbone:
+        return cls(model.backbone, model.preprocessing, settings, model.extractor)
 
     def __call__(self, image: Image) -> LayerOutputs:
-        # Binding copies the frame, as uint8, to the device of the node that reads it. A value that is bound
-        # once and then overwritten reaches that node only if it happens to be on the same device.
-        self._binding.bind_cpu_input("frame", np.ascontiguousarray(self.preprocessing.resize(image))[None])
-        self._session.run_with_iobinding(self._binding)
-        features, *early = self._outputs
-        # Copies, because a log keeps them while the next run reuses the bound buffers.
-        return LayerOutputs(features.copy(), early[0].copy() if early else None)
+        image = self.preprocessing.resize(image)
+        outputs: dict[str, Activations] = {}
+        for graph in self._graphs:
+            outputs |= graph(image)
+        return LayerOutputs(outputs["features"], outputs.get("early"), outputs.get("cells"))
 
     def describe(self) -> str:
         """Where and how it runs, as `doctor` prints it."""
@@ -74,10 +79,49 @@ class Backbone:
             return text
         return f"{text}, for {self.placement}; it agrees with the CPU on two frames"
 
-    def _require_close(self, ours: Sequence[LayerOutputs], on_cpu: Sequence[LayerOutputs]) -> None:
-        for layer in ("features", "early")[: len(self._outputs)]:
-            got = np.array([getattr(outputs, layer) for outputs in ours])  # (frames, neurons)
-            wanted = np.array([getattr(outputs, layer) for outputs in on_cpu])
+
+class _Graph:
+    """A session that maps a frame to those of the `wanted` layers that its graph has.
+
+    On a GPU it is refused unless that provider does the work and agrees with the CPU on two frames.
+    """
+
+    def __init__(
+        self, onnx_bytes: bytes, size: Preprocessing, settings: InferenceSettings, wanted: Sequence[str]
+    ) -> None:
+        self._size, self.settings = size, settings
+        frames = warm_up_frames(size)
+        on_cpu = None
+        if settings.provider != "cpu":
+            # The CPU goes first, so that the GPU is not blamed for a file that runs nowhere.
+            reference = _Graph(onnx_bytes, size, InferenceSettings(threads=settings.threads), wanted)
+            on_cpu = [reference(frame) for frame in frames]
+        self._session, self.placement = open_backbone(onnx_bytes, settings, frames[0])
+        offered = {"features", *(output.name for output in self._session.get_outputs())}
+        self.layers = [layer for layer in wanted if layer in offered]
+        try:
+            # The first runs choose kernels and build engines.
+            self._binding, self._outputs = _bind(self._session, "frame", frames[0][None], self.layers)
+            outputs = [self(frame) for frame in frames]
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise refusal(settings, cause_of(error)) from error
+        if on_cpu:
+            self._require_close(outputs, on_cpu)
+
+    def __call__(self, image: Image) -> dict[str, Activations]:
+        # Binding copies the frame, as uint8, to the device of the node that reads it. A value that is bound
+        # once and then overwritten reaches that node only if it happens to be on the same device.
+        self._binding.bind_cpu_input("frame", np.ascontiguousarray(self._size.resize(image))[None])
+        self._session.run_with_iobinding(self._binding)
+        # Copies, because a log keeps them while the next run reuses the bound buffers.
+        return {layer: buffer.copy() for layer, buffer in zip(self.layers, self._outputs, strict=True)}
+
+    def _require_close(
+        self, ours: Sequence[Mapping[str, Activations]], on_cpu: Sequence[Mapping[str, Activations]]
+    ) -> None:
+        for layer in self.layers:
+            got = np.array([outputs[layer] for outputs in ours])  # (frames, neurons)
+            wanted = np.array([outputs[layer] for outputs in on_cpu])
             gap, change = np.abs(got - wanted).max(), np.ptp(wanted, axis=0).max()
             allowed = GPU_TOLERANCE[self.settings.precision] * change + _ROUNDING * np.abs(wanted).max()
             if not gap <= allowed:  # NaN fails too
@@ -126,13 +170,13 @@ class HeadSession:
 def _bind(
     session: Session, name: str, example: NDArray[Any], outputs: Sequence[str]
 ) -> tuple[Any, list[Activations]]:
-    """A binding of `example` and of a buffer in host memory for each output, and flat views of the buffers.
+    """A binding of `example` and of a buffer in host memory for each output, and views of the buffers.
 
-    onnxruntime keeps only their addresses, so the caller must keep the views.
+    A view is flat, unless it is a grid. onnxruntime keeps only addresses, so the caller must keep the views.
     """
     binding = session.io_binding()
     binding.bind_cpu_input(name, example)
     buffers = [np.array(output, np.float32) for output in session.run(list(outputs), {name: example})]
     for output, buffer in zip(outputs, buffers, strict=True):
         binding.bind_output(output, "cpu", 0, np.float32, buffer.shape, buffer.ctypes.data)
-    return binding, [buffer.reshape(-1) for buffer in buffers]
+    return binding, [buffer[0] if buffer.ndim == 4 else buffer.reshape(-1) for buffer in buffers]

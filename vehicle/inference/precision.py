@@ -20,7 +20,7 @@ TOLERANCE = MIN_BUFFER  # of a neuron's width: no more than the least buffer tha
 
 def require_agreement(backbone: Backbone, model: Model, recording: Recording) -> float:
     """The largest difference from float32 on the CPU, in widths. Refuses one above the tolerance."""
-    reference = Backbone(model.backbone, model.preprocessing)
+    reference = Backbone.of(model)
     boxes = [detector for detector in model.bounds.detectors if isinstance(detector, BoxDetector)]
     differences = []
     for frame in islice(recording, 0, None, max(1, len(recording) // FRAMES)):

@@ -18,21 +18,30 @@ import numpy as np
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path, read_file, require_no_zip_bomb
 from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.detectors.cells import CellDetector
+from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
 from lapproof.monitor.folders import MANIFEST, what_was_given
 from lapproof.settings import read_text
 from lapproof.staging import staged_folder
 from lapproof.vehicle.model import proof_envelope
-from lapproof.vehicle.model.model import Examples, LabelKind, Model, StoredProof
+from lapproof.vehicle.model.known_frames import KnownFrames
+from lapproof.vehicle.model.model import Examples, Extractor, LabelKind, Model, StoredProof
 from lapproof.vehicle.model.preprocessing import Preprocessing
 
 FORMAT = "lapproof-model"
-VERSION = 1
+VERSION = (
+    2  # a model that has nothing new since version 1 is written as that, for a car with an older lapproof
+)
+EXTRACTOR = "extractor.onnx"
+KNOWN_FRAMES = "known.npz"
 PROPERTIES = "properties.toml"
 PROOF = "proof.bin"
 MAX_BYTES = {
     MANIFEST: 256 << 20,
     "backbone.onnx": 2 << 30,  # protobuf's own limit
     "head.onnx": 2 << 30,
+    EXTRACTOR: 2 << 30,
+    KNOWN_FRAMES: 256 << 20,
     "bounds.npz": 2 << 30,
     "examples.npz": 8 << 30,  # twice the 512 features of the longest recording
     PROOF: proof_envelope.MAX_BYTES,
@@ -58,9 +67,14 @@ def save_model(model: Model, folder: Path) -> None:
     }
     if model.proof:
         files[PROOF] = model.proof.certificates
+    if model.extractor:
+        files[EXTRACTOR] = model.extractor.graph
+    if model.known_frames:
+        parts = dataclasses.asdict(model.known_frames)
+        files[KNOWN_FRAMES] = _pack({f"known.{part}": array for part, array in parts.items()})
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _version_of(model),
         "digest": model.digest,
         "parent": model.parent,
         "label_kind": model.label_kind,
@@ -72,6 +86,8 @@ def save_model(model: Model, folder: Path) -> None:
         "recipe": model.recipe,
         "history": model.history,
     }
+    if model.extractor:
+        manifest["extractor"] = {"side_px": model.extractor.side_px, "layers": model.extractor.layers}
     files[PROPERTIES] = model.properties.encode()
     files[MANIFEST] = json.dumps(manifest, indent=1, allow_nan=False).encode()
     for name, content in files.items():
@@ -83,6 +99,13 @@ def save_model(model: Model, folder: Path) -> None:
     with staged_folder(folder) as draft:
         for name, content in files.items():
             (draft / name).write_bytes(content)
+
+
+def _version_of(model: Model) -> int:
+    """The oldest version of the format that can hold the model."""
+    envelope = model.bounds.find(MahalanobisDetector)
+    is_new = model.extractor or model.known_frames or model.bounds.find(CellDetector)
+    return VERSION if is_new or (envelope and envelope.graded) else 1
 
 
 def load_model(path: PathName) -> Model:
@@ -98,10 +121,10 @@ def load_model(path: PathName) -> Model:
         )
     with _decoding(folder / MANIFEST):
         manifest = json.loads(read_file(folder / MANIFEST, MAX_BYTES[MANIFEST], _COPY_AGAIN))
-        if (manifest["format"], manifest["version"]) != (FORMAT, VERSION):
+        if manifest["format"] != FORMAT or manifest["version"] not in range(1, VERSION + 1):
             raise InputError(
                 f"{folder}: its format is {manifest['format']} version {manifest['version']}, and this "
-                f"lapproof reads {FORMAT} version {VERSION}. Upgrade lapproof."
+                f"lapproof reads {FORMAT} up to version {VERSION}. Upgrade lapproof."
             )
         model = _assemble(folder, manifest)
         if model.backbone_digest != manifest["backbone_digest"]:
@@ -145,6 +168,9 @@ def _assemble(folder: Path, manifest: dict[str, Any]) -> Model:
     examples = {name: Examples(**parts) for name, parts in arrays("examples.npz").items()}
     certificates = intact(PROOF, "No proof is. Remove it, and run 'verify'.") if manifest["proof"] else None
     steps = {key: tuple(v) if isinstance(v, list) else v for key, v in manifest["preprocessing"].items()}
+    extractor = None
+    if about := manifest.get("extractor"):
+        extractor = Extractor(required(EXTRACTOR), int(about["side_px"]), tuple(about["layers"]))
     return Model(
         backbone=required("backbone.onnx"),
         head=required("head.onnx"),
@@ -158,6 +184,10 @@ def _assemble(folder: Path, manifest: dict[str, Any]) -> Model:
         parent=manifest["parent"],
         recipe=manifest["recipe"],
         history=tuple(manifest["history"]),
+        extractor=extractor,
+        known_frames=KnownFrames(**arrays(KNOWN_FRAMES)["known"])
+        if KNOWN_FRAMES in manifest["files"]
+        else None,
     )
 
 

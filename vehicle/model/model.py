@@ -12,6 +12,9 @@ from typing import Any, Literal
 
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Activations, Box
+from lapproof.monitor.calibration import WEAK_BELOW
+from lapproof.monitor.detectors.cells import CellDetector
+from lapproof.vehicle.model.known_frames import KnownFrames
 from lapproof.vehicle.model.preprocessing import Preprocessing
 
 LabelKind = Literal["waypoint", "steering"]
@@ -34,6 +37,15 @@ class Examples:
 
 
 @dataclass(frozen=True, eq=False)
+class Extractor:
+    """A feature extractor for the monitor alone, which runs beside the backbone on the whole frame."""
+
+    graph: bytes  # ONNX: uint8 "frame" (1, side, side, 3), blue first -> each of `layers`
+    side_px: int
+    layers: tuple[str, ...]  # "cells", and perhaps "early" in place of the backbone's
+
+
+@dataclass(frozen=True, eq=False)
 class StoredProof:
     """A model's proof, as far as the car reads it."""
 
@@ -51,7 +63,9 @@ class StoredProof:
 class Model:
     """The content of a model's folder."""
 
-    backbone: bytes  # ONNX: uint8 "frame" (1, height, width, 3), blue first -> "features" and maybe "early"
+    backbone: (
+        bytes  # ONNX: uint8 "frame" (1, height, width, 3), blue first -> "features"; maybe "early", "cells"
+    )
     head: bytes  # ONNX: float32 "features" (batch, n) -> "v" (batch, 1) and maybe "probe" (batch, 1)
     preprocessing: Preprocessing
     label_kind: LabelKind
@@ -63,11 +77,14 @@ class Model:
     parent: str | None = None  # the digest of the model this one was made from
     recipe: Mapping[str, Any] = field(default_factory=dict)  # how it was trained; plain JSON values
     history: tuple[Mapping[str, Any], ...] = ()  # a step for each ancestor and one for this model
+    extractor: Extractor | None = None
+    known_frames: KnownFrames | None = None
 
     @cached_property
     def backbone_digest(self) -> str:
         """The digest of the function from frames to activations. Bounds and logs are tied to it."""
-        return digest_of(self.backbone, json.dumps(dataclasses.asdict(self.preprocessing)).encode())
+        early = [self.extractor.graph] if self.extractor and "early" in self.extractor.layers else []
+        return digest_of(self.backbone, json.dumps(dataclasses.asdict(self.preprocessing)).encode(), *early)
 
     @cached_property
     def subject_digest(self) -> str:
@@ -85,7 +102,26 @@ class Model:
         names = f"{self.backbone_digest} {subject} {label_kind}"
         arrays = sorted(self.bounds.arrays().items())
         rest = [name.encode() + array.tobytes() for name, array in arrays if not name.startswith(_BOXES)]
+        if self.extractor:
+            rest += [self.extractor.graph, repr((self.extractor.side_px, self.extractor.layers)).encode()]
         return digest_of(names.encode(), _box_bytes(self.bounds.early), *rest)
+
+    @cached_property
+    def sees_faults(self) -> bool:
+        """False if calibration found that the early check misses many synthetic faults, and so crashes."""
+        reports = [step["monitor"] for step in self.history if isinstance(step.get("monitor"), dict)]
+        flagged = reports[-1].get("rehearsed_flagged") if reports else None
+        return not (isinstance(flagged, int | float) and flagged < WEAK_BELOW)
+
+    def monitor_weakness(self) -> str | None:
+        """Why this model is weakly monitored, or None if its monitor can tell a hazard from a notice."""
+        if self.bounds.early is None:
+            return "it checks only the proof's domain"
+        if not self.sees_faults:
+            return "it misses many camera faults, and may miss a crash"
+        if self.bounds.find(CellDetector) is None:
+            return "it has no check for obstacles"
+        return None
 
     def proof_problem(self) -> str | None:
         """Why this model cannot be called proved, or None if it can."""

@@ -12,7 +12,6 @@ from lapproof.monitor.incidents import LEAD_UP_NS
 from lapproof.monitor.log.reader import Item, Log
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord, stopped_by
 from lapproof.monitor.log.writer import IMAGES
-from lapproof.monitor.monitor import EARLY, FROZEN, NON_FINITE
 from lapproof.vehicle.recordings.decoding import decode_image
 from lapproof.vehicle.recordings.recording import Frame, Recording
 
@@ -81,7 +80,7 @@ class LoggedImages(Recording):
             if item.generated:
                 self._generated[item.number] = item.generated
             # A person who steers vouches for a strange scene.
-            if item.manual_steering is None and {EARLY, FROZEN, NON_FINITE} & set(item.alarms):
+            if item.manual_steering is None and item.hazard:
                 self._trouble_ns.append(item.time_ns)
 
     def _images(

@@ -129,7 +129,16 @@ class Controller:
             return Inputs(now_s, stops, operator.arm, operator.steering, stick)
         if step is None:
             return Inputs(now_s, stops, operator.arm)
-        return Inputs(now_s, stops, operator.arm, step.steering, flagged=step.flagged, blind=step.blind)
+        return Inputs(
+            now_s,
+            stops,
+            operator.arm,
+            step.steering,
+            flagged=step.flagged,
+            hazard=step.hazard,
+            graded=step.graded,
+            cause=step.cause,
+        )
 
     def _enter(self, state: SupervisorState) -> list[ControlEvent]:
         """Make this the state, and return the events that say what changed."""

@@ -12,6 +12,7 @@ from lapproof.settings import Settings
 
 Mode = Literal["disarmed", "driving", "slow", "manual", "stopped"]
 IncidentResponse = Literal["log", "slow", "stop"]
+Span = tuple[float, float]
 DEVICE_WAIT_S = 2.0  # how long a request to arm waits for the camera or the actuator
 
 
@@ -57,7 +58,9 @@ class Inputs:
     steering: float = 0.0  # of whoever is driving
     stick: float | None = None  # a person's throttle from -1 to 1, or None while the network drives
     flagged: bool = False
-    blind: bool = False  # flagged as a camera fault: the image itself is in doubt
+    hazard: bool = False  # flagged for something in the lane or a camera fault; otherwise it is a notice
+    graded: bool = False  # whether the monitor can tell those two apart, so that a notice never stops the car
+    cause: str = ""  # of the flag, in plain words
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,9 @@ class SupervisorState:
     throttle: float = 0.0
     stop: Stop | None = None  # what stopped the car, or last kept it from being armed
     requested_s: float | None = None  # when a request to arm, still waiting, was made
-    incident_s: tuple[float, float] | None = None  # the first and latest flagged frames of an open incident
-    blind_since_s: float | None = None  # the first of an unbroken run of blind frames
+    incident_s: Span | None = None  # the first and latest flagged frames of an open incident
+    serious_s: Span | None = None  # the same for its frames that may stop the car: no graded notice does
+    hazard_since_s: float | None = None  # the first of an unbroken run of hazards
     slow_until_s: float = 0.0  # where the ramp back to speed starts
 
     @property
@@ -94,8 +98,8 @@ def advance(state: SupervisorState, inputs: Inputs, settings: SafetySettings) ->
     if inputs.stick is not None:
         throttle = _clamp(inputs.stick) * settings.max_throttle
         return SupervisorState("manual", state.arming, steering, throttle, slow_until_s=now_s)
-    incident_s = _incident(state, inputs, settings)
-    if incident_s:
+    incident_s = _extended(state.incident_s, inputs.flagged, now_s, settings)
+    if incident_s and settings.on_incident != "log":
         return _respond(state, inputs, settings, incident_s)
     fraction = min(1.0, (now_s - state.slow_until_s) / settings.ramp_s)
     throttle = min(settings.throttle, (1 - fraction) * settings.slow_throttle + fraction * settings.throttle)
@@ -115,33 +119,36 @@ def _try_arming(state: SupervisorState, inputs: Inputs, stops: tuple[Stop, ...])
     return replace(state, stop=refusal or stops[0], requested_s=None if refusal else requested_s)
 
 
-def _incident(state: SupervisorState, inputs: Inputs, settings: SafetySettings) -> tuple[float, float] | None:
-    if settings.on_incident == "log":
-        return None
-    if inputs.flagged:
-        return state.incident_s[0] if state.incident_s else inputs.now_s, inputs.now_s
-    if state.incident_s and inputs.now_s - state.incident_s[1] < settings.clear_after_s:
-        return state.incident_s
-    return None
+def _extended(span: Span | None, flagged: bool, now_s: float, settings: SafetySettings) -> Span | None:
+    """A span of flagged frames after one more frame, or None once it has been clear for long enough."""
+    if flagged:
+        return span[0] if span else now_s, now_s
+    return span if span and now_s - span[1] < settings.clear_after_s else None
 
 
 def _respond(
-    state: SupervisorState, inputs: Inputs, settings: SafetySettings, incident_s: tuple[float, float]
+    state: SupervisorState, inputs: Inputs, settings: SafetySettings, incident_s: Span
 ) -> SupervisorState:
-    now_s = inputs.now_s
-    blind_since_s = now_s if state.blind_since_s is None else state.blind_since_s
+    now_s, cause = inputs.now_s, f": {inputs.cause}" if inputs.cause else ""
     if settings.on_incident == "stop":
-        return _stopped(state, Stop("incident", "the monitor flagged a frame"))
-    # Slowing is not enough for a car that cannot see: it leaves its lane within a second.
-    if inputs.blind and now_s - blind_since_s >= settings.blind_after_s:
-        detail = f"an incident lasted {settings.blind_after_s:g} s with the picture in doubt"
-        return _stopped(state, Stop("incident", detail))
-    if incident_s[1] - incident_s[0] >= settings.stop_after_s:
-        return _stopped(state, Stop("incident", f"an incident lasted {settings.stop_after_s:g} s"))
+        return _stopped(state, Stop("incident", f"the monitor flagged a frame{cause}"))
+    # Slowing is not enough for a car that cannot see, or has something in its way.
+    hazard_since_s = now_s if state.hazard_since_s is None else state.hazard_since_s
+    if inputs.hazard and now_s - hazard_since_s >= settings.blind_after_s:
+        return _stopped(state, Stop("incident", f"a hazard lasted {settings.blind_after_s:g} s{cause}"))
+    serious = inputs.hazard or (inputs.flagged and not inputs.graded)
+    serious_s = _extended(state.serious_s, serious, now_s, settings)
+    if serious_s and serious_s[1] - serious_s[0] >= settings.stop_after_s:
+        return _stopped(state, Stop("incident", f"an incident lasted {settings.stop_after_s:g} s{cause}"))
     slow = SupervisorState(
         "slow", state.arming, _clamp(inputs.steering), settings.slow_throttle, slow_until_s=now_s
     )
-    return replace(slow, incident_s=incident_s, blind_since_s=blind_since_s if inputs.blind else None)
+    return replace(
+        slow,
+        incident_s=incident_s,
+        serious_s=serious_s,
+        hazard_since_s=hazard_since_s if inputs.hazard else None,
+    )
 
 
 def _stopped(state: SupervisorState, stop: Stop) -> SupervisorState:

@@ -23,6 +23,7 @@ from lapproof.offline_verify.models.dataset import (
     open_recordings,
     shared_label_kind,
 )
+from lapproof.offline_verify.models.extractor import make_extractor
 from lapproof.offline_verify.models.importing import agreement
 from lapproof.offline_verify.models.importing.network import CutNetwork, NetworkSummary
 from lapproof.offline_verify.models.importing.options import ImportOptions
@@ -47,7 +48,7 @@ from lapproof.progress import Progress, silent
 from lapproof.serialise import INLINE, UNLESS_NONE
 from lapproof.staging import require_new
 from lapproof.vehicle.inference.networks import Backbone, HeadSession
-from lapproof.vehicle.model.model import LabelKind, Model
+from lapproof.vehicle.model.model import Extractor, LabelKind, Model
 from lapproof.vehicle.recordings import Recording
 
 _SEED = 0  # of a fitted head
@@ -97,6 +98,7 @@ def import_model(
     options: ImportOptions = _DEFAULT_OPTIONS,
     fit_head: bool = False,
     config: PathName | None = None,
+    weights: PathName | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 30.0,
     workers: int | Workers | None = 1,
@@ -111,6 +113,7 @@ def import_model(
         options: How the network takes a frame, which output steers, and where to cut it.
         fit_head: Replace its head by one that is trained to be provable. Needs the `train` extra.
         config: A file of settings, as in configs/training.toml.
+        weights: ResNet-18 as safetensors, for the monitor's extractor; by default from Hugging Face.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
         workers: How many processes the proof uses; None is one a core.
@@ -131,7 +134,12 @@ def import_model(
         require_train_extra()
     settings = load_config(config)
     network = CutNetwork(path, options)
-    model, report = _model_of(network, open_recordings(paths), settings, fit_head, keep_outliers, progress)
+    recordings = open_recordings(paths)
+    # Whoever names the early layers, or none, has chosen what the monitor watches.
+    extractor, notes = make_extractor(weights) if options.early_layers is None else (None, [])
+    model, report = _model_of(
+        network, extractor, notes, recordings, settings, fit_head, keep_outliers, progress
+    )
     saved = SavedModel.of(prove_and_save(model, folder, None, proving, progress), folder)
     preset = options.preset_for(path)
     return ImportResult(**vars(report), **vars(saved), preset=preset, label_kind=model.label_kind)
@@ -139,6 +147,8 @@ def import_model(
 
 def _model_of(
     network: CutNetwork,
+    extractor: Extractor | None,
+    notes: Sequence[str],
     recordings: Sequence[Recording],
     config: TrainingConfig,
     fit_head: bool,
@@ -157,12 +167,12 @@ def _model_of(
 
     dataset = extract(
         recordings,
-        backbone,
+        Backbone(network.backbone, preprocessing, extractor=extractor),
         config.held_out_share,
         any_frame_as=kind,
         keep_outliers=keep_outliers,
         progress=progress,
-    )
+    ).with_notes(notes)
     seen = dataset.observations
     v = np.array([own_head(row) for row in seen.features])
     with reading(network.path):
@@ -202,7 +212,7 @@ def _model_of(
     )
     properties = properties_for(turns)
     model = new_model(network.backbone, preprocessing, head, properties, calibration.bounds, dataset, config)
-    return with_step(model, "import", report), report
+    return with_step(replace(model, extractor=extractor), "import", report), report
 
 
 def _imported_head(

@@ -12,9 +12,7 @@ from collections.abc import Iterable
 from lapproof.errors import InputError
 
 
-def require_train_extra(
-    job: str = "Training", packages: Iterable[str] = ("torch", "huggingface_hub", "safetensors")
-) -> None:
+def require_train_extra(job: str = "Training", packages: Iterable[str] = ("torch",)) -> None:
     """Refuse the job if one of these packages is not installed. None of them is imported."""
     for package in packages:
         if not importlib.util.find_spec(package):

@@ -41,7 +41,7 @@ def screen_recordings(
         recordings,
         Backbone(export_backbone(weights, SCREENING), SCREENING.preprocessing),
         config.held_out_share,
-        synthetic_faults=False,
+        for_calibration=False,
         keep_outliers=keep_outliers,
         progress=progress,
         stage="Looking for crashes",

@@ -16,13 +16,15 @@ from lapproof.offline_verify.models.training.head import Dense
 from lapproof.vehicle.model.preprocessing import Preprocessing
 
 Weights = Mapping[str, NDArray[np.float32]]
+Outputs = dict[str, tuple[int, ...]]  # a graph's, with their shapes
 Stages = Mapping[str, Sequence[str]]  # the blocks of each stage that is run
 
 PRETRAINED = "timm/resnet18.a1_in1k"
 CHANNELS = {"layer1": 64, "layer2": 128, "layer3": 256, "layer4": 512}
 STRIDES = {"layer1": 4, "layer2": 8, "layer3": 16, "layer4": 32}
 BATCH_NORM_EPSILON = 1e-5
-GRID = 7  # cells along each side of the picture, for the position neuron
+CELL_STAGES = ("layer1", "layer2")
+CELL_FLOOR = 1e-4  # added under the square root, whose slope at 0 would magnify rounding
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ class ResNetLayout:
         return {stage: [f"{stage}.{block}" for block in range(self.blocks)] for stage in used}
 
     @property
-    def cell(self) -> int:
-        """The side of one cell of the grid, on the last map."""
-        return self.side_px // STRIDES[self.flatten] // GRID
+    def grid(self) -> int:
+        """The number of cells along each side of the picture."""
+        return 7 if self.side_px % 7 == 0 else 8
+
+    def cell_on(self, stage: str) -> int:
+        """The side of one cell of the grid, on that stage's map."""
+        return self.side_px // STRIDES[stage] // self.grid
 
 
 def load_weights(path: Path | None) -> Weights:
@@ -79,7 +85,7 @@ def _download() -> Path:
 
 
 def export_backbone(weights: Weights, layout: ResNetLayout, position: Dense | None = None) -> bytes:
-    """The backbone as ONNX. Its monitored layers are channel means.
+    """The backbone as ONNX. Flatten and the early layer are channel means.
 
     `position`, a function of `export_grid`'s features, adds a last neuron to Flatten.
     """
@@ -88,26 +94,50 @@ def export_backbone(weights: Weights, layout: ResNetLayout, position: Dense | No
     value, channels = maps[layout.flatten], CHANNELS[layout.flatten]
     if position:
         # As one more channel whose mean is the neuron, so that a heat map can show where it looked.
-        by_cell = np.kron(position.weight.reshape(channels, GRID, GRID), np.ones((layout.cell, layout.cell)))
-        weighted = graph.add("Mul", value, graph.constant(by_cell * GRID**2))
+        grid, cell = layout.grid, layout.cell_on(layout.flatten)
+        by_cell = np.kron(position.weight.reshape(channels, grid, grid), np.ones((cell, cell)))
+        weighted = graph.add("Mul", value, graph.constant(by_cell * grid**2))
         summed = graph.convolve(weighted, np.ones((1, channels, 1, 1)), position.bias, stride=1)
         value, channels = graph.add("Concat", value, summed, axis=1), channels + 1
-    outputs = {graph.channel_means(value, "features"): (1, channels)}
+    outputs: Outputs = {graph.channel_means(value, "features"): (1, channels)}
     if layout.early:
-        # Light and colour show best in the first stage, and dirt and shapes in the later ones.
-        watched = [stage for stage in CHANNELS if stage <= layout.early]
-        means = [graph.channel_means(maps[stage], f"{stage}_means") for stage in watched]
-        outputs[graph.add("Concat", *means, name="early", axis=1)] = (1, sum(CHANNELS[s] for s in watched))
+        outputs |= _add_early(graph, maps, layout.early)
+    if layout.early == CELL_STAGES[-1]:
+        outputs |= _add_cells(graph, maps, layout)
     return graph.serialise(outputs)
+
+
+def export_extractor(weights: Weights, layout: ResNetLayout, layers: Sequence[str]) -> bytes:
+    """A graph for the monitor alone, which gives "cells" and, if it is among `layers`, "early"."""
+    graph, value = start_backbone(layout.preprocessing)
+    maps = add_stages(graph, weights, value, layout.stages)
+    outputs = _add_early(graph, maps, layout.flatten) if "early" in layers else {}
+    return graph.serialise(outputs | _add_cells(graph, maps, layout))
+
+
+def _add_early(graph: GraphBuilder, maps: Mapping[str, str], last: str) -> Outputs:
+    # Light and colour show best in the first stage, and dirt and shapes in the later ones.
+    watched = [stage for stage in CHANNELS if stage <= last]
+    means = [graph.channel_means(maps[stage], f"{stage}_means") for stage in watched]
+    return {graph.add("Concat", *means, name="early", axis=1): (1, sum(CHANNELS[s] for s in watched))}
+
+
+def _add_cells(graph: GraphBuilder, maps: Mapping[str, str], layout: ResNetLayout) -> Outputs:
+    """The square root of each channel's mean over each cell, with the channels last."""
+    sides = {stage: [layout.cell_on(stage)] * 2 for stage in CELL_STAGES}
+    pooled = [graph.add("AveragePool", maps[s], kernel_shape=side, strides=side) for s, side in sides.items()]
+    value = graph.add("Transpose", graph.add("Concat", *pooled, axis=1), perm=[0, 2, 3, 1])
+    graph.add("Sqrt", graph.add("Add", value, graph.constant(CELL_FLOOR)), name="cells")
+    return {"cells": (1, layout.grid, layout.grid, sum(CHANNELS[stage] for stage in CELL_STAGES))}
 
 
 def export_grid(weights: Weights, layout: ResNetLayout) -> bytes:
     """A backbone whose features are each channel's mean over each cell of the grid."""
     graph, value = start_backbone(layout.preprocessing)
     value = add_stages(graph, weights, value, layout.stages)[layout.flatten]
-    cell = [layout.cell] * 2
+    cell = [layout.cell_on(layout.flatten)] * 2
     graph.add("Flatten", graph.add("AveragePool", value, kernel_shape=cell, strides=cell), name="features")
-    return graph.serialise({"features": (1, CHANNELS[layout.flatten] * GRID**2)})
+    return graph.serialise({"features": (1, CHANNELS[layout.flatten] * layout.grid**2)})
 
 
 def stages_of(weights: Weights) -> Stages:

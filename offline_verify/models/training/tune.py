@@ -126,7 +126,7 @@ def read_tuning_data(
     # Refuse a mistake in the properties, or a head that cannot be tuned, before the long work.
     parse_properties(model.properties, PROPERTIES)
     read_head(model.head)
-    backbone = Backbone(model.backbone, model.preprocessing)
+    backbone = Backbone.of(model)
     size = model.bounds.flatten.size
     dataset = Dataset.empty(model.label_kind, size)
     if recordings:
@@ -135,7 +135,7 @@ def read_tuning_data(
             backbone,
             stored_config(model.recipe).held_out_share,
             min_frames=MIN_TUNING_FRAMES,
-            synthetic_faults=False,
+            for_calibration=False,
             keep_outliers=keep_outliers,
             progress=progress,
         )

@@ -15,7 +15,6 @@ from lapproof.offline_verify.models.training.backbone import (
 from lapproof.offline_verify.models.training.finetuning import augment, last_map
 from lapproof.offline_verify.models.training.probe import fit_probe
 from lapproof.offline_verify.models.training.resnet import (
-    GRID,
     ResNetLayout,
     export_backbone,
     export_grid,
@@ -34,9 +33,7 @@ from lapproof.vehicle.simulator import Simulation
 )
 def test_the_position_neuron_is_its_readout_of_the_grid_and_changes_no_other(layout):
     weights, image, random = load_weights(None), Simulation().frame(), np.random.default_rng(0)
-    readout = fit_position(
-        Examples(random.random((9, 256 * GRID**2), np.float32), random.random(9, np.float32))
-    )
+    readout = fit_position(Examples(random.random((9, 256 * 7**2), np.float32), random.random(9, np.float32)))
     grid, bare, whole = (
         Backbone(each, layout.preprocessing)(image).features
         for each in (
@@ -48,7 +45,10 @@ def test_the_position_neuron_is_its_readout_of_the_grid_and_changes_no_other(lay
     assert whole == pytest.approx([*bare, *readout(grid)], abs=1e-4)
     pictures = torch.from_numpy(layout.preprocessing.resize(image)).permute(2, 0, 1).flip(0)[None] / 255
     maps = last_map({name: torch.tensor(value) for name, value in weights.items()}, pictures, layout.stages)
-    assert np.corrcoef(torch.nn.functional.avg_pool2d(maps, layout.cell).flatten(), grid)[0, 1] > 0.999
+    assert (
+        np.corrcoef(torch.nn.functional.avg_pool2d(maps, layout.cell_on("layer3")).flatten(), grid)[0, 1]
+        > 0.999
+    )
 
 
 def test_a_probe_with_more_neurons_than_frames_recovers_a_linear_label():

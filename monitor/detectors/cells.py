@@ -1,0 +1,262 @@
+"""The cell detector: a Mahalanobis distance for each cell of a grid over the picture, which finds obstacles.
+
+After Defard, Setkov, Loesch and Audigier, "PaDiM: a Patch Distribution Modeling Framework for Anomaly
+Detection and Localization", 2020. The cells of a row see the ground at one distance, so here they share a
+covariance, and a few more centres hold what recurs on the track.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapproof.monitor.box import Activations, freeze, neuron_scale
+from lapproof.monitor.detectors.detector import Detector, Excursion, Observations
+from lapproof.monitor.kmeans import cluster
+from lapproof.monitor.thresholds import FalseAlarmTarget, held_out_blocks
+
+Region = tuple[float, float, float, float]  # left, top, right and bottom, as fractions of the picture
+
+SHRINKAGE = 0.1  # added to the correlation matrix's diagonal
+NARROWEST = 0.5  # of the median deviation, for a channel that hardly moves
+CENTRES = 16  # in each row, for its most unusual cells: a start line, a kerb
+UNUSUAL = 0.05  # the fraction of a row's cells that those are
+MIN_MEMBERS = 3
+TAIL_WEIGHT = 0.35  # of a cell's 99th percentile in its limit, beside its row's median
+EDGE_FACTOR = 1.1  # on the limits of the outer columns, which see past the track
+OUTLIER_ABOVE = 2.0  # medians, in most of a frame's cells; nothing is learnt from such a frame
+MIN_LIMIT = 1.0  # a standard deviation, for frames that are all alike
+MAX_NEW_CENTRES = 64  # in one row, in one enlargement
+MAX_ACCEPTED = 128  # in one row. Past that the oldest is forgotten, so that a frame's cost is bounded
+ACCEPT_WITHIN = 0.9  # of the limit, which leaves room for the next lap
+THREADED_FROM = 1 << 18  # multiplications, from which OpenBLAS takes the network's cores for a product
+
+
+@dataclass(frozen=True, eq=False)
+class CellDetector(Detector):
+    """Flags a frame in which a cell is further than its limit from every centre of its row.
+
+    A frame is its whole grid, (rows, columns, channels), or as a log has it, some of its cells:
+    (cells, 1 + channels), each led by its index in the grid. `score` takes a stack of grids, or such cells.
+    """
+
+    layer = "cells"
+    name = "cells"
+    alarm = "cell"
+    reason = "something was in the lane"
+    sparse = True
+    shares_target = False
+
+    first_row: int  # those above it show the room, and are not checked
+    means: Activations  # (checked rows, columns, channels)
+    whitening: Activations  # (checked rows, channels, channels), applied from the right
+    limits: Activations  # (checked rows, columns)
+    centres: Activations  # (centres, channels), whitened. Every row also has one at 0
+    centre_rows: NDArray[np.int64]  # (centres,), among the checked rows
+    calibrated: int  # how many of the centres are calibration's. The rest were accepted, oldest first
+
+    def __post_init__(self) -> None:
+        freeze(self, np.float32, "means", "whitening", "limits", "centres")
+        freeze(self, np.int64, "centre_rows")
+        for name in ("first_row", "calibrated"):
+            object.__setattr__(self, name, int(getattr(self, name)))
+        rows, columns, channels = self.means.shape
+        shapes = self.whitening.shape, self.limits.shape, self.centres.shape
+        if shapes != ((rows, channels, channels), (rows, columns), (len(self.centre_rows), channels)):
+            raise ValueError("the cell detector's arrays do not fit each other")
+        if not all(
+            np.isfinite(part).all() for part in (self.means, self.whitening, self.limits, self.centres)
+        ):
+            raise ValueError("the cell detector needs finite numbers")
+        if not (self.limits.min() > 0 and self.first_row >= 0):
+            raise ValueError("the cell detector needs positive limits")
+
+    @classmethod
+    def fit(cls, seen: Observations, target: FalseAlarmTarget) -> CellDetector:
+        """One whose limits held-out frames pass, but for the target's `cell_rate`."""
+        first_row = min(target.first_cell_row, seen.at(cls.layer).shape[1] - 1)
+        grids = seen.at(cls.layer)[:, first_row:].astype(np.float32)
+        changes, changed = grids[:0], np.zeros(0, np.intp)
+        if seen.harmless and seen.harmless.cell_changes is not None:
+            changes = seen.harmless.cell_changes[:, first_row:].astype(np.float32)
+            changed = np.searchsorted(seen.cell_frames, seen.harmless.frames).clip(max=len(grids) - 1)
+        distances = np.zeros(grids.shape[:3], np.float32)
+        for held in held_out_blocks(len(grids)):
+            others = cls._estimate(first_row, grids[~held], changes[~held[changed]])
+            distances[held] = others._ratios(grids[held])
+        typical = np.median(distances, axis=(1, 2))
+        ordinary = typical <= OUTLIER_ABOVE * np.median(typical)
+        fitted = cls._estimate(first_row, grids[ordinary], changes[ordinary[changed]])
+        return replace(fitted, limits=_limits(distances[ordinary], target.cell_rate))
+
+    @classmethod
+    def _estimate(cls, first_row: int, grids: Activations, changes: Activations) -> CellDetector:
+        """One with limits of 1. Harmless `changes` are not centred, so their opposites are tolerated too."""
+        means = grids.mean(axis=0)
+        channels = means.shape[-1]
+        whitenings, centres, centre_rows = [], [], []
+        for row, mean in enumerate(means):
+            offsets = (grids[:, row] - mean).reshape(-1, channels)
+            spread = neuron_scale(offsets.std(axis=0), NARROWEST)
+            correlation = SHRINKAGE * np.eye(channels)
+            for part in (offsets / spread, changes[:, row].reshape(-1, channels) / spread):
+                correlation += part.T @ part / max(len(part), 1)
+            whitenings.append((np.linalg.inv(np.linalg.cholesky(correlation)) / spread).T.astype(np.float32))
+            whitened = offsets @ whitenings[-1]
+            lengths = np.linalg.norm(whitened, axis=1)
+            unusual = whitened[lengths >= np.quantile(lengths, 1 - UNUSUAL)]
+            groups = [members for members in cluster(unusual, CENTRES) if len(members) >= MIN_MEMBERS]
+            centres += [unusual[members].mean(axis=0) for members in groups]
+            centre_rows += [row] * len(groups)
+        limits = np.ones(means.shape[:2], np.float32)
+        table = np.reshape(centres, (-1, channels)), np.array(centre_rows, np.int64)
+        return cls(first_row, means, np.array(whitenings), limits, *table, calibrated=len(centres))
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """The rows, columns and channels of a whole frame."""
+        rows, columns, channels = self.means.shape
+        return self.first_row + rows, columns, channels
+
+    def fits(self, point: Activations | None) -> bool:
+        rows, columns, channels = self.grid
+        if point is None or point.ndim == 3:
+            return point is None or point.shape == self.grid
+        return point.shape[1:] == (1 + channels,) and bool(np.isin(point[:, 0], range(rows * columns)).all())
+
+    def score(self, points: Activations) -> Activations:
+        if points.ndim == 2:
+            return self._ratios_of_cells(points) - 1
+        return np.asarray(self._ratios(points[:, self.first_row :]).max(axis=(1, 2)) - 1)
+
+    def contains(self, point: Activations) -> bool:
+        return self._judge(point).worst <= 1
+
+    def explain(self, point: Activations) -> tuple[float, Excursion | None]:
+        """The score, and the cells that are over their limits, by their indices in the grid."""
+        _, ratios, worst = self._judge(point)
+        if worst <= 1:
+            return worst - 1, None
+        over = np.flatnonzero(~(ratios <= 1))
+        indices = point[over, 0] if point.ndim == 2 else over + self.first_row * self.grid[1]
+        return (np.inf if np.isnan(worst) else worst - 1), Excursion(
+            indices.astype(np.uint32), ratios[over] - 1
+        )
+
+    def rows_of(self, point: Activations) -> Activations:
+        """The frame's cells that a log keeps: those over their limits."""
+        if point.ndim == 2:
+            return point
+        excursion = self.explain(point)[1]
+        indices = excursion.neurons if excursion else np.zeros(0, np.uint32)
+        return np.column_stack([indices.astype(np.float32), point.reshape(-1, point.shape[-1])[indices]])
+
+    def region(self, index: int) -> Region:
+        """Where the cell with this index lies in the picture."""
+        rows, columns, _ = self.grid
+        row, column = divmod(index, columns)
+        return column / columns, row / rows, (column + 1) / columns, (row + 1) / rows
+
+    def enlarge(self, points: Activations) -> CellDetector:
+        """A copy with new centres for these cells. No limit grows, so any other object stays outside."""
+        centres, centre_rows = list(self.centres), self.centre_rows.tolist()
+        for row in range(len(self.means)):
+            _, whitened, limits = self._in_row(points, row)
+            new = _covering_centres(whitened, ACCEPT_WITHIN * limits)
+            centres += new
+            centre_rows += [row] * len(new)
+        rows = np.array(centre_rows, np.int64)
+        kept = np.ones(len(rows), np.bool_)
+        for row in range(len(self.means)):
+            accepted = self.calibrated + np.flatnonzero(rows[self.calibrated :] == row)
+            kept[accepted[:-MAX_ACCEPTED]] = False
+        return replace(self, centres=np.reshape(centres, (-1, self.grid[2]))[kept], centre_rows=rows[kept])
+
+    def _judge(self, point: Activations) -> _Judged:
+        """One frame's ratios. The latest is remembered, since the log asks again after the command."""
+        latest: _Judged | None = self.__dict__.get("_latest")
+        if latest is None or latest.point is not point:
+            ratios = (
+                self._ratios_of_cells(point) if point.ndim == 2 else self._ratios(point[self.first_row :])
+            )
+            latest = self.__dict__["_latest"] = _Judged(point, ratios.ravel(), float(ratios.max(initial=0)))
+        return latest
+
+    def _ratios(self, grids: Activations) -> Activations:
+        """Each cell's distance over its limit, for the checked rows of one grid or of a stack."""
+        offsets = grids - self.means
+        with np.errstate(all="ignore"):
+            whitened = np.concatenate([offsets @ block for block in self._whitening_blocks], axis=-1)
+            return _distances(whitened, *self._table) / self.limits
+
+    def _ratios_of_cells(self, cells: Activations) -> Activations:
+        """The same for logged cells. One in a row that is not checked has 0."""
+        ratios = np.zeros(len(cells), np.float32)
+        with np.errstate(all="ignore"):
+            for row, (doubled, squares) in enumerate(zip(*self._table, strict=True)):
+                own, whitened, limits = self._in_row(cells, row)
+                ratios[own] = _distances(whitened, doubled, squares) / limits
+        return ratios
+
+    def _in_row(self, cells: Activations, row: int) -> tuple[NDArray[np.bool_], Activations, Activations]:
+        """Which logged cells are in this checked row, their whitened offsets, and their limits."""
+        rows, columns = np.divmod(cells[:, 0].astype(np.intp), self.grid[1])
+        own = rows == self.first_row + row
+        offsets = cells[own, 1:] - self.means[row, columns[own]]
+        return own, offsets @ self.whitening[row], self.limits[row, columns[own]]
+
+    @cached_property
+    def _whitening_blocks(self) -> list[Activations]:
+        _, columns, channels = self.grid
+        count = min(columns * channels**2 // THREADED_FROM + 1, channels)
+        return [np.ascontiguousarray(block) for block in np.array_split(self.whitening, count, axis=2)]
+
+    @cached_property
+    def _table(self) -> tuple[Activations, Activations]:
+        """Each row's centres times -2, (rows, channels, centres), and their squared lengths. 0 pads a row."""
+        rows, _, channels = self.means.shape
+        own = [self.centres[self.centre_rows == row] for row in range(rows)]
+        table = np.zeros((rows, channels, 1 + max(map(len, own))), np.float32)
+        for row, centres in enumerate(own):
+            table[row, :, : len(centres)] = centres.T
+        return -2 * table, np.square(table).sum(axis=1, keepdims=True)
+
+
+class _Judged(NamedTuple):
+    point: Activations
+    ratios: Activations
+    worst: float
+
+
+def _distances(whitened: Activations, doubled: Activations, squares: Activations) -> Activations:
+    """Each cell's distance from the nearest centre of a `_table`."""
+    nearest = (whitened @ doubled + squares).min(axis=-1)
+    return np.asarray(np.sqrt(np.abs(np.einsum("...c,...c->...", whitened, whitened) + nearest)))
+
+
+def _limits(distances: Activations, rate: float) -> Activations:
+    """Each cell's limit, such that `rate` of these held-out frames have a cell over it."""
+    medians, tails = np.median(distances, axis=(0, 2))[:, None], np.quantile(distances, 0.99, axis=0)
+    scales = np.maximum(medians ** (1 - TAIL_WEIGHT) * tails**TAIL_WEIGHT, MIN_LIMIT)
+    scales[:, [0, -1]] *= EDGE_FACTOR
+    return np.asarray(scales * max(np.quantile((distances / scales).max(axis=(1, 2)), 1 - rate), 1.0))
+
+
+def _covering_centres(points: Activations, radii: Activations) -> list[Activations]:
+    """The means of the fewest clusters, in powers of two, that have each point within its radius."""
+    centres: list[Activations] = []
+    count = 1
+    while len(points) and count <= MAX_NEW_CENTRES:
+        groups = cluster(points, count)
+        centres = [points[members].mean(axis=0) for members in groups]
+        gaps = (
+            np.linalg.norm(points[g] - c, axis=1) / radii[g] for g, c in zip(groups, centres, strict=True)
+        )
+        if max(gap.max() for gap in gaps) <= 1:
+            break
+        count *= 2
+    return centres

@@ -1,0 +1,130 @@
+"""What calibration takes from some of the frames: their cells, harmless changes, faults and small pictures.
+
+The synthetic faults are a form of outlier exposure (Hendrycks, Mazeika and Dietterich, 2019).
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from lapproof.monitor.box import Activations
+from lapproof.monitor.detectors.detector import HarmlessChanges, Observations, SyntheticFault
+from lapproof.offline_verify.corruptions import Fault, harmless_change, swapped, turned
+from lapproof.vehicle.diagnosis import PictureQuality, picture_quality
+from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
+from lapproof.vehicle.model.known_frames import KnownFrames
+from lapproof.vehicle.model.preprocessing import Image
+
+T = TypeVar("T")
+
+# About how many frames each sample has.
+FAULTY_FRAMES = 480  # of all faults together
+HARMLESS_FRAMES = 300
+CELL_FRAMES = 1500
+KNOWN_FRAMES = 200
+THUMBNAIL_PX = 112  # the longer side
+THUMBNAIL_QUALITY = 70
+
+
+def _rolled(factor: float, image: Image, random: Generator) -> Image:
+    """The image of a camera that is rolled by `factor` times 15 to 30 degrees."""
+    return turned(image, factor * random.uniform(15, 30), zoom=random.uniform(1, 1.3))
+
+
+# These leave a sharp, well-lit picture of the same scene, and so lie nearest to in-distribution frames.
+# Turning a picture also smooths it. Without the last, a day with less sensor noise would look rolled.
+SMOOTHED = "smoothed"
+FAULTS: tuple[tuple[str, Fault], ...] = (
+    ("rolled", partial(_rolled, -1)),
+    ("rolled", partial(_rolled, 1)),
+    ("swapped", swapped),
+    (SMOOTHED, partial(_rolled, 0.05)),
+)
+
+
+class CalibrationSamples:
+    """Evenly spaced samples of the frames, so that time and memory do not grow with the recordings.
+
+    Offer it every frame, in order. `frames` is about how many those will be.
+    """
+
+    def __init__(self, backbone: Backbone, frames: int) -> None:
+        self._backbone, self._frames = backbone, frames
+        self._random = np.random.default_rng(0)
+        self._row = -1
+        self._faulty: list[dict[int, Activations | None]] = [{} for _ in FAULTS]
+        self._harmless: dict[int, LayerOutputs] = {}  # with the change in the cells, in place of the cells
+        self._cells: dict[int, Activations] = {}
+        self._known: dict[int, tuple[PictureQuality, NDArray[np.uint8]]] = {}
+
+    def offer(self, image: Image, layers: LayerOutputs) -> None:
+        """Take what is due of the next frame. `image` is at the camera's size, where its changes happen."""
+        self._row += 1
+        row, resize = self._row, self._backbone.preprocessing.resize
+        if (turn := self._turn(FAULTY_FRAMES)) is not None:
+            _, fault = FAULTS[turn % len(FAULTS)]
+            self._faulty[turn % len(FAULTS)][row] = self._backbone(fault(resize(image), self._random)).early
+        if self._turn(HARMLESS_FRAMES) is not None:
+            changed = self._backbone(harmless_change(image, self._random))
+            if changed.cells is not None and layers.cells is not None:
+                changed = replace(changed, cells=changed.cells - layers.cells)
+            self._harmless[row] = changed
+        if self._turn(CELL_FRAMES) is not None and layers.cells is not None:
+            self._cells[row] = layers.cells
+        if self._turn(KNOWN_FRAMES) is not None:
+            self._known[row] = picture_quality(resize(image)), _thumbnail(image)
+
+    def added_to(self, seen: Observations, kept: NDArray[np.bool_]) -> Observations:
+        """`seen`, which has the offered frames that `kept` marks, with the samples from those frames."""
+        faults = []
+        for (name, _), made in zip(FAULTS, self._faulty, strict=True):
+            rows, early = _among(made, kept)
+            if early:
+                faults.append(SyntheticFault(rows, np.array(early), name == SMOOTHED, name))
+        seen = replace(seen, faults=faults)
+        rows, changed = _among(self._harmless, kept)
+        if changed:
+            features, early_rows = (
+                [layers.features for layers in changed],
+                [layers.early for layers in changed],
+            )
+            cells = np.array([layers.cells for layers in changed]) if self._cells else None
+            seen = replace(
+                seen, harmless=HarmlessChanges(rows, np.array(features), np.array(early_rows), cells)
+            )
+        rows, grids = _among(self._cells, kept)
+        return replace(seen, cells=np.array(grids), cell_frames=rows.tolist()) if len(grids) > 1 else seen
+
+    def known_frames(self, seen: Observations, kept: NDArray[np.bool_]) -> KnownFrames | None:
+        rows, known = _among(self._known, kept)
+        if seen.early is None or not known:
+            return None
+        qualities, jpegs = zip(*known, strict=True)
+        ends = np.cumsum([len(jpeg) for jpeg in jpegs], dtype=np.int64)
+        return KnownFrames(seen.early[rows], np.array(qualities, np.float32), np.concatenate(jpegs), ends)
+
+    def _turn(self, wanted: int) -> int | None:
+        """This frame's place in a sample of that size, or None if it is not in it."""
+        rate = min(wanted / max(self._frames, 1), 1.0)
+        turn = math.floor(self._row * rate)
+        return turn if turn > math.floor((self._row - 1) * rate) else None
+
+
+def _among(sample: dict[int, T], kept: NDArray[np.bool_]) -> tuple[NDArray[np.intp], list[T]]:
+    """The sample's rows, numbered among the kept ones, and their values."""
+    rows = [row for row in sample if kept[row]]
+    return (np.cumsum(kept) - 1)[rows], [sample[row] for row in rows]
+
+
+def _thumbnail(image: Image) -> NDArray[np.uint8]:
+    height, width = (max(round(side * THUMBNAIL_PX / max(image.shape[:2])), 1) for side in image.shape[:2])
+    small = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
+    return np.asarray(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, THUMBNAIL_QUALITY])[1]).ravel()

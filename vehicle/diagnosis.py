@@ -1,0 +1,112 @@
+"""A flagged frame's cause in plain words, and the place of what was found. It decides no alarm."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from lapproof.monitor.detectors import DETECTORS
+from lapproof.monitor.detectors.cells import CellDetector, Region
+from lapproof.monitor.detectors.mahalanobis import NOVELTY, MahalanobisDetector
+from lapproof.monitor.monitor import CELL, EARLY, FLATTEN, FROZEN, NON_FINITE, PATTERN
+from lapproof.vehicle.inference.networks import LayerOutputs
+from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.model.preprocessing import Image
+
+# In the order in which one is chosen for a frame with several alarms.
+ALARM_WORDS = {
+    NON_FINITE: "the network gave NaN or infinity",
+    FROZEN: "the camera froze",
+    CELL: "something in the lane",
+    EARLY: "unlike any frame in training",
+    NOVELTY: "a little unlike the frames in training",
+    FLATTEN: "outside the proof's domain",
+    PATTERN: "a new combination of features",
+}
+ALARM_WORDS |= {kind.alarm: kind.reason for kind in DETECTORS if kind.alarm not in ALARM_WORDS}
+FAULT_WORDS = {"rolled": "the camera is tilted", "swapped": "the colours differ from those in training"}
+SIDE_PX = 112  # at which a picture is measured
+BLANK_BELOW = 3.0  # grey levels of contrast
+BRIGHTNESS_MARGIN = 1.1  # factors past the range of the known frames
+SHARPNESS_MARGIN = 1.25
+COLOUR_MARGIN = 5.0  # levels past it
+CENTRE = (0.4, 0.6)  # of the picture's width
+FILLS_ABOVE = 0.5  # of the cells
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    cell: Region | None = None  # the one that is furthest over its limit
+
+
+class PictureQuality(NamedTuple):
+    """What a camera fault changes in a picture."""
+
+    brightness: float
+    red: float  # chroma
+    blue: float
+    contrast: float
+    sharpness: float  # fine detail over coarse, which exposure does not change
+
+
+def picture_quality(image: Image) -> PictureQuality:
+    planes = cv2.cvtColor(cv2.resize(image, (SIDE_PX, SIDE_PX)), cv2.COLOR_BGR2YCrCb)
+    levels, contrasts = cv2.meanStdDev(planes)
+    grey = np.ascontiguousarray(planes[..., 0])
+    fine = cv2.norm(cv2.Laplacian(grey, cv2.CV_16S), cv2.NORM_L1)
+    coarse = cv2.norm(grey[8:], grey[:-8], cv2.NORM_L1) + cv2.norm(grey[:, 8:], grey[:, :-8], cv2.NORM_L1)
+    brightness, red, blue = levels.ravel().tolist()
+    return PictureQuality(brightness, red, blue, float(contrasts[0, 0]), fine / max(coarse, 1.0))
+
+
+def alarms_in_words(alarms: Collection[str]) -> str:
+    """The gravest of these alarms in plain words, for a frame of which nothing else is known."""
+    return next((words for alarm, words in ALARM_WORDS.items() if alarm in alarms), ", ".join(alarms))
+
+
+def diagnose(model: Model, alarms: Collection[str], layers: LayerOutputs, image: Image | None) -> Diagnosis:
+    """Why this frame was flagged. Without its image, nothing is said about light or focus."""
+    words = alarms_in_words(alarms)
+    if NON_FINITE in alarms or FROZEN in alarms:
+        return Diagnosis(words)
+    whole_picture = EARLY in alarms or NOVELTY in alarms
+    if whole_picture and image is not None and (fault := _camera_fault(model, picture_quality(image))):
+        return Diagnosis(fault)
+    envelope = model.bounds.find(MahalanobisDetector)
+    fault = (
+        envelope.fault_in(layers.early) if whole_picture and envelope and layers.early is not None else None
+    )
+    if fault in FAULT_WORDS:
+        return Diagnosis(FAULT_WORDS[fault])
+    cells = model.bounds.find(CellDetector)
+    if cells and layers.cells is not None and (over := cells.explain(layers.cells)[1]):
+        region = cells.region(int(over.neurons[over.amounts.argmax()]))
+        if len(over.neurons) > FILLS_ABOVE * cells.limits.size:
+            return Diagnosis("something unknown fills the view", region)
+        middle = (region[0] + region[2]) / 2
+        side = "left of centre" if middle < CENTRE[0] else "right of centre"
+        return Diagnosis(f"{words}, {'straight ahead' if CENTRE[0] <= middle <= CENTRE[1] else side}", region)
+    return Diagnosis(words)
+
+
+def _camera_fault(model: Model, quality: PictureQuality) -> str | None:
+    """The first way in which the picture lies well outside the range of the known frames."""
+    if quality.contrast < BLANK_BELOW:
+        return "the picture is blank"
+    if model.known_frames is None:
+        return None
+    low, high = (PictureQuality(*side) for side in model.known_frames.ranges)
+    tinted = max(
+        low.red - quality.red, quality.red - high.red, low.blue - quality.blue, quality.blue - high.blue
+    )
+    found = {
+        "darker than in training": quality.brightness * BRIGHTNESS_MARGIN < low.brightness,
+        "brighter than in training": quality.brightness > BRIGHTNESS_MARGIN * high.brightness,
+        "out of focus": quality.sharpness * SHARPNESS_MARGIN < low.sharpness,
+        "noisier than in training": quality.sharpness > SHARPNESS_MARGIN * high.sharpness,
+        FAULT_WORDS["swapped"]: tinted > COLOUR_MARGIN,
+    }
+    return next((words for words, holds in found.items() if holds), None)
