@@ -8,7 +8,8 @@ the demo's track in plain light.
 """
 
 import argparse
-from itertools import pairwise
+from dataclasses import replace
+from itertools import pairwise, permutations
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,12 @@ from lapproof.offline_verify.continuous.demo import TRACK
 from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.dataset import extract
 from lapproof.offline_verify.models.onnx_graph import start_backbone
+from lapproof.offline_verify.models.training.resnet import CELL_FLOOR
 from lapproof.offline_verify.models.training.train import train_on
 from lapproof.staging import require_new
 from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.folder import save_model
+from lapproof.vehicle.model.known_frames import KnownFrames
 from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.recordings import Frame, Recording
 from lapproof.vehicle.replay import SIMULATOR_THROTTLE
@@ -32,9 +35,12 @@ from lapproof.vehicle.simulator import Conditions, Simulation
 PREPROCESSING = Preprocessing(112, 112, "bgr", mean=(0.4, 0.4, 0.4), std=(0.25, 0.25, 0.25))
 CHANNELS = (3, 8, 16, 32, 48, 64)
 EARLY_LAYERS = 3
+GRID = 7
+KNOWN_EVERY = 5  # of the frames that calibration keeps pictures of, so that the model stays small
 STEPS = 1500
 # The weaving driver strays much further than the model does, so a tight monitor leaves clean laps alone.
-CONFIG = TrainingConfig(false_incidents_per_minute=3)
+# The camera is low and tilted down, so the second row of cells already shows the lane.
+CONFIG = TrainingConfig(false_incidents_per_minute=3, first_cell_row=1)
 
 
 class WeavingDrive(Recording):
@@ -88,15 +94,33 @@ def pretrain(progress):
 
 def export(convolutions):
     graph, value = start_backbone(PREPROCESSING)
-    means = []
+    # The layers have learnt to ignore colour, so the cells also get each channel's excess over each other.
+    opponents = np.array([one - other for one, other in permutations(np.eye(3), 2)])[..., None, None]
+    colours = graph.add("Relu", graph.convolve(value, opponents, np.zeros(len(opponents)), stride=2))
+    means, cells = [], [pooled(graph, colours, stride=2)]
     for index, layer in enumerate(convolutions):
         weight, bias = layer.weight.detach().numpy(), layer.bias.detach().numpy()
         value = graph.add("Relu", graph.convolve(value, weight, bias, stride=2))
         if index < EARLY_LAYERS:
             means.append(graph.channel_means(value, f"means{index}"))
+            cells.append(pooled(graph, value, stride=2 ** (index + 1)))
     graph.add("Concat", *means, name="early", axis=1)
     graph.channel_means(value, "features")
-    return graph.serialise({"features": (1, CHANNELS[-1]), "early": (1, sum(CHANNELS[1 : EARLY_LAYERS + 1]))})
+    grid = graph.add("Transpose", graph.add("Concat", *cells, axis=1), perm=[0, 2, 3, 1])
+    graph.add("Sqrt", graph.add("Add", grid, graph.constant(CELL_FLOOR)), name="cells")
+    early = sum(CHANNELS[1 : EARLY_LAYERS + 1])
+    return graph.serialise({"features": (1, CHANNELS[-1]), "early": (1, early), "cells": (1, GRID, GRID, early + len(opponents))})
+
+
+def pooled(graph, value, stride):
+    side = [PREPROCESSING.width // stride // GRID] * 2
+    return graph.add("AveragePool", value, kernel_shape=side, strides=side)
+
+
+def thinned(known):
+    jpegs = np.split(known.jpegs, known.ends[:-1])[::KNOWN_EVERY]
+    ends = np.cumsum([len(jpeg) for jpeg in jpegs])
+    return KnownFrames(known.early[::KNOWN_EVERY], known.qualities[::KNOWN_EVERY], np.concatenate(jpegs), ends)
 
 
 def main():
@@ -111,7 +135,7 @@ def main():
         drives = [WeavingDrive(TRACK, 1200, 0.025)]
         data = extract(drives, Backbone(backbone, PREPROCESSING), CONFIG.held_out_share, progress=progress)
         model, report = train_on(backbone, PREPROCESSING, data, "probe", CONFIG, progress=progress)
-    save_model(model, out)
+    save_model(replace(model, known_frames=thinned(model.known_frames)), out)
     print({key: round(value, 2) for key, value in vars(report.errors).items()})
 
 

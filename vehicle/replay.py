@@ -18,7 +18,7 @@ from pathlib import Path
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
 from lapproof.monitor.log.reader import Item, Log, Loss, Pictures, is_log
-from lapproof.monitor.log.records import FAULT, STOP, TROUBLE, WOULD_STOP, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.records import ARMED, FAULT, STOP, TROUBLE, WOULD_STOP, Event, FrameRecord, ImageRecord
 from lapproof.monitor.log.summary import Summary, summarise
 from lapproof.progress import Progress, silent
 from lapproof.settings import validate_settings
@@ -29,15 +29,17 @@ from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recorder import ImageFormat, KeptImages, LogSettings, Recorder
 from lapproof.vehicle.recordings import Frame, Recording, open_recording
 from lapproof.vehicle.recordings.decoding import decode_image
-from lapproof.vehicle.safety.controller import Controller, Observation
+from lapproof.vehicle.safety.controller import ControlEvent, Controller, Observation
 from lapproof.vehicle.safety.replay_controller import ReplayController
 from lapproof.vehicle.safety.supervisor import SafetySettings, SupervisorState
 from lapproof.vehicle.simulator import RATE_HZ, Simulation
+from lapproof.vehicle.simulator.bicycle import AT_REST_M_S
 from lapproof.vehicle.view.live import live_view
 from lapproof.vehicle.view.observers import Observers
 from lapproof.vehicle.view.video import video_file
 
 SIMULATOR_THROTTLE = 0.15
+SIMULATOR_SLOW_FRACTION = 0.75  # of that in an incident, as in the Donkey Car's preset
 OFF_LANE_S = 2.0  # after this long outside its lane, the simulated car has crashed
 STAGE = "Replaying"
 AFTER_STOP = "frames_after_the_stop"  # the count of those that were not replayed
@@ -234,13 +236,18 @@ def drive_simulation(
 ) -> Summary:
     """Drive the simulated car in closed loop for `frames`, or else for `laps`. A crash ends it with a fault.
 
-    Its controller never touches the throttle for an incident, and is armed again after any stop.
+    Its controller never touches the throttle for an incident, and is armed again after any stop. But in a
+    simulation with an obstacle it slows and stops as a car's does, and the drive ends with the car at rest.
     """
     observers = observers or Observers()
-    throttle = SIMULATOR_THROTTLE
+    throttle, obeys = SIMULATOR_THROTTLE, simulation.has_obstacle
     safety = SafetySettings(
-        throttle=throttle, slow_throttle=throttle, max_throttle=throttle, on_incident="log"
+        throttle=throttle,
+        slow_throttle=SIMULATOR_SLOW_FRACTION * throttle if obeys else throttle,
+        max_throttle=throttle,
+        on_incident="slow" if obeys else "log",
     )
+    events: list[ControlEvent] = []  # of the latest tick
     controller = Controller(safety, SupervisorState("driving", slow_until_s=-math.inf))
 
     def camera(recorder: Recorder) -> Iterator[Frame]:
@@ -249,7 +256,12 @@ def drive_simulation(
         while number < frames if frames else simulation.laps - start_laps < laps:
             frame = Frame(number, simulation.frame(), simulation.time_s, simulation.label)
             yield frame
-            if observers.end_replay(recorder, frame.time_ns):
+            for event in events:
+                recorder.event(*event, frame.time_ns)
+            if simulation.collided:
+                recorder.event(FAULT, "the simulated car hit the obstacle", frame.time_ns)
+            at_rest = obeys and not controller.state.armed and simulation.car.speed_m_s < AT_REST_M_S
+            if observers.end_replay(recorder, frame.time_ns) or simulation.collided or at_rest:
                 return
             number += 1
             off_lane = 0 if simulation.in_lane else off_lane + 1
@@ -263,13 +275,16 @@ def drive_simulation(
             progress("Driving", done, frames or 100)
 
     def drive(frame: Frame, step: Step | None) -> Sent:
-        controller.request_arming(frame.time_s)
-        state, _ = controller.tick(frame.time_s, Observation(step))
+        if not obeys:
+            controller.request_arming(frame.time_s)
+        state, changes = controller.tick(frame.time_s, Observation(step))
+        # A fault counts as a stop only in a log that says that the car was armed.
+        events[:] = [*([] if frame.number else [ControlEvent(ARMED)]), *changes] if obeys else []
         simulation.step(state.steering, state.throttle)
         return {"steering": state.steering, "throttle": state.throttle}
 
     with _recorder(pilot, out, settings, observers, "simulator") as recorder:
-        _run(camera(recorder), pilot, drive, recorder, observers, observers.show)
+        _run(camera(recorder), pilot, drive, recorder, observers, observers.show, watch=not obeys)
     return summarise(out)
 
 
@@ -280,13 +295,14 @@ def _run(
     recorder: Recorder,
     observers: Observers,
     show: Observer[AnyFrame],
+    watch: bool = True,
 ) -> None:
-    """The loop, with the safety controller and the observers after each frame's record."""
+    """The loop, with the observers after each frame's record. `watch` logs where a car would have stopped."""
     controller = ReplayController()
 
     def observe(frame: AnyFrame, step: Step | None, sent: Sent) -> None:
         assert step is not None  # a replay always has a pilot
-        if cause := controller.tick(frame.time_ns, step):
+        if watch and (cause := controller.tick(frame.time_ns, step)):
             recorder.event(WOULD_STOP, cause, frame.time_ns)
         if observers.on_step:
             observers.on_step(frame.number, step)

@@ -10,6 +10,7 @@ from lapproof.cli.command import EXIT_CODES, Commands, Output, add_command
 from lapproof.cli.terminal import progress_bars
 
 if TYPE_CHECKING:
+    from lapproof.monitor.log.summary import LoggedStop
     from lapproof.offline_verify.continuous.demo import DemoDrive, DemoResult
     from lapproof.offline_verify.continuous.results import ModelProof
 
@@ -33,13 +34,15 @@ def _story(demo: DemoResult) -> str:
     steps = [
         ("Prove the turn contracts", _proof_text(demo.first_proof)),
         ("Drive in daylight", _drive_text(demo.daylight)),
+        ("Drive in new light", _drive_text(demo.new_light)),
+        ("Meet an obstacle", _obstacle_text(demo)),
         ("Drive into dusk", _drive_text(demo.dusk)),
         ("Accept that incident", f"{widened}, the early check on {demo.widened_early_neurons}"),
         ("Prove again", _proof_text(demo.second_proof)),
         ("Drive the same dusk again", _drive_text(demo.dusk_again)),
     ]
     lines = [f"{number}. {step:<27}{result}" for number, (step, result) in enumerate(steps, 1)]
-    return "\n".join([*lines, f"Models and logs are in {demo.out}. Open {demo.report} to see steps 2 and 3."])
+    return "\n".join([*lines, f"Models and logs are in {demo.out}. Open {demo.report} to see steps 2 to 5."])
 
 
 def _proof_text(proof: ModelProof) -> str:
@@ -49,6 +52,18 @@ def _proof_text(proof: ModelProof) -> str:
 
 def _drive_text(drive: DemoDrive) -> str:
     text = f"{drive.laps:.1f} laps, {drive.flagged_frames} of {drive.frames} frames flagged"
-    if drive.incidents:
-        text += f" from frame {drive.incidents[0].first}, {drive.outside_domain} outside the proof"
-    return text
+    if drive.outside_domain:
+        text += f", {drive.outside_domain} outside the proof"
+    if drive.stops:
+        return f"{text}; would stop: {_cause(drive.stops[0])}"
+    return f"{text}; no stop" if drive.flagged_frames else text
+
+
+def _obstacle_text(demo: DemoResult) -> str:
+    if not demo.stops or demo.obstacle_gap_m <= 0:
+        return "hits it"
+    return f"stops {demo.obstacle_gap_m:.2f} m short of it: {_cause(demo.stops[0])}"
+
+
+def _cause(stop: LoggedStop) -> str:
+    return stop.cause.rpartition(": ")[2]

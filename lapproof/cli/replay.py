@@ -35,6 +35,7 @@ CONDITIONS = {
     "shadows": "how dark the shadows on the floor are, from 0 to 1",
     "glare": "a lamp shining into the lens, from 0 to 1",
     "occlusion": "the share of the frame that is covered, from 0 to 1",
+    "obstacle": "a drum in the lane, up to 15 metres ahead; the car then obeys its monitor",
 }
 SIMULATOR_OPTIONS = ("laps", "frames", "track", "seed", "change_at", *CONDITIONS)
 

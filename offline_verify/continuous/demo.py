@@ -1,4 +1,4 @@
-"""The whole cycle on the simulator: prove, drive, flag, enlarge, prove again, drive again."""
+"""The whole cycle on the simulator: prove, drive, flag, stop, enlarge, prove again, drive again."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lapproof.files import PathName, as_path
+from lapproof.monitor.log.summary import LoggedStop
 from lapproof.offline_verify.audit.results import Result
 from lapproof.offline_verify.continuous.cycle import enlarge_and_prove
 from lapproof.offline_verify.continuous.prove_model import prove_and_save
@@ -17,7 +18,6 @@ from lapproof.progress import Progress, silent
 from lapproof.serialise import NOT_IN_JSON
 from lapproof.staging import staged_folder
 from lapproof.vehicle.model.folder import load_model, save_model
-from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.replay import drive_simulation
 from lapproof.vehicle.simulator import Conditions, Simulation
@@ -26,8 +26,10 @@ SHIPPED_MODEL = Path(__file__).with_name("demo_model")
 FOLDER = "lapproof-demo"
 TRACK = 0
 LAPS = 2
+NEW_LIGHT = Conditions(brightness=0.9, warmth=0.2)
+OBSTACLE = Conditions(obstacle=2.0)
 DUSK = Conditions(brightness=0.35, warmth=0.7)
-DUSK_FROM_S = 5.0
+CHANGE_AT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class DemoDrive:
     flagged_frames: int
     outside_domain: int
     incidents: list[DemoIncident]
+    hazard_frames: int
+    stops: list[LoggedStop]  # with no obstacle the simulated car drives on, and these say where one would not
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -59,6 +63,10 @@ class DemoResult(Result):
     report: Path
     first_proof: ModelProof
     daylight: DemoDrive
+    new_light: DemoDrive
+    obstacle: DemoDrive
+    stops: list[LoggedStop]  # those of `obstacle`
+    obstacle_gap_m: float  # from the car to the obstacle at the end of that drive; 0 or less is contact
     dusk: DemoDrive
     widened_neurons: int
     widened_early_neurons: int
@@ -74,11 +82,11 @@ def run_demo(out: PathName | None = None, *, progress: Progress = silent) -> Dem
 
     Args:
         out: The folder to create; by default lapproof-demo, numbered if that is taken. It gets the models
-            m1 and m2, the logs daylight, dusk and dusk-again, and report.html.
+            m1 and m2, the logs daylight, new-light, obstacle, dusk and dusk-again, and report.html.
         progress: Called with a stage's name, the steps done and the steps in all.
 
     Returns:
-        The two proofs, the three drives and where the report is.
+        The two proofs, the five drives and where the report is.
 
     Example:
         >>> demo = run_demo("demo")
@@ -91,14 +99,18 @@ def run_demo(out: PathName | None = None, *, progress: Progress = silent) -> Dem
     folder = as_path(next(name for name in names if not os.path.lexists(name)) if out is None else out)
     with staged_folder(folder) as draft:
         first_proof = prove_and_save(load_model(SHIPPED_MODEL), draft / "m1")
-        daylight = _drive(first_proof.model, Conditions(), draft / "daylight", progress)
-        dusk = _drive(first_proof.model, DUSK, draft / "dusk", progress)
+        pilot, blocked = Pilot(first_proof.model), _simulation(OBSTACLE)
+        daylight = _drive(pilot, _simulation(Conditions()), draft / "daylight", progress)
+        new_light = _drive(pilot, _simulation(NEW_LIGHT), draft / "new-light", progress, laps=1)
+        obstacle = _drive(pilot, blocked, draft / "obstacle", progress)
+        dusk = _drive(pilot, _simulation(DUSK), draft / "dusk", progress)
         incidents = [incident.id for incident in dusk.incidents]
         child = enlarge_and_prove(first_proof.model, [draft / "dusk"], accept=incidents, logs_under=draft)
         save_model(child.proof.model, draft / "m2")
-        dusk_again = _drive(child.proof.model, DUSK, draft / "dusk-again", progress)
+        dusk_again = _drive(Pilot(child.proof.model), _simulation(DUSK), draft / "dusk-again", progress)
     report = folder / "report.html"
-    write_report([folder / "daylight", folder / "dusk"], report, folder / "m1", progress=progress)
+    logs = [folder / name for name in ("daylight", "new-light", "obstacle", "dusk")]
+    write_report(logs, report, folder / "m1", progress=progress)
     return DemoResult(
         verdict=child.proof.verdict,
         reason=child.proof.reason,
@@ -106,6 +118,10 @@ def run_demo(out: PathName | None = None, *, progress: Progress = silent) -> Dem
         report=report,
         first_proof=first_proof,
         daylight=daylight,
+        new_light=new_light,
+        obstacle=obstacle,
+        stops=obstacle.stops,
+        obstacle_gap_m=blocked.obstacle_gap_m,
         dusk=dusk,
         widened_neurons=child.change.widened_neurons,
         widened_early_neurons=child.change.widened_early_neurons,
@@ -114,11 +130,14 @@ def run_demo(out: PathName | None = None, *, progress: Progress = silent) -> Dem
     )
 
 
-def _drive(model: Model, light: Conditions, log: Path, progress: Progress) -> DemoDrive:
+def _simulation(conditions: Conditions) -> Simulation:
+    return Simulation(TRACK, schedule={CHANGE_AT_S: conditions})
+
+
+def _drive(pilot: Pilot, simulation: Simulation, log: Path, progress: Progress, laps: int = LAPS) -> DemoDrive:
     def named(stage: str, done: int, total: int | None) -> None:
         progress(f"{stage}: {log.name}", done, total)
 
-    simulation = Simulation(TRACK, schedule={DUSK_FROM_S: light})
-    summary = drive_simulation(Pilot(model), simulation, log, laps=LAPS, progress=named)
+    summary = drive_simulation(pilot, simulation, log, laps=laps, progress=named)
     incidents = [DemoIncident(incident.id, incident.first, incident.last) for incident in summary.incidents]
-    return DemoDrive(simulation.laps, summary.frames, len(summary.flagged), summary.outside_domain, incidents)
+    return DemoDrive(simulation.laps, summary.frames, len(summary.flagged), summary.outside_domain, incidents, len(summary.hazards), summary.stops)

@@ -9,6 +9,7 @@ WHEELBASE_M = 0.25
 MAX_WHEEL_ANGLE_RAD = 0.52
 TOP_SPEED_M_S = 8.0  # at full throttle
 SPEED_LAG_S = 0.25
+AT_REST_M_S = 0.01
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ PITCH_RAD = 0.654  # puts the horizon at row 40
 
 @dataclass(frozen=True)
 class Conditions:
-    """The light and the lens of a `Simulation`. A value out of range raises `ValueError`.
+    """The light, the lens and the lane of a `Simulation`. A value out of range raises `ValueError`.
 
     Example:
         dusk = Conditions(brightness=0.35, warmth=0.7)
@@ -34,24 +34,25 @@ class Conditions:
     shadows: float = 0.0  # the fraction of the light that shadows on the floor take away
     glare: float = 0.0  # from 0 to 1: a lamp shining into the lens; at 1 its middle is white
     occlusion: float = 0.0  # the fraction of the frame that a dark square covers
+    obstacle: float = 0.0  # a drum is put on the centre line, this many metres ahead of the car; 0 for none
 
     def __post_init__(self) -> None:
-        limits = {"brightness": (0, 4), "warmth": (-1, 1)}
+        limits = {"brightness": (0, 4), "warmth": (-1, 1), "obstacle": (0, 15)}
         for name, value in vars(self).items():
             low, high = limits.get(name, (0, 1))
             if not low <= value <= high:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
 
 
-def floor_to_image(car: CarState) -> NDArray[np.float64]:
-    """The homography from (x, y, 1) on the floor to (column, row, 1) times depth.
+def floor_to_image(car: CarState, height_m: float = 0.0) -> NDArray[np.float64]:
+    """The homography from (x, y, 1) on the floor, or this far above it, to (column, row, 1) times depth.
 
     Pixel centres have whole coordinates, as in OpenCV.
     """
     cos, sin = math.cos(car.heading_rad), math.sin(car.heading_rad)
     ahead = np.array([cos, sin, -car.x_m * cos - car.y_m * sin - WHEELBASE_M])
     right = np.array([sin, -cos, -car.x_m * sin + car.y_m * cos])
-    drop = np.array([0.0, 0.0, HEIGHT_M])
+    drop = np.array([0.0, 0.0, HEIGHT_M - height_m])
     depth = ahead * math.cos(PITCH_RAD) + drop * math.sin(PITCH_RAD)
     down = drop * math.cos(PITCH_RAD) - ahead * math.sin(PITCH_RAD)
     middle = (SIZE_PX - 1) / 2

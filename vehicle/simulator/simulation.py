@@ -9,8 +9,9 @@ import cv2
 import numpy as np
 
 from lapproof.vehicle.model.preprocessing import Image
-from lapproof.vehicle.simulator.bicycle import CarState, advance
+from lapproof.vehicle.simulator.bicycle import WHEELBASE_M, CarState, advance
 from lapproof.vehicle.simulator.camera import SIZE_PX, Conditions, through_lens, waypoint_label
+from lapproof.vehicle.simulator.obstacle import Obstacle
 from lapproof.vehicle.simulator.scenery import Scenery
 from lapproof.vehicle.simulator.track import LANE_WIDTH_M, make_track
 
@@ -47,6 +48,8 @@ class Simulation:
         )
         self._steps = 0
         self._points_passed = 0
+        self._obstacles: dict[float, Obstacle] = {}  # by the time at which each was put down
+        self.collided = False  # whether the car has touched one
 
     @property
     def time_s(self) -> float:
@@ -54,7 +57,18 @@ class Simulation:
 
     @property
     def conditions(self) -> Conditions:
-        return next(held for start_s, held in reversed(self._schedule) if start_s <= self.time_s)
+        return self._in_force()[1]
+
+    @property
+    def has_obstacle(self) -> bool:
+        """Whether the schedule has one, at any time."""
+        return any(conditions.obstacle for _, conditions in self._schedule)
+
+    @property
+    def obstacle_gap_m(self) -> float:
+        """The distance from the car's body to the obstacle: 0 or less in contact, and infinite with none."""
+        obstacle = self._obstacle()
+        return obstacle.gap_m(self.car) if obstacle else math.inf
 
     @property
     def laps(self) -> float:
@@ -78,15 +92,32 @@ class Simulation:
     def frame(self) -> Image:
         """What the camera sees now, in a new 224 by 224 array."""
         conditions = self.conditions
-        image = through_lens(self._scenery.view(self.car, conditions.shadows), conditions)
+        scene = self._scenery.view(self.car, conditions.shadows)
+        if obstacle := self._obstacle():
+            obstacle.draw(scene, self.car)
+        image = through_lens(scene, conditions)
         top, left = 97 * self._steps % SIZE_PX, 59 * self._steps % (SIZE_PX - 1)
         cv2.add(image, self._noise[top : top + SIZE_PX, left : left + SIZE_PX], dst=image)
         return image
 
     def step(self, steering: float, throttle: float) -> None:
         """Hold a command for one frame's time. Both run from -1 to +1; positive steering is to the right."""
+        obstacle = self._obstacle()
         self.car = advance(self.car, steering, throttle, 1 / RATE_HZ)
+        self.collided |= obstacle is not None and obstacle.gap_m(self.car) <= 0
         self._steps += 1
         index, _ = self.track.locate(self.car.x_m, self.car.y_m)
         lap = len(self.track.centre)
         self._points_passed += (index - self._points_passed + lap // 2) % lap - lap // 2
+
+    def _in_force(self) -> tuple[float, Conditions]:
+        return next(entry for entry in reversed(self._schedule) if entry[0] <= self.time_s)
+
+    def _obstacle(self) -> Obstacle | None:
+        """That of the present conditions. It is put down when they begin, and then stays where it is."""
+        start_s, conditions = self._in_force()
+        if conditions.obstacle and start_s not in self._obstacles:
+            centre, (index, _) = self.track.centre, self.track.locate(self.car.x_m, self.car.y_m)
+            index += round((WHEELBASE_M + conditions.obstacle) / self.track.length_m * len(centre))
+            self._obstacles[start_s] = Obstacle(*centre[index % len(centre)].tolist())
+        return self._obstacles.get(start_s)

@@ -23,7 +23,7 @@ from lapproof.vehicle.replay import SIMULATOR_THROTTLE
 from lapproof.vehicle.safety.controller import Controller, Observation
 from lapproof.vehicle.safety.supervisor import SafetySettings, SupervisorState
 from lapproof.vehicle.simulator import Simulation
-from lapproof.vehicle.simulator.bicycle import TOP_SPEED_M_S, CarState
+from lapproof.vehicle.simulator.bicycle import AT_REST_M_S, TOP_SPEED_M_S, CarState
 from lapproof.vehicle.simulator.track import make_track
 from lapproof.vehicle.steering import SteeringLaw
 
@@ -33,7 +33,6 @@ MAX_LAPS = 20_000
 START_OFFSET_M = 0.03
 START_HEADING_RAD = 0.05
 _SLOW_SHARE = 0.5  # of the throttle, during an incident
-_AT_REST_M_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -156,7 +155,7 @@ def drive_once(
     controller = Controller(settings, state)
     end = simulation.laps + course.laps
     worst_m, flagged = abs(simulation.cross_track_m), False
-    while simulation.laps < end and (state.armed or simulation.car.speed_m_s > _AT_REST_M_S):
+    while simulation.laps < end and (state.armed or simulation.car.speed_m_s > AT_REST_M_S):
         checkpoint()
         if state.armed:
             step = pilot.step(
