@@ -177,7 +177,9 @@ def monitor_share(pilot, block, threads):
     checks_s = []
     for image in block:
         taps = pilot.backbone(image)
-        checks_s.append([timed(pilot.monitor.alarms, taps.features, taps.early) for _ in range(10)])
+        checks_s.append(
+            [timed(pilot.monitor.alarms, taps.features, taps.early, taps.cells[:]) for _ in range(10)]
+        )
     cold_s, *_, warm_s = np.median(checks_s, axis=0)
     print(f"\nA full ResNet-18 in onnxruntime: {1e3 * inference_s:.2f} ms")
     for name, check_s in (("by itself", warm_s), ("after the backbone has emptied the caches", cold_s)):

@@ -56,7 +56,7 @@ class EveryLayer:
     def __call__(self, image):
         outputs = self.backbone(image)
         self.rows[outputs.features.tobytes()] = np.append(outputs.early, outputs.features)
-        return LayerOutputs(outputs.features, outputs.early[COLUMNS["layer1 and layer2"]])
+        return LayerOutputs(outputs.features, outputs.early[COLUMNS["layer1 and layer2"]], outputs.cells)
 
     def of(self, many):
         return np.array([self.rows[outputs.features.tobytes()] for outputs in many])
@@ -118,7 +118,7 @@ def costs(model, known, recording):
     pilot, peer = Pilot(model), fitted(MahalanobisBaseline, known[:, COLUMNS["Flatten"]])
     centre, whitening, monitor = peer.centre, np.ascontiguousarray(peer.whitening), pilot.monitor
 
-    def mahalanobis(features, _):
+    def mahalanobis(features, *_):
         placed = (features - centre).dot(whitening)
         return placed.dot(placed) <= 1
 
@@ -133,7 +133,7 @@ def costs(model, known, recording):
             outputs, stamps = pilot.backbone(frame.image), []
             for _ in range(20):
                 stamps.append(time.perf_counter_ns())
-                check(outputs.features, outputs.early)
+                check(outputs.features, outputs.early, outputs.cells[:])  # a new view is not remembered
             times_ns[name].append(np.diff(stamps))
     for name, calls_ns in times_ns.items():
         cold_us, *_, warm_us = np.median(calls_ns, axis=0) / 1e3
