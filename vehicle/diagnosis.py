@@ -8,25 +8,14 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from lapproof.monitor.detectors import DETECTORS
 from lapproof.monitor.detectors.cells import CellDetector, Region
 from lapproof.monitor.detectors.mahalanobis import NOVELTY, MahalanobisDetector
-from lapproof.monitor.monitor import CELL, EARLY, FLATTEN, FROZEN, NON_FINITE, PATTERN
+from lapproof.monitor.monitor import EARLY, FROZEN, NON_FINITE
+from lapproof.monitor.wording import alarms_in_words
 from lapproof.vehicle.inference.networks import LayerOutputs
 from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.model.preprocessing import Image
 
-# In the order in which one is chosen for a frame with several alarms.
-ALARM_WORDS = {
-    NON_FINITE: "the network gave NaN or infinity",
-    FROZEN: "the camera froze",
-    CELL: "something in the lane",
-    EARLY: "unlike any frame in training",
-    NOVELTY: "a little unlike the frames in training",
-    FLATTEN: "outside the proof's domain",
-    PATTERN: "a new combination of features",
-}
-ALARM_WORDS |= {kind.alarm: kind.reason for kind in DETECTORS if kind.alarm not in ALARM_WORDS}
 FAULT_WORDS = {"rolled": "the camera is tilted", "swapped": "the colours differ from those in training"}
 SIDE_PX = 112  # at which a picture is measured
 BLANK_BELOW = 3.0  # grey levels of contrast
@@ -60,11 +49,6 @@ def picture_quality(image: Image) -> PictureQuality:
     coarse = cv2.norm(grey[8:], grey[:-8], cv2.NORM_L1) + cv2.norm(grey[:, 8:], grey[:, :-8], cv2.NORM_L1)
     brightness, red, blue = levels.ravel().tolist()
     return PictureQuality(brightness, red, blue, float(contrasts[0, 0]), fine / max(coarse, 1.0))
-
-
-def alarms_in_words(alarms: Collection[str]) -> str:
-    """The gravest of these alarms in plain words, for a frame of which nothing else is known."""
-    return next((words for alarm, words in ALARM_WORDS.items() if alarm in alarms), ", ".join(alarms))
 
 
 def diagnose(model: Model, alarms: Collection[str], layers: LayerOutputs, image: Image | None) -> Diagnosis:

@@ -14,6 +14,8 @@ from lapproof.files import PathName, as_path
 from lapproof.monitor.detectors.cells import CellDetector, Region
 from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.monitor import FLATTEN, NON_FINITE, Monitor, is_hazard
+from lapproof.monitor.weakness import weakness_text
+from lapproof.monitor.wording import graded_cause
 from lapproof.vehicle.diagnosis import diagnose
 from lapproof.vehicle.inference.networks import Backbone, HeadSession, LayerOutputs
 from lapproof.vehicle.inference.precision import require_agreement
@@ -74,7 +76,7 @@ class Step:
         return (int(WAYPOINT_WIDTH_PX * self.v), WAYPOINT_ROW_PX) if self.finite else None
 
     def __repr__(self) -> str:
-        verdict = f"flagged: {', '.join(self.alarms)}" if self.flagged else "not flagged"
+        verdict = graded_cause(self.alarms, self.cause) if self.flagged else "not flagged"
         return f"<Step: waypoint {self.waypoint}, steering {self.steering:+.2f}, {verdict}>"
 
 
@@ -113,8 +115,11 @@ class Pilot:
         self._opening_flags: int | None = 0  # None once the colour order is known to be right, or wrong
 
     def __repr__(self) -> str:
-        problem = self.model.proof_problem()
-        return f"<Pilot: model {self.model.digest[:8]}, {f'not proved: {problem}' if problem else 'proved'}>"
+        problem, weakness = self.model.proof_problem(), self.model.monitor_weakness()
+        state = f"not proved: {problem}" if problem else "proved"
+        if weakness:
+            state += f". {weakness_text(weakness)}"
+        return f"<Pilot: model {self.model.digest[:8]}, {state}>"
 
     @classmethod
     def load(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import add_model, add_new_model, add_timeout, add_weights, finite, positive, whole
 from lapproof.cli.terminal import progress_bars
-from lapproof.cli.text.models import dataset_lines, monitor_lines
+from lapproof.cli.text.models import dataset_lines, monitor_lines, watching_lines
 from lapproof.cli.text.verdicts import describe
 
 if TYPE_CHECKING:
@@ -95,7 +95,11 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
             workers=None,
             progress=progress,
         )
-    lines = [*dataset_lines(result.dataset), *monitor_lines(result.monitor)]
+    lines = [
+        *dataset_lines(result.dataset),
+        *monitor_lines(result.monitor),
+        *watching_lines(result.proof.model),
+    ]
     if result.forgot_logs:
         lines.append("What 'verify --logs' took in is forgotten, unless these recordings hold it.")
     return Output(result, "\n".join([*lines, "", describe(result.proof), f"Wrote {result.model}"]))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import add_model
-from lapproof.cli.text.verdicts import duration
+from lapproof.cli.text.verdicts import duration, weakness_lines
 
 if TYPE_CHECKING:
     from lapproof.offline_verify.continuous.history import HistoryStep, ProofCost
@@ -30,6 +30,7 @@ def _history(arguments: argparse.Namespace) -> Output:
             lines.append(f"{'':<22}{_cost(step.proof)}")
     if history.proof_problem:
         lines.append(f"As it stands this model is not proved: {history.proof_problem}.")
+    lines += weakness_lines(history.monitor_weakness)
     return Output(history, "\n".join(lines))
 
 

@@ -19,7 +19,7 @@ from lapproof.cli.options import (
     whole,
 )
 from lapproof.cli.terminal import progress_bars
-from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines
+from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines, watching_lines
 from lapproof.cli.text.verdicts import describe
 
 if TYPE_CHECKING:
@@ -113,7 +113,8 @@ def _import(arguments: argparse.Namespace) -> Output:
             progress=progress,
         )
     lines = [*_network_lines(result), "", *_data_lines(result), ""]
-    lines += [*monitor_lines(result.monitor), *turn_lines(result.turns), "", describe(result.proof)]
+    lines += [*monitor_lines(result.monitor), *watching_lines(result.proof.model)]
+    lines += [*turn_lines(result.turns), "", describe(result.proof)]
     return Output(result, "\n".join(lines + _closing_lines(result)))
 
 
@@ -124,6 +125,8 @@ def _network_lines(result: ImportResult) -> list[str]:
     if network.early_filters:
         watched.append("added filters")
     early = f"early {' and '.join(watched)} ({result.early_size})" if watched else "no early layer"
+    if result.proof.model.extractor:
+        early = f"early: lapproof's feature extractor, on the whole frame ({result.early_size})"
     lines = [
         f"Input:  {_input_text(network.input)} (preset {result.preset})",
         f"Output: {which} of {output.name!r} is the {result.label_kind}, "
@@ -181,6 +184,5 @@ def _closing_lines(result: ImportResult) -> list[str]:
         *lines,
         *(f"{heading}: {warning}" for warning in result.warnings),
         f"Wrote {result.model}",
-        "Which faults its monitor can see depends on your backbone, and a small one misses many. To measure",
-        f"that, give it another drive: lapproof evaluate {shlex.quote(str(result.model))} DATA",
+        f"Measure its monitor on another drive: lapproof evaluate {shlex.quote(str(result.model))} DATA",
     ]

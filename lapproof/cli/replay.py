@@ -89,6 +89,7 @@ def _add_simulator_options(replay: argparse.ArgumentParser) -> None:
 
 def _replay(arguments: argparse.Namespace) -> Output:
     from lapproof.cli.text.logs import log_text
+    from lapproof.monitor.log.records import WOULD_STOP
     from lapproof.vehicle.replay import replay
 
     received: list[int] = []
@@ -125,7 +126,10 @@ def _replay(arguments: argparse.Namespace) -> Output:
         )
     if result.error:
         return Output(result, f"{log_text(result)}\nInterrupted. The log so far is kept.", 128 + received[0])
-    return Output(result, log_text(result))
+    stopped = any(event.kind == WOULD_STOP for event in result.events)
+    return Output(
+        result, log_text(result) + ("" if stopped else "\nThe monitor would not have stopped the car")
+    )
 
 
 def _source(arguments: argparse.Namespace) -> Path | Simulation:

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as ProgressDisplay
 
+from lapproof.monitor.wording import graded_cause
 from lapproof.vehicle.pilot import Step
 
 
@@ -29,7 +30,8 @@ class ReplayLine:
         if self._latest is None:
             return ""
         number, step = self._latest
-        return f"frame {number}, v {step.v:.2f}, {self._flagged} flagged, {'+'.join(step.alarms) or 'inside'}"
+        state = graded_cause(step.alarms, step.cause) if step.flagged else "inside"
+        return f"frame {number}, v {step.v:.2f}, {self._flagged} flagged, {state}"
 
     def on_step(self, number: int, step: Step) -> None:
         if self._latest is None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import add_timeout, use_one_blas_thread
 from lapproof.cli.terminal import progress_bars
+from lapproof.cli.text.verdicts import weakness_lines
 
 
 def register(commands: Commands) -> None:
@@ -45,4 +46,5 @@ def _report(arguments: argparse.Namespace) -> Output:
         )
     held = f" Incidents held back: {len(result.held_back)}." if result.held_back else ""
     written = f"Wrote {result.report} ({result.bytes / 1e6:.1f} MB). Open it in a browser."
-    return Output(result, f"{result.headline}{held}\n{written}")
+    lines = [f"{result.headline}{held}", *weakness_lines(result.monitor_weakness), written]
+    return Output(result, "\n".join(lines))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from lapproof.cli.text.verdicts import weakness_lines
+from lapproof.monitor.wording import graded_cause
 from lapproof.vehicle.car.loop import DriveStatus
 from lapproof.vehicle.controls.keyboard import HELP
 from lapproof.vehicle.controls.operator import HOW_TO_HOLD, STANDARD_INPUT
 
 STANDARD_ERROR = 2
+COLUMNS = 80  # of a terminal that does not say
 WIPE = "\r\x1b[K"
 
 
@@ -48,10 +51,20 @@ def _instructions(status: DriveStatus) -> list[str]:
     lines = [f"Keys: {HELP}"] if os.isatty(STANDARD_INPUT) else []
     if status.deadman:
         lines.append(f"Dead-man: {HOW_TO_HOLD[status.deadman]}")
-    return lines
+    return lines + weakness_lines(status.monitor_weakness)
 
 
 def _live_line(status: DriveStatus) -> str:
     command = f"steering {status.steering:+.2f}, throttle {status.throttle:.2f}"
-    line = f"{status.frames} frames, {command} {'+'.join(status.alarms)}"
-    return f"{line} LOG INCOMPLETE" if status.log_incomplete else line
+    parts = [f"{status.frames} frames", command]
+    if status.log_incomplete:
+        parts.append("LOG INCOMPLETE")
+    if status.alarms:
+        parts.append(graded_cause(status.alarms, status.cause))
+    return ", ".join(parts)[: _columns() - 1]  # a line that wraps cannot be wiped
+
+
+def _columns() -> int:
+    with suppress(OSError):
+        return os.get_terminal_size(STANDARD_ERROR).columns or COLUMNS
+    return COLUMNS

@@ -16,7 +16,7 @@ from lapproof.cli.options import (
     positive,
 )
 from lapproof.cli.terminal import progress_bars
-from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines
+from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines, watching_lines
 from lapproof.cli.text.verdicts import describe
 
 if TYPE_CHECKING:
@@ -87,7 +87,8 @@ def _train(arguments: argparse.Namespace) -> Output:
             workers=None,
             progress=progress,
         )
-    return Output(result, _text(result, [], [*monitor_lines(result.monitor), *turn_lines(result.turns)]))
+    monitor = [*monitor_lines(result.monitor), *watching_lines(result.proof.model)]
+    return Output(result, _text(result, [], [*monitor, *turn_lines(result.turns)]))
 
 
 def _tune(arguments: argparse.Namespace) -> Output:

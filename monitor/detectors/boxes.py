@@ -146,7 +146,7 @@ class FlattenBoxes(BoxDetector):
 
     layer = "features"
     name = alarm = "flatten"
-    reason = "it left the proof's domain"
+    reason = "outside the proof's domain"
     benign = True
 
     @classmethod
@@ -201,7 +201,7 @@ class EarlyBox(BoxDetector):
 
     layer = "early"
     name = alarm = "early"
-    reason = "the early check fired"
+    reason = "unlike any frame in training"
     sees_crashes = True
 
     @classmethod

@@ -47,7 +47,7 @@ class CellDetector(Detector):
     layer = "cells"
     name = "cells"
     alarm = "cell"
-    reason = "something was in the lane"
+    reason = "something in the lane"
     sparse = True
     shares_target = False
 

@@ -125,7 +125,7 @@ class Detector(Scorer):
 
     name: ClassVar[str]  # its arrays are stored as "name.field"
     alarm: ClassVar[str]  # the word that a log stores for a frame that it flags
-    reason: ClassVar[str]  # that alarm in plain words, as in "held back: the camera froze"
+    reason: ClassVar[str]  # that alarm in plain words, as in "hazard: the camera froze"
     # A benign alarm means only that the frame is new, and enlargement takes it in unasked. Any other puts the
     # picture itself in doubt: it is a hazard, which stops the car, and the frames are quarantined.
     benign: ClassVar[bool] = False

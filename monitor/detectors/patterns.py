@@ -26,7 +26,7 @@ class ActivationPatterns(Detector):
     layer = "features"
     name = "patterns"
     alarm = "pattern"
-    reason = "a new pattern of neurons was on"
+    reason = "a new combination of features"
     benign = True
 
     levels: Activations  # (neurons,); a neuron is on above its level

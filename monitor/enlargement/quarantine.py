@@ -11,24 +11,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lapproof.monitor.box import Activations
-from lapproof.monitor.detectors import DETECTORS
-from lapproof.monitor.detectors.mahalanobis import NOVELTY
 from lapproof.monitor.enlargement.acceptance import Acceptance
 from lapproof.monitor.incidents import LEAD_UP_NS, Incident
-from lapproof.monitor.log.records import FAILURE, FAULT, HARMLESS, MARK, Event, FrameRecord, stopped_by
+from lapproof.monitor.log.records import HARMLESS, Event, FrameRecord, stopped_by
 from lapproof.monitor.monitor import BENIGN_ALARMS, NON_FINITE
 from lapproof.monitor.motion import changes_of, standstills, still_below
 
-# Each cause of an incident, in plain words.
-REASONS = {
-    **{kind.alarm: kind.reason for kind in DETECTORS},
-    NOVELTY: "the picture was new",
-    NON_FINITE: "the network gave NaN or infinity",
-    FAULT: "a device failed",
-    MARK: "the operator marked it",
-    HARMLESS: "'explore' generated it",
-    FAILURE: "'explore' found it to be a failure, which is never taken in",
-}
 NO_EARLY_CHECK = "this model has no early check that could tell it from a crash"
 SAMPLED_NEURONS = 64
 BRISK_FRAMES = 2400  # before an event, that show how fast the picture changes while the car drives
@@ -126,9 +114,8 @@ def could_be_taken_in(frame: FrameRecord, alarms: Sequence[str]) -> bool:
 
 def _own_reason(incident: Incident, sees_crashes: bool) -> str:
     """Why the incident is trouble in itself, or nothing. An alarm that a later release adds is trouble."""
-    causes = [cause for cause in incident.causes if cause not in BENIGN_ALARMS]
-    if causes:
-        return " and ".join(REASONS.get(cause, f"alarm '{cause}'") for cause in causes)
+    if not BENIGN_ALARMS.issuperset(incident.causes):
+        return incident.graded_story
     return "" if sees_crashes else NO_EARLY_CHECK
 
 

@@ -10,8 +10,16 @@ from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.incidents import Incident, IncidentTracker
 from lapproof.monitor.log.reader import Item, Log
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord
-from lapproof.monitor.monitor import Monitor
+from lapproof.monitor.monitor import Monitor, is_hazard
+from lapproof.monitor.wording import alarms_in_words
 from lapproof.progress import Progress
+
+
+def frame_cause(frame: FrameRecord, alarms: tuple[str, ...] = ()) -> str:
+    """A frame's logged alarms, and these too, in plain words. A released log stores no words."""
+    if frame.cause and (frame.hazard or not is_hazard(alarms)):
+        return frame.cause
+    return alarms_in_words(alarms + frame.alarms)
 
 
 class IncidentScan:
@@ -46,7 +54,8 @@ class IncidentScan:
                 if self._monitor:
                     self._require_sizes(item)
                     alarms = self._monitor.check(layers_of(item), None)
-                incident = self._tracker.frame(item.number, item.time_ns, alarms + item.alarms)
+                cause = frame_cause(item, alarms)
+                incident = self._tracker.frame(item.number, item.time_ns, alarms + item.alarms, cause)
                 if item.generated:
                     incident = self._tracker.trouble(item.number, item.time_ns, item.generated)
             elif isinstance(item, Event) and item.kind in TROUBLE:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from lapproof.monitor.log.records import (
 )
 from lapproof.monitor.log.scan import IncidentScan
 from lapproof.monitor.log.writer import IMAGES, ORDINARY
+from lapproof.monitor.weakness import NO_OBSTACLE_CHECK, ONLY_THE_DOMAIN
 from lapproof.progress import Progress
 from lapproof.serialise import UNLESS_NONE, Serialisable
 
@@ -63,6 +64,7 @@ class Summary(Serialisable):
     counts: dict[str, int]
     losses: list[Loss]
     header: dict[str, Any]  # free-form. What JSON cannot hold, such as bytes, is given as its `repr`
+    monitor_weakness: str | None  # why the model that drove was weakly monitored, if it was
     error: str | None = field(default=None, metadata=UNLESS_NONE)  # "interrupted.", if a replay was
 
 
@@ -95,10 +97,11 @@ def summarise_log(
     flagged, hazards, events, losses = [], [], [], []
     latencies: Counter[float] = Counter()  # a histogram, so that memory does not grow with the drive
     images = outside_domain = start_ns = end_ns = 0
+    had_early = True
     for item, _, _ in scan.read(images=True, progress=progress):
         if isinstance(item, FrameRecord):
             if not latencies:
-                start_ns = item.time_ns
+                start_ns, had_early = item.time_ns, item.early is not None
             end_ns = item.time_ns
             latencies[float(f"{item.latency_ns / 1e6:.3g}")] += 1
             if item.alarms:
@@ -131,7 +134,15 @@ def summarise_log(
         counts=log.counts,
         losses=losses,
         header=json.loads(json.dumps(log.header, default=repr, skipkeys=True)),
+        monitor_weakness=_monitor_weakness(log.header, had_early),
     )
+
+
+def _monitor_weakness(header: Mapping[str, Any], had_early: bool) -> str | None:
+    """What the header says. One that does not say is older than the check for obstacles."""
+    unsaid = (NO_OBSTACLE_CHECK if had_early else ONLY_THE_DOMAIN) if header.get("model") else None
+    weakness = header.get("monitor_weakness", unsaid)
+    return weakness if isinstance(weakness, str) else None
 
 
 def _quantile(histogram: Counter[float], fraction: float) -> float:

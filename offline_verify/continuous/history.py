@@ -55,6 +55,7 @@ class History(Serialisable):
     digest: str
     parent: str | None
     history: Sequence[Mapping[str, Any]]  # each step whole, with all that its command stored
+    monitor_weakness: str | None  # why the model, as it stands, is weakly monitored
     steps: list[HistoryStep] = field(metadata=NOT_IN_JSON)
     proof_problem: str | None = field(metadata=NOT_IN_JSON)  # why the model, as it stands, is not proved
 
@@ -74,7 +75,8 @@ def model_history(model: PathName) -> History:
     """
     loaded = load_model(as_path(model))
     steps = [HistoryStep.of(stored) for stored in loaded.history]
-    return History(loaded.digest, loaded.parent, loaded.history, steps, loaded.proof_problem())
+    weakness = loaded.monitor_weakness()
+    return History(loaded.digest, loaded.parent, loaded.history, weakness, steps, loaded.proof_problem())
 
 
 def _known(kind: type[ProofCost | HistoryStep], stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -239,5 +239,6 @@ def _conclude(
         unclamped_bounds=unclamped_bounds,
         headroom=headroom,
         difference=difference,
+        monitor_weakness=model.monitor_weakness(),
         model=dataclasses.replace(model, proof=stored, history=history),
     )

@@ -87,6 +87,7 @@ class ModelProof(ModelResult):
     unclamped_bounds: tuple[float, float] | None  # on a clamped v, before its clamp
     headroom: float | None  # the least of the properties', if it is proved
     difference: HeadDifference | None
+    monitor_weakness: str | None  # why the model is weakly monitored, if it is
     model: Model = field(metadata=NOT_IN_JSON)  # with this verdict, its proof and their cost attached
 
 

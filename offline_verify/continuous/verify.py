@@ -11,6 +11,7 @@ from lapproof.errors import InputError
 from lapproof.files import PathName, as_path, as_paths
 from lapproof.monitor.enlargement.enlarge import still_flagged
 from lapproof.monitor.enlargement.quarantine import TriagedIncident
+from lapproof.monitor.weakness import weakness_text
 from lapproof.offline_verify.audit.verdict import ModelResult
 from lapproof.offline_verify.continuous.cycle import DomainChange, enlarge_and_prove
 from lapproof.offline_verify.continuous.results import ModelProof, PropertyProof
@@ -69,6 +70,8 @@ class VerifyResult(ModelResult):
         for incident in self.no_longer_flagged:
             yield f"held back, but no longer flagged: {incident.id}, frames {incident.first}-{incident.last}"
         yield from self.warnings
+        if self.proof.monitor_weakness:
+            yield weakness_text(self.proof.monitor_weakness)
         yield from (f"part of {log} could not be read" for log in self.damaged_logs)
         yield f"wrote {self.out}" if self.out else "nothing was written"
 

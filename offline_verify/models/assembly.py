@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lapproof.monitor.bounds import Bounds
+from lapproof.monitor.weakness import weakness_text
 from lapproof.offline_verify.audit.verdict import ModelResult
 from lapproof.offline_verify.continuous.results import ModelProof, PropertyProof
 from lapproof.offline_verify.methods import MAX_WORKERS, require_time
@@ -40,6 +41,8 @@ class SavedModel(ModelResult):
 
     def _details(self) -> Iterator[str]:
         yield from super()._details()
+        if self.proof.monitor_weakness:
+            yield weakness_text(self.proof.monitor_weakness)
         yield f"wrote {self.model}"
 
 

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,10 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_paths
 from lapproof.monitor.box import Activations
+from lapproof.monitor.detectors.cells import Region
 from lapproof.monitor.log.reader import Log
-from lapproof.monitor.log.records import FrameRecord
+from lapproof.monitor.log.records import FAULT, STOP, WOULD_STOP, Event, FrameRecord
+from lapproof.monitor.log.scan import frame_cause
 from lapproof.monitor.log.summary import Summary, summarise_log
 from lapproof.progress import Progress, silent
 
@@ -34,6 +37,8 @@ class DriveTable:
     numbers: NDArray[np.int64]
     times_s: Column  # since the first frame
     alarms: list[tuple[str, ...]]
+    causes: list[str]  # the alarms in plain words; empty strings where there are none
+    cells: dict[int, Region]  # the peak cell, by the number of each frame that has one
     modes: list[str]  # empty strings where there was no supervisor
     measures: dict[str, Column]
     telemetry: dict[str, Column]
@@ -46,6 +51,13 @@ class DriveTable:
     def had_model(self) -> bool:
         """Whether a model watched the drive. One by hand may have none."""
         return bool(self.summary.header.get("model"))
+
+    @cached_property
+    def stops(self) -> list[Event]:
+        """The events behind `summary.stops`: where the car was stopped, or in a replay would have been."""
+        stops = {(stop.frame, stop.cause) for stop in self.summary.stops}
+        events = (event for event in self.summary.events if event.kind in (STOP, WOULD_STOP, FAULT))
+        return [event for event in events if (event.frame, event.detail) in stops]
 
     def rows(self, first: int, last: int) -> slice:
         """The rows of the frames numbered from `first` to `last`."""
@@ -62,7 +74,8 @@ def distinct_folders(names: PathName | Iterable[PathName]) -> list[Path]:
 
 def read_table(folder: Path, progress: Progress = silent) -> DriveTable:
     """The table and the summary of a log, from one pass through it."""
-    numbers, times_ns, alarms, modes = [], [], [], []
+    numbers, times_ns, alarms, causes, modes = [], [], [], [], []
+    cells = {}
     rows: list[list[float]] = []
     readings: dict[str, dict[int, float]] = defaultdict(dict)
 
@@ -73,6 +86,9 @@ def read_table(folder: Path, progress: Progress = silent) -> DriveTable:
         numbers.append(frame.number)
         times_ns.append(frame.time_ns)
         alarms.append(frame.alarms)
+        causes.append(frame_cause(frame))
+        if frame.cell:
+            cells[frame.number] = frame.cell
         modes.append(frame.mode or "")
         rows.append(measures_of(frame))
 
@@ -88,6 +104,8 @@ def read_table(folder: Path, progress: Progress = silent) -> DriveTable:
         numbers=np.array(numbers, np.int64),
         times_s=np.array([(time_ns - start_ns) / 1e9 for time_ns in times_ns]),
         alarms=alarms,
+        causes=causes,
+        cells=cells,
         modes=modes,
         measures=dict(zip(MEASURES, np.reshape(rows, (-1, len(MEASURES))).T, strict=True)),
         telemetry=telemetry,

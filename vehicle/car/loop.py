@@ -48,7 +48,9 @@ class DriveStatus:
     throttle: float
     frames: int
     alarms: tuple[str, ...]  # of the latest frame
+    cause: str  # those in plain words
     warnings: tuple[str, ...]  # what the operator should know, beyond the reason
+    monitor_weakness: str | None  # why the model is weakly monitored, if it is
     deadman: Deadman | None
     log_incomplete: bool
     ended: bool  # this is the last status
@@ -91,7 +93,9 @@ class CarLoop:
             throttle=state.throttle,
             frames=self._frame_count,
             alarms=step.alarms if step else (),
+            cause=step.cause if step else "",
             warnings=tuple(text for text in warnings if text and text != reason),
+            monitor_weakness=self.pilot.model.monitor_weakness() if self.pilot else None,
             deadman=self.controls.deadman,
             log_incomplete=drop is not None,
             ended=ended,

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lapproof.errors import InputError
+from lapproof.monitor.weakness import weakness_text
 from lapproof.vehicle.actuators.holders import find_holders, name_all
 from lapproof.vehicle.actuators.link import DRIVERS, find_keepalives
 from lapproof.vehicle.cameras.camera import Camera
@@ -44,6 +45,7 @@ def preflight_checks(
             failing = "provider"
             failure = f"the model is not proved, since {problem}. Run 'lapproof verify' on it."
             yield _either("proof", not problem, "proved, for this very head, domain and properties", failure)
+            yield _check_monitor(loaded.monitor_weakness())
             pilot = Pilot(loaded, inference=inference)
             yield Check("provider", "ok", pilot.backbone.describe())
         except InputError as error:
@@ -65,6 +67,12 @@ def preflight_checks(
 
 def _either(name: str, good: bool, detail: str, failure: str) -> Check:
     return Check(name, "ok", detail) if good else Check(name, "failed", failure)
+
+
+def _check_monitor(weakness: str | None) -> Check:
+    if weakness:
+        return Check("monitor", "note", weakness_text(weakness))
+    return Check("monitor", "ok", "it checks for obstacles and camera faults, and tells hazards from notices")
 
 
 def _check_camera(car: CarSettings) -> tuple[Check, Image]:

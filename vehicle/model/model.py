@@ -14,6 +14,7 @@ from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Activations, Box
 from lapproof.monitor.calibration import WEAK_BELOW
 from lapproof.monitor.detectors.cells import CellDetector
+from lapproof.monitor.weakness import MISSES_FAULTS, NO_OBSTACLE_CHECK, ONLY_THE_DOMAIN
 from lapproof.vehicle.model.known_frames import KnownFrames
 from lapproof.vehicle.model.preprocessing import Preprocessing
 
@@ -116,11 +117,11 @@ class Model:
     def monitor_weakness(self) -> str | None:
         """Why this model is weakly monitored, or None if its monitor can tell a hazard from a notice."""
         if self.bounds.early is None:
-            return "it checks only the proof's domain"
+            return ONLY_THE_DOMAIN
         if not self.sees_faults:
-            return "it misses many camera faults, and may miss a crash"
+            return MISSES_FAULTS
         if self.bounds.find(CellDetector) is None:
-            return "it has no check for obstacles"
+            return NO_OBSTACLE_CHECK
         return None
 
     def proof_problem(self) -> str | None:

@@ -18,6 +18,8 @@ from typing import IO, Any, cast
 from lapproof.files import IMPORT_ROOT
 from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.monitor import Monitor
+from lapproof.monitor.weakness import REMEDIES
+from lapproof.monitor.wording import grade_of
 from lapproof.vehicle.controls.operator_input import OperatorInput
 from lapproof.vehicle.loop import Sent
 from lapproof.vehicle.model.model import Model
@@ -54,6 +56,8 @@ class LiveView:
     def __init__(self, address: str | None, model: Model | None) -> None:
         self.mode: Callable[[], tuple[str, str]] = lambda: ("starting", "")
         self._monitor = Monitor(model.bounds) if model else None
+        self._known_frames = model.known_frames if model else None
+        self._weakness = model.monitor_weakness() if model else None
         self._latest: tuple[Frame, Step | None, Sent, float] | None = None
         self._flagged = self._marks = 0
         self._closing = threading.Event()
@@ -110,7 +114,7 @@ class LiveView:
     def _state(self, frame: Frame, step: Step | None, sent: Sent, seen_s: float) -> dict[str, Any]:
         height, width = frame.image.shape[:2]
         size = max(1, round(HEIGHT_PX * min(width / height, 2))), HEIGHT_PX
-        image = with_waypoint(frame.image, step.v if step else None, size)
+        image = with_waypoint(frame.image, step.v if step else None, size, step.cell if step else None)
         mode, detail = self.mode()
         state = {
             "image": base64.b64encode(jpeg(image, QUALITY)).decode(),
@@ -123,8 +127,20 @@ class LiveView:
             "flagged": self._flagged,
             "marks": self._marks,
         }
-        if step and self._monitor:
-            score = self._monitor.explain(*layers_of(step.taps)).score
-            state |= {"score": score if math.isfinite(score) else None, "alarms": step.alarms}
-            state["monitor"] = monitor_state(step.alarms)[0]
+        return state | self._monitor_state(step, self._monitor) if step and self._monitor else state
+
+    def _monitor_state(self, step: Step, monitor: Monitor) -> dict[str, Any]:
+        score = monitor.explain(*layers_of(step.taps)).score
+        state = {
+            "score": score if math.isfinite(score) else None,
+            "alarms": step.alarms,
+            "grade": grade_of(step.alarms),
+            "monitor": monitor_state(step.alarms, step.cause)[0],
+            "in_domain": step.in_domain,
+            "monitor_weakness": self._weakness,
+            "remedy": REMEDIES.get(self._weakness or ""),
+        }
+        if self._known_frames:  # otherwise the page keeps no room for one
+            known = self._known_frames.nearest(step.taps.early) if step.flagged else None
+            state["known"] = known and base64.b64encode(known).decode()
         return state

@@ -1,4 +1,4 @@
-"""Drawing the waypoint and the monitor's state on a frame."""
+"""Drawing the waypoint, the peak cell and the monitor's state on a frame."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import cv2
 
-from lapproof.monitor.monitor import FLATTEN
+from lapproof.monitor.detectors.cells import Region
+from lapproof.monitor.wording import alarms_in_words, grade_of
 from lapproof.vehicle.model.model import WAYPOINT_ROW_PX, WAYPOINT_WIDTH_PX
 from lapproof.vehicle.model.preprocessing import Image
 
@@ -18,9 +19,13 @@ if TYPE_CHECKING:  # the report draws with this file too, and needs no loop
 Colour = tuple[int, int, int]  # blue first
 RED: Colour = (0, 0, 255)
 WHITE: Colour = (255, 255, 255)
-INSIDE: Colour = (70, 125, 20)
-FLAGGED: Colour = (0, 105, 200)
-OUTSIDE: Colour = (40, 40, 195)
+BLACK: Colour = (0, 0, 0)
+YELLOW: Colour = (0, 230, 255)
+GRADE_COLOURS: dict[str | None, Colour] = {
+    None: (70, 125, 20),
+    "notice": (0, 105, 200),
+    "hazard": (40, 40, 195),
+}
 RADIUS_PX = 8  # in a 224 by 224 image
 
 
@@ -31,22 +36,33 @@ def waypoint_in(v: float | None, width: int, height: int) -> tuple[int, int] | N
     return min(int(width * min(max(v, 0), 1)), width - 1), height * WAYPOINT_ROW_PX // WAYPOINT_WIDTH_PX
 
 
-def with_waypoint(image: Image, v: float | None, size: tuple[int, int]) -> Image:
-    """A copy of this (width, height), with the red circle of the paper's Figure 3."""
+def corners_of(cell: Region, width: int, height: int) -> list[tuple[int, int]]:
+    """The cell's corners in an image of any size, clockwise from the top left."""
+    left, right = (round(side * (width - 1)) for side in cell[::2])
+    top, bottom = (round(side * (height - 1)) for side in cell[1::2])
+    return [(left, top), (right, top), (right, bottom), (left, bottom)]
+
+
+def with_waypoint(image: Image, v: float | None, size: tuple[int, int], cell: Region | None = None) -> Image:
+    """A copy of this (width, height), with the red circle of the paper's Figure 3 and a box around `cell`."""
     drawn: Image = cv2.resize(image, size).astype("uint8", copy=False)
+    scale = size[1] / WAYPOINT_WIDTH_PX
+    if cell:
+        top_left, _, bottom_right, _ = corners_of(cell, *size)
+        for colour, thickness in ((BLACK, 4), (YELLOW, 2)):
+            cv2.rectangle(drawn, top_left, bottom_right, colour, max(1, round(thickness * scale)))
     if centre := waypoint_in(v, *size):
-        scale = size[1] / WAYPOINT_WIDTH_PX
         for colour, thickness in ((WHITE, 4), (RED, 2)):  # the rim keeps it visible on a red floor
             radius = round(RADIUS_PX * scale)
             cv2.circle(drawn, centre, radius, colour, max(1, round(thickness * scale)), cv2.LINE_AA)
     return drawn
 
 
-def monitor_state(alarms: Collection[str]) -> tuple[str, Colour]:
+def monitor_state(alarms: Collection[str], cause: str | None) -> tuple[str, Colour]:
     """The monitor's verdict on a frame, in words and as a colour."""
-    if FLATTEN in alarms:
-        return f"OUTSIDE THE DOMAIN ({', '.join(alarms)})", OUTSIDE
-    return (f"FLAGGED ({', '.join(alarms)})", FLAGGED) if alarms else ("inside the domain", INSIDE)
+    grade = grade_of(alarms)
+    words = f"{grade.upper()}: {cause or alarms_in_words(alarms)}" if grade else "inside the domain"
+    return words, GRADE_COLOURS[grade]
 
 
 def known_throttle(sent: Sent) -> float | None:

@@ -1,7 +1,8 @@
-"""A replay as a video: the waypoint as in the paper's Figure 3, above a bar with the monitor's state."""
+"""A replay as a video: the waypoint as in the paper's Figure 3, beside the nearest known frame."""
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +21,13 @@ from lapproof.vehicle.model.model import Model
 from lapproof.vehicle.model.preprocessing import Image
 from lapproof.vehicle.pilot import Step
 from lapproof.vehicle.recordings import Frame
+from lapproof.vehicle.recordings.decoding import decode_image
 from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S
-from lapproof.vehicle.view.overlay import WHITE, known_throttle, monitor_state, with_waypoint
+from lapproof.vehicle.view.overlay import WHITE, YELLOW, Colour, known_throttle, monitor_state, with_waypoint
 
-HEIGHT_PX, BAR_PX = 448, 48
+HEIGHT_PX, BAR_PX, WARNING_PX = 448, 48, 16
+MARGIN_PX = 10
+BACKGROUND: Colour = (27, 21, 18)
 RATE_FROM = 30  # frames
 RATES_HZ = (2, 60)
 
@@ -34,7 +38,7 @@ def video_file(path: Path, model: Model) -> Iterator[Observer[Frame]]:
     if path.suffix.lower() != ".mp4":
         raise InputError(f"{path}: the video is an MP4 file. End the name with .mp4.")
     with staged_file(path) as draft:
-        encoder = _VideoEncoder(draft, Monitor(model.bounds))
+        encoder = _VideoEncoder(draft, model)
         try:
             yield encoder.show
         finally:
@@ -49,9 +53,10 @@ def video_file(path: Path, model: Model) -> Iterator[Observer[Frame]]:
 class _VideoEncoder:
     """Draws each frame, and holds the first few back until their rate is known."""
 
-    def __init__(self, path: Path, monitor: Monitor) -> None:
+    def __init__(self, path: Path, model: Model) -> None:
         self.frames = 0
-        self._path, self._monitor = path, monitor
+        self._path, self._monitor, self._known_frames = path, Monitor(model.bounds), model.known_frames
+        self._weakness = model.monitor_weakness()
         self._size: tuple[int, int] | None = None
         self._waiting: list[tuple[float, Image]] = []
         self._writer: cv2.VideoWriter | None = None
@@ -71,15 +76,28 @@ class _VideoEncoder:
     def _draw(self, frame: Frame, step: Step, throttle: float | None) -> Image:
         height, width = frame.image.shape[:2]
         self._size = self._size or (16 * round(HEIGHT_PX * min(max(width / height, 1), 3) / 16), HEIGHT_PX)
-        state, colour = monitor_state(step.alarms)
+        picture = with_waypoint(frame.image, step.v if step.finite else None, self._size, step.cell)
+        if self._known_frames:
+            known = self._known_frames.nearest(step.taps.early) if step.flagged else None
+            picture = np.hstack([picture, _known_frame_panel(known, self._size)])
+        rows = [picture]
+        if self._weakness:
+            rows.append(np.full((WARNING_PX, picture.shape[1], 3), BACKGROUND, np.uint8))
+            _write(rows[-1], f"weakly monitored: {self._weakness}", 12, 0.4, YELLOW)
+        return np.vstack([*rows, self._bar(frame.number, step, throttle, picture.shape[1])])
+
+    def _bar(self, number: int, step: Step, throttle: float | None, width: int) -> Image:
+        state, colour = monitor_state(step.alarms, step.cause)
         score = self._monitor.explain(*layers_of(step.taps)).score
-        bar = np.full((BAR_PX, self._size[0], 3), colour, np.uint8)
-        facts = f"frame {frame.number}   v {step.v:.2f}   score {score:+.2f}"
+        facts = f"frame {number}   v {step.v:.2f}   score {score:+.2f}"
         if throttle is not None:
             facts += f"   throttle {throttle:.2f}"
-        for text, row, scale in ((state, 20, 0.55), (facts, 40, 0.45)):
-            cv2.putText(bar, text, (10, row), cv2.FONT_HERSHEY_SIMPLEX, scale, WHITE, 1, cv2.LINE_AA)
-        return np.vstack([with_waypoint(frame.image, step.v if step.finite else None, self._size), bar])
+        if not step.in_domain:
+            facts += "   outside the domain"
+        bar = np.full((BAR_PX, width, 3), colour, np.uint8)
+        _write(bar, state, 20, 0.55)
+        _write(bar, facts, 40, 0.45)
+        return bar
 
     def _flush(self) -> None:
         for _, image in self._waiting:
@@ -90,3 +108,21 @@ class _VideoEncoder:
                 self._writer = cv2.VideoWriter(str(self._path), codec, round(rate_hz), image.shape[1::-1])
             self._writer.write(image)
         self._waiting.clear()
+
+
+def _known_frame_panel(jpeg: bytes | None, size: tuple[int, int]) -> Image:
+    """A column beside a picture of this (width, height), with the known frame at half that size."""
+    width, height = size[0] // 2, size[1] // 2
+    panel = np.full((size[1], 16 * math.ceil(width / 16), 3), BACKGROUND, np.uint8)
+    if jpeg and (known := decode_image(jpeg)) is not None:
+        top = height // 2
+        panel[top : top + height, -width:] = cv2.resize(known, (width, height))
+        _write(panel, "nearest known frame", top - MARGIN_PX, 0.45)
+    return panel
+
+
+def _write(image: Image, text: str, row: int, scale: float, colour: Colour = WHITE) -> None:
+    """Write a line on the image, smaller than `scale` if it would not fit."""
+    (width, _), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, scale, 1)
+    scale *= min(1, (image.shape[1] - 2 * MARGIN_PX) / max(width, 1))
+    cv2.putText(image, text, (MARGIN_PX, row), cv2.FONT_HERSHEY_SIMPLEX, scale, colour, 1, cv2.LINE_AA)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from lapproof.monitor.log.records import STOP, TROUBLE, WOULD_STOP
 from lapproof.monitor.log.summary import Summary
+from lapproof.monitor.weakness import weakness_text
+from lapproof.offline_verify.wording import count
 
 SHOWN = 20  # incidents, events or losses; --json has them all
 
@@ -20,19 +22,22 @@ def _overview(summary: Summary) -> list[str]:
     if summary.header.get("backbone") == "":
         lines.append("No model watched this drive")
     elif summary.frames:
+        flagged, hazards = len(summary.flagged), len(summary.hazards)
         lines.append(
-            f"Flagged: {len(summary.flagged)} frames ({len(summary.flagged) / summary.frames:.1%}), "
-            f"{summary.outside_domain} of them outside the proof's domain"
+            f"Flagged: {flagged} frames ({flagged / summary.frames:.1%}): {count(hazards, 'hazard')} and "
+            f"{count(flagged - hazards, 'notice')}; {summary.outside_domain} outside the proof's domain"
         )
     if problem := summary.header.get("proof_problem"):
         lines.append(f"The model was not proved: {problem}")
+    if summary.monitor_weakness:
+        lines.append(weakness_text(summary.monitor_weakness))
     if isinstance(notes := summary.header.get("notes"), list):
         lines += [f"Note: {note}" for note in notes]
     if latency := summary.latency_ms:
         lines.append(
             f"Frame to command: p50 {latency.p50:g} ms, p99 {latency.p99:g} ms, max {latency.max:g} ms"
         )
-    counts = [f"{name.replace('_', ' ')} {count}" for name, count in sorted(summary.counts.items()) if count]
+    counts = [f"{name.replace('_', ' ')} {n}" for name, n in sorted(summary.counts.items()) if n]
     if counts or not summary.losses:
         lines.append(f"Counted: {', '.join(counts)}" if counts else "Nothing was dropped or skipped")
     return lines
@@ -44,10 +49,10 @@ def _lists(summary: Summary) -> list[str]:
         + ("" if loss.frames is None else f" ({loss.frames} frames)")
         for loss in summary.losses
     ]
-    largest = sorted(summary.incidents, key=lambda incident: -incident.flagged)
+    largest = sorted(summary.incidents, key=lambda incident: (-incident.hazards, -incident.flagged))
     incidents = [
         f"{incident.id:<13} frames {f'{incident.first}-{incident.last}':<13} {incident.flagged:>5} flagged  "
-        + ", ".join(incident.causes)
+        + incident.graded_story
         for incident in (largest if len(largest) > SHOWN else summary.incidents)
     ]
     stops = [f"frame {event.frame}: {event.detail}" for event in summary.events if event.kind == WOULD_STOP]

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lapproof.offline_verify.models.dataset import DatasetSummary
     from lapproof.offline_verify.models.training.accuracy import HeadErrors
     from lapproof.offline_verify.models.training.probe import Turns
+    from lapproof.vehicle.model.model import Model
 
 
 def dataset_lines(dataset: DatasetSummary) -> list[str]:
@@ -61,11 +62,31 @@ def monitor_lines(report: CalibrationReport) -> list[str]:
         )
     found = report.rehearsed_flagged
     if found is not None and found < WEAK_BELOW:
-        lines.append(
-            f"WARNING: it flags only {found:.0%} of frames with a rolled camera or swapped colours. This "
-            "network's early layers may miss other faults and crashes too; 'lapproof evaluate' shows which."
-        )
+        lines.append(f"WARNING: it flags only {found:.0%} of frames with a rolled camera or swapped colours.")
     return lines
+
+
+def watching_lines(model: Model) -> list[str]:
+    """What the monitor watches besides Flatten, and what its alarms do to the car by default."""
+    from lapproof.monitor.detectors.cells import CellDetector
+
+    extracted = model.extractor.layers if model.extractor else ()
+    checks = {
+        "camera faults": "early" if model.bounds.early is not None else None,
+        "obstacles": "cells" if model.bounds.find(CellDetector) else None,
+    }
+    sought: dict[str, list[str]] = {}
+    for what, layer in checks.items():
+        if layer:
+            source = (
+                "lapproof's feature extractor" if layer in extracted else "the network's own early layers"
+            )
+            sought.setdefault(source, []).append(what)
+    places = " and ".join(f"for {' and '.join(what)} in {source}" for source, what in sought.items())
+    lines = [f"It looks {places}."] if places else []
+    if model.monitor_weakness():
+        return [*lines, "Any alarm slows the car, and stops it if it lasts."]
+    return [*lines, "A hazard (something in the lane, a camera fault) stops the car. A notice only slows it."]
 
 
 def turn_lines(turns: Turns | None) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from lapproof.monitor.weakness import weakness_text
 from lapproof.offline_verify.wording import IN_FEATURE_SPACE, shortened
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def duration(seconds: float) -> str:
 
 
 def describe(proof: ModelProof) -> str:
-    """A model's verdict, and a paragraph on each of its properties."""
+    """A model's verdict, a paragraph on each of its properties, and a warning if it is weakly monitored."""
     width = max((len(result.name) for result in proof.properties), default=0)
     lines = [f"Verdict: {proof.verdict} in {duration(proof.solve_s)}, audited in {duration(proof.audit_s)}"]
     if proof.reason:
@@ -36,7 +37,11 @@ def describe(proof: ModelProof) -> str:
             f"Anywhere in the domain, the waypoint is within {proof.difference.at_most_px:.1f} px "
             "of the previous head's (proved)."
         )
-    return "\n".join(lines)
+    return "\n".join(lines + weakness_lines(proof.monitor_weakness))
+
+
+def weakness_lines(weakness: str | None) -> list[str]:
+    return warning_lines([weakness_text(weakness)] if weakness else [])
 
 
 def evidence_lines(result: NetworkResult) -> list[str]:

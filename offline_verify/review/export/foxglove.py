@@ -13,6 +13,7 @@ from mcap.writer import Writer
 
 from lapproof.monitor.log.reader import Log, Loss, Pictures
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.scan import frame_cause
 from lapproof.offline_verify.review.drive_table import (
     MEASURES,
     DriveTable,
@@ -24,12 +25,22 @@ from lapproof.progress import Progress, silent
 from lapproof.staging import staged_file
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 from lapproof.vehicle.recordings.decoding import decode_image
-from lapproof.vehicle.view.overlay import RADIUS_PX, RED, WHITE, Colour, monitor_state, waypoint_in
+from lapproof.vehicle.view.overlay import (
+    RADIUS_PX,
+    RED,
+    WHITE,
+    YELLOW,
+    Colour,
+    corners_of,
+    monitor_state,
+    waypoint_in,
+)
 
 Json = dict[str, Any]
 BETWEEN_LOGS_NS = 1_000_000_000
 LAST_NS = (2**32 - 1) * 1_000_000_000  # a Foxglove time has 32 bits for its seconds
 INFO, WARNING, ERROR = 2, 3, 4  # of foxglove.LogLevel
+LINE_LOOP = 2  # of foxglove.PointsAnnotationType
 CLEAR = {"r": 0, "g": 0, "b": 0, "a": 0}
 
 
@@ -53,13 +64,22 @@ def _topics(readings: Sequence[str]) -> dict[str, tuple[str, Json]]:
     text = _object(**placed, text="string", font_size="number", text_color=colour, background_color=colour)
     data = {"type": "string", "contentEncoding": "base64"}
     image = _object(timestamp=time, frame_id="string", data=data, format="string")
-    overlay = _object(circles=_array(circle), points=_array(_object(timestamp=time)), texts=_array(text))
+    outline = _object(
+        timestamp=time,
+        type="integer",
+        points=_array(point),
+        thickness="number",
+        fill_color=colour,
+        outline_color=colour,
+        outline_colors=_array(colour),
+    )
+    overlay = _object(circles=_array(circle), points=_array(outline), texts=_array(text))
     line = _object(
         timestamp=time, level="integer", message="string", name="string", file="string", line="integer"
     )
     frame = _object(
-        **dict.fromkeys(("log", "alarms", "mode"), "string"),
-        **dict.fromkeys(("flagged", "outside_domain"), "boolean"),
+        **dict.fromkeys(("log", "alarms", "cause", "mode"), "string"),
+        **dict.fromkeys(("flagged", "hazard", "outside_domain"), "boolean"),
         **dict.fromkeys(("frame", *MEASURES), "number"),
         telemetry=_object(**dict.fromkeys(readings, "number")),
     )
@@ -115,7 +135,7 @@ def _messages(drive: DriveTable, begin_ns: int, progress: Progress) -> Iterator[
         elif isinstance(item, FrameRecord):
             yield now_ns, "/frame", _frame(item, name)
             if incident := opening_at.get(item.number):
-                yield line(WARNING, f"incident {incident.id}: {', '.join(incident.causes)}")
+                yield line(WARNING, f"incident {incident.id}: {incident.graded_story}")
             if picture := pictures.at(item.number):
                 stamp = _stamp(now_ns)
                 data = base64.b64encode(picture.data).decode()
@@ -136,6 +156,8 @@ def _frame(frame: FrameRecord, name: str) -> Json:
         "log": name,
         "frame": frame.number,
         "flagged": bool(frame.alarms),
+        "hazard": frame.hazard,
+        "cause": frame_cause(frame),
         "outside_domain": frame.outside_domain,
         "alarms": " ".join(frame.alarms),
         "mode": frame.mode or "",
@@ -145,7 +167,7 @@ def _frame(frame: FrameRecord, name: str) -> Json:
 
 
 def _annotations(frame: FrameRecord, picture: ImageRecord, stamp: Json) -> Json:
-    """The waypoint and the monitor's state, to be drawn over the picture."""
+    """The waypoint, the peak cell and the monitor's state, to be drawn over the picture."""
     marks: Json = {"circles": [], "points": [], "texts": []}
     if not len(frame.features) or (image := decode_image(picture.data)) is None:
         return marks
@@ -155,7 +177,13 @@ def _annotations(frame: FrameRecord, picture: ImageRecord, stamp: Json) -> Json:
         circle = {"diameter": 2 * RADIUS_PX * scale, "thickness": 2 * scale}
         circle_at = {"timestamp": stamp, "position": {"x": centre[0], "y": centre[1]}}
         marks["circles"].append({**circle_at, **circle, "fill_color": CLEAR, "outline_color": _rgba(RED)})
-    state, colour = monitor_state(frame.alarms)
+    if frame.cell:
+        corners = [{"x": x, "y": y} for x, y in corners_of(frame.cell, width, height)]
+        box = {"timestamp": stamp, "type": LINE_LOOP, "points": corners, "thickness": 2 * scale}
+        marks["points"].append(
+            {**box, "fill_color": CLEAR, "outline_color": _rgba(YELLOW), "outline_colors": []}
+        )
+    state, colour = monitor_state(frame.alarms, frame.cause)
     text_at = {"timestamp": stamp, "position": {"x": 2 * scale, "y": height - 2 * scale}}
     text = {
         "text": state,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lapproof.errors import InputError
 from lapproof.monitor.log.reader import Log
-from lapproof.monitor.monitor import FLATTEN
+from lapproof.monitor.monitor import FLATTEN, is_hazard
 from lapproof.offline_verify.review.drive_table import DriveTable, layer_activations, read_table
 from lapproof.progress import Progress, silent
 from lapproof.staging import staged_file
@@ -71,6 +71,8 @@ def _columns(drives: Sequence[DriveTable]) -> dict[str, list[Any]]:
             "events": events,
             **{name: values.tolist() for name, values in drive.measures.items()},
             **{f"telemetry_{n}": drive.telemetry.get(n, np.full(count, np.nan)).tolist() for n in readings},
+            "hazard": [is_hazard(alarms) for alarms in drive.alarms],
+            "cause": drive.causes,
         }
         for name, values in part.items():
             columns.setdefault(name, []).extend(values)

@@ -15,38 +15,57 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from lapproof.monitor.detectors.detector import LAYERS
-from lapproof.offline_verify.review.report.incidents import NeuronExcursion
+from lapproof.offline_verify.review.report.incidents import NEURON_LAYERS, NeuronExcursion
 from lapproof.vehicle.inference.sessions import open_session
 from lapproof.vehicle.model.model import Model
-from lapproof.vehicle.model.preprocessing import Image
+from lapproof.vehicle.model.preprocessing import Image, Preprocessing
 
 FloatArray = NDArray[np.float32]
 LOOK_BACK = 6  # operators before a monitored layer, among which its feature maps are sought
 
 
 class ClassActivationMap:
-    """A model's backbone, run so that it also gives the feature maps behind each monitored layer."""
+    """A model's backbone and extractor, run so that they also give the feature maps behind each layer."""
 
     def __init__(self, model: Model) -> None:
-        self._preprocessing = model.preprocessing
-        network = onnx.load_from_string(model.backbone)
+        self._preprocessing, extractor = model.preprocessing, model.extractor
+        extracted = [layer for layer in NEURON_LAYERS if extractor and layer in extractor.layers]
+        own = [layer for layer in NEURON_LAYERS if layer not in extracted]
+        self._graphs = [_FeatureMaps(model.backbone, model.preprocessing, own)]
+        if extractor and extracted:
+            size = Preprocessing(extractor.side_px, extractor.side_px)
+            self._graphs.append(_FeatureMaps(extractor.graph, size, extracted))
+
+    def __call__(
+        self, image: Image, neurons: Sequence[NeuronExcursion], size: tuple[int, int]
+    ) -> FloatArray | None:
+        """The map, from 0 to 1, at this (width, height). None if the neurons have no place in the image."""
+        image = self._preprocessing.resize(image)  # as on the car, the extractor gets the backbone's frame
+        total = np.sum([graph.excess(image, neurons, size) for graph in self._graphs], axis=0)
+        peak = float(total.max())
+        return np.clip(total / np.float32(peak), 0, 1) if 0 < peak < math.inf else None
+
+
+class _FeatureMaps:
+    """The feature maps behind those of `layers` that one graph has."""
+
+    def __init__(self, graph: bytes, preprocessing: Preprocessing, layers: Sequence[str]) -> None:
+        self._preprocessing = preprocessing
+        network = onnx.load_from_string(graph)
         source = {name: node.input[0] for node in network.graph.node if node.input for name in node.output}
         offered = [output.name for output in network.graph.output]
         joined = {node.output[0]: node.input for node in network.graph.node if node.op_type == "Concat"}
         self._chains = {  # a layer may be several parts side by side, and each has its chain of tensors
             layer: [_upstream(part, source) for part in joined.get(layer, [layer])]
-            for layer in LAYERS
+            for layer in layers
             if layer in offered
         }
         self._names = sorted({name for parts in self._chains.values() for chain in parts for name in chain})
         network.graph.output.extend(onnx.ValueInfoProto(name=n) for n in self._names if n not in offered)
         self._session = open_session(network.SerializeToString())
 
-    def __call__(
-        self, image: Image, neurons: Sequence[NeuronExcursion], size: tuple[int, int]
-    ) -> FloatArray | None:
-        """The map, from 0 to 1, at this (width, height). None if the neurons have no place in the image."""
+    def excess(self, image: Image, neurons: Sequence[NeuronExcursion], size: tuple[int, int]) -> FloatArray:
+        """The excess of those neurons that are in its layers, spread over a map of this (width, height)."""
         frame = np.ascontiguousarray(self._preprocessing.resize(image))[None]
         tensors = dict(zip(self._names, self._session.run(self._names, {"frame": frame}), strict=True))
         total = np.zeros(size[::-1], np.float32)
@@ -62,8 +81,7 @@ class ClassActivationMap:
                     if cells is not None:
                         total += cv2.resize(cells, size, interpolation=cv2.INTER_CUBIC)
                         break
-        peak = float(total.max())
-        return np.clip(total / np.float32(peak), 0, 1) if 0 < peak < math.inf else None
+        return total
 
 
 def _upstream(name: str, source: dict[str, str]) -> list[str]:

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lapproof.monitor.box import Box, neuron_scale
+from lapproof.monitor.monitor import is_hazard
+from lapproof.monitor.wording import grade_of
 from lapproof.offline_verify.review.drive_table import Column, DriveTable
 
 WIDTH, HEIGHT = 1000, 100
@@ -52,14 +54,16 @@ class TimelineLane:
 
 @dataclass(frozen=True)
 class TimelineChart:
-    """A drive's curves and modes, one above the other."""
+    """A drive's curves, alarms and modes, one above the other."""
 
     lanes: list[TimelineLane]
     modes: list[tuple[str, float, float]]  # name, left and width
+    grades: list[tuple[str, float, float]]  # the same, for each bucket's gravest frame
     ticks_s: list[float]  # at even steps from the left edge to the right
     frames: list[int]  # for the pointer, as `readings`
     times_s: list[float]
     mode_names: list[str]
+    causes: list[str]
 
 
 def score_span(drives: Sequence[DriveTable]) -> AxisRange:
@@ -77,6 +81,8 @@ def timeline(drive: DriveTable, scores: AxisRange) -> TimelineChart | None:
     # The pointer reads each bucket's worst frame, so it finds every spike that the chart shows.
     score = np.nan_to_num(drive.measures["score"], nan=-np.inf)
     read = np.array([rows[score[rows].argmax()] for rows in buckets])
+    gravity = np.array([bool(alarms) + is_hazard(alarms) for alarms in drive.alarms])
+    gravest = [rows[gravity[rows].argmax()] for rows in buckets]
     return TimelineChart(
         lanes=[
             TimelineLane(
@@ -88,10 +94,12 @@ def timeline(drive: DriveTable, scores: AxisRange) -> TimelineChart | None:
             for curve in _curves(drive, scores)
         ],
         modes=_runs(drive.modes),
+        grades=[run for run in _runs([grade_of(drive.alarms[row]) or "" for row in gravest]) if run[0]],
         ticks_s=drive.times_s[np.linspace(0, count - 1, 5).round().astype(int)].tolist(),
         frames=drive.numbers[read].tolist(),
         times_s=drive.times_s[read].round(2).tolist(),
         mode_names=[drive.modes[row] for row in read],
+        causes=[drive.causes[row] for row in gravest],
     )
 
 
@@ -144,7 +152,7 @@ def _path(heights: Column, buckets: list[NDArray[np.int_]]) -> str:
 
 
 def _runs(modes: list[str]) -> list[tuple[str, float, float]]:
-    """Each run of one mode: its name, and its left edge and width in percent."""
+    """Each run of one mode or grade: its name, and its left edge and width in percent."""
     runs, start = [], 0
     for name, run in itertools.groupby(modes):
         length = sum(1 for _ in run)

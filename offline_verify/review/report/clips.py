@@ -10,6 +10,7 @@ import numpy as np
 
 from lapproof.monitor.log.reader import Log
 from lapproof.monitor.log.records import ImageRecord
+from lapproof.monitor.wording import Grade, grade_of
 from lapproof.offline_verify.review.drive_table import Column, DriveTable
 from lapproof.offline_verify.review.report.activation_map import ClassActivationMap, with_activation_map
 from lapproof.offline_verify.review.report.incidents import ReviewedIncident
@@ -28,12 +29,13 @@ MAX_TOTAL_BYTES = 12_000_000  # of the strips, before base64 adds a third
 
 @dataclass(frozen=True)
 class Clip:
-    """The frames around an incident, and the class activation map of the worst."""
+    """The frames around an incident, and the worst one's class activation map and nearest known frame."""
 
     strip: str  # the frames side by side, as a data URL
-    frames: list[tuple[int, float, bool]]  # each one's number and time, and whether it is in the incident
+    frames: list[tuple[int, float, Grade | None, str]]  # each one's number, time, grade and cause, as logged
     worst: int  # the position of the incident's worst frame
     activation_map: str | None  # as a data URL
+    known_frame: str | None  # the same
 
 
 def make_clips(
@@ -97,9 +99,12 @@ def _clip(
     max_bytes: int,
 ) -> Clip:
     """The clip of these images, thinned until its strip fits in `max_bytes` or is one frame."""
-    drive, incident = reviewed.drive, reviewed.incident
+    drive = reviewed.drive
     rows = {number: drive.rows(number, number).start for number in images}
-    drawn = {n: with_waypoint(image, drive.measures["v"][rows[n]], SIZE) for n, image in images.items()}
+    drawn = {
+        n: with_waypoint(image, drive.measures["v"][rows[n]], SIZE, drive.cells.get(n))
+        for n, image in images.items()
+    }
     numbers = list(images)
     while True:
         strip = jpeg(np.hstack([drawn[n] for n in numbers]), QUALITY)
@@ -115,11 +120,17 @@ def _clip(
     return Clip(
         strip=jpeg_url(strip),
         frames=[
-            (n, round(float(drive.times_s[rows[n]]), 2), incident.first <= n <= incident.last)
+            (
+                n,
+                round(float(drive.times_s[rows[n]]), 2),
+                grade_of(drive.alarms[rows[n]]),
+                drive.causes[rows[n]],
+            )
             for n in numbers
         ],
         worst=int(np.abs(np.array(numbers) - reviewed.frame).argmin()),
         activation_map=map_url,
+        known_frame=jpeg_url(reviewed.known_frame) if reviewed.known_frame else None,
     )
 
 

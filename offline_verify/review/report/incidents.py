@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import neuron_scale
 from lapproof.monitor.detectors.boxes import BoxDetector
 from lapproof.monitor.detectors.detector import layers_of
 from lapproof.monitor.incidents import LEAD_UP_NS, Incident
 from lapproof.monitor.log.reader import Log, Pictures
-from lapproof.monitor.log.records import FAILURE, FAULT, STOP, WOULD_STOP, Event, FrameRecord
-from lapproof.monitor.log.scan import IncidentScan
-from lapproof.monitor.log.summary import Summary
-from lapproof.monitor.monitor import NON_FINITE, STATELESS_ALARMS, Monitor
+from lapproof.monitor.log.records import FAILURE, Event, FrameRecord
+from lapproof.monitor.log.scan import IncidentScan, frame_cause
+from lapproof.monitor.monitor import NON_FINITE, STATELESS_ALARMS, Monitor, is_hazard
 from lapproof.offline_verify.review.drive_table import DriveTable
 from lapproof.offline_verify.review.report.dry_run import DryRun
+from lapproof.vehicle.model.model import Model
 
 GROUPS = ("held", "open", "trouble", "taken", "known")  # of incidents, in the order that they deserve a look
+NEURON_LAYERS = ("features", "early")  # of the monitored layers; the cells are shown on the picture
 
 
 @dataclass(frozen=True)
 class NeuronExcursion:
     """A neuron that was outside its bounds."""
 
-    layer: str  # the backbone's output: "features" or "early"
+    layer: str  # one of `NEURON_LAYERS`
     index: int
     value: float
     amount: float  # past the upper bound if positive, past the lower if negative
@@ -46,7 +46,8 @@ class ReviewedIncident:
 
     drive: DriveTable
     incident: Incident
-    frame: int  # the worst one, of those with an image if there are any
+    frame: int  # the worst of those with the incident's cause, and with an image if any has one
+    known_frame: bytes | None  # the JPEG of the given model's known frame that is nearest to it
     score: float  # the worst of the whole incident
     neurons: list[NeuronExcursion]  # those outside their bounds in `frame`, furthest first
     novel: bool  # some finite frame is outside the given model's bounds
@@ -59,54 +60,69 @@ class _ScoredFrame:
     """A frame that may be its incident's worst."""
 
     has_image: bool
+    hazard: bool
     score: float
     record: FrameRecord
     by_model: bool  # the score is from the given model's monitor, not from the log
 
 
-def review(drive: DriveTable, bounds: Bounds | None) -> tuple[list[ReviewedIncident], list[int]]:
+def review(drive: DriveTable, model: Model | None) -> tuple[list[ReviewedIncident], list[int]]:
     """The incidents, and the numbers of the frames that have an image."""
     log = Log(drive.folder)
+    bounds, known_frames = (model.bounds, model.known_frames) if model else (None, None)
     scan = IncidentScan(log, bounds)
     pictures = Pictures(log)
     monitor = Monitor(bounds) if bounds else None
     with_image: list[int] = []
-    worst: dict[str, _ScoredFrame] = {}  # this and the next three by the incident's id
+    worst: dict[str, dict[str, _ScoredFrame]] = {}  # by cause. This and the next three by the incident's id
     scores: dict[str, float] = {}
     notes: dict[str, list[Event]] = {}
     novel: set[str] = set()
-    latest = None  # a fault or a mark is shown with the frame before it
+    latest, cause = None, ""  # a fault or a mark is shown with the frame before it
     for item, alarms, name in scan.read():
         if isinstance(item, FrameRecord):
             has_image = pictures.at(item.number) is not None
             if has_image:
                 with_image.append(item.number)
             score = monitor.explain(*layers_of(item)).score if monitor and alarms else item.score
-            latest = _ScoredFrame(has_image, score, item, bool(alarms))
+            latest = _ScoredFrame(has_image, is_hazard(alarms + item.alarms), score, item, bool(alarms))
+            cause = frame_cause(item, alarms)
             if name and alarms and NON_FINITE not in alarms and item.generated != FAILURE:
                 novel.add(name)
         elif name and isinstance(item, Event):
             notes.setdefault(name, []).append(item)
         if name and latest:
-            worst[name] = max(
-                worst.get(name, latest), latest, key=lambda frame: (frame.has_image, frame.score)
-            )
+            by_cause = worst.setdefault(name, {})
+            by_cause[cause] = max(by_cause.get(cause, latest), latest, key=_rank)
             scores[name] = max(scores.get(name, -math.inf), latest.score)
-    stops = _stops_by_incident(drive.summary, scan.incidents)
-    reviewed = [
-        ReviewedIncident(
-            drive=drive,
-            incident=incident,
-            frame=worst[incident.id].record.number if incident.id in worst else incident.first,
-            score=scores.get(incident.id, 0.0),
-            neurons=_neurons(worst[incident.id], monitor) if incident.id in worst else [],
-            novel=incident.id in novel,
-            notes=notes.get(incident.id, []),
-            stops=stops.get(incident.id, []),
+    stops = _stops_by_incident(drive.stops, scan.incidents)
+    reviewed = []
+    for incident in scan.incidents:
+        shown = _frame_to_show(worst.get(incident.id, {}), incident.cause)
+        reviewed.append(
+            ReviewedIncident(
+                drive=drive,
+                incident=incident,
+                frame=shown.record.number if shown else incident.first,
+                known_frame=known_frames.nearest(shown.record.early) if known_frames and shown else None,
+                score=scores.get(incident.id, 0.0),
+                neurons=_neurons(shown, monitor) if shown else [],
+                novel=incident.id in novel,
+                notes=notes.get(incident.id, []),
+                stops=stops.get(incident.id, []),
+            )
         )
-        for incident in scan.incidents
-    ]
     return reviewed, with_image
+
+
+def _rank(frame: _ScoredFrame) -> tuple[bool, bool, float]:
+    return frame.has_image, frame.hazard, frame.score
+
+
+def _frame_to_show(worst: Mapping[str, _ScoredFrame], cause: str) -> _ScoredFrame | None:
+    """Of the worst frames of each cause, the one of this cause, unless only others have an image."""
+    order = sorted(worst, key=lambda own: (worst[own].has_image, own == cause, _rank(worst[own])))
+    return worst[order[-1]] if order else None
 
 
 def group_of(reviewed: ReviewedIncident, dry_run: DryRun | None) -> str:
@@ -121,16 +137,14 @@ def group_of(reviewed: ReviewedIncident, dry_run: DryRun | None) -> str:
     return "known" if STATELESS_ALARMS.issuperset(reviewed.incident.causes) else "trouble"
 
 
-def _stops_by_incident(summary: Summary, incidents: Sequence[Incident]) -> dict[str, list[Event]]:
-    """The events behind `summary.stops`, each under the id of the incident that led up to it, if one did."""
-    stops = {(stop.frame, stop.cause) for stop in summary.stops}
+def _stops_by_incident(stops: Sequence[Event], incidents: Sequence[Incident]) -> dict[str, list[Event]]:
+    """The stops, each under the id of the incident that led up to it, if one did."""
     found: dict[str, list[Event]] = {}
-    for event in summary.events:
-        if event.kind in (STOP, WOULD_STOP, FAULT) and (event.frame, event.detail) in stops:
-            # By time and not by frame: a car logs its stop before the frame that caused it.
-            begun = bisect.bisect_right(incidents, event.time_ns, key=lambda incident: incident.start_ns)
-            if begun and event.time_ns <= incidents[begun - 1].end_ns + LEAD_UP_NS:
-                found.setdefault(incidents[begun - 1].id, []).append(event)
+    for event in stops:
+        # By time and not by frame: a car logs its stop before the frame that caused it.
+        begun = bisect.bisect_right(incidents, event.time_ns, key=lambda incident: incident.start_ns)
+        if begun and event.time_ns <= incidents[begun - 1].end_ns + LEAD_UP_NS:
+            found.setdefault(incidents[begun - 1].id, []).append(event)
     return found
 
 
@@ -146,7 +160,7 @@ def _neurons(worst: _ScoredFrame, monitor: Monitor | None) -> list[NeuronExcursi
     found = []
     for layer, excursion in excursions.items():
         values = getattr(record, layer)
-        if values is None:
+        if values is None or layer not in NEURON_LAYERS:
             continue
         for index, amount in zip(excursion.neurons.tolist(), excursion.amounts.tolist(), strict=True):
             widths = amount / float(scales[layer][index]) if layer in scales else None

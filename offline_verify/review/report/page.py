@@ -10,8 +10,9 @@ from importlib import resources
 
 import jinja2
 
-from lapproof.monitor.enlargement.quarantine import REASONS
 from lapproof.monitor.log.records import WOULD_STOP
+from lapproof.monitor.weakness import REMEDIES
+from lapproof.monitor.wording import graded_cause
 from lapproof.offline_verify.review.drive_table import DriveTable
 from lapproof.offline_verify.review.report import charts, clips
 from lapproof.offline_verify.review.report.advice import Advice
@@ -29,6 +30,7 @@ class ReportPage:
 
     advice: Advice
     dry_run: DryRun | None  # None if no model was given
+    monitor_weakness: str | None  # of that model, or else of the first weakly monitored one that drove
     drives: list[DriveTable]
     incidents: list[ReviewedIncident]  # in the order shown
     groups: dict[ReviewedIncident, str]
@@ -47,7 +49,7 @@ class ReportPage:
             lstrip_blocks=True,
         )
         templates.filters.update(
-            count=count, clock=_clock, cost=_cost, percent=_percent, shell=shlex.quote, cause=_cause
+            count=count, clock=_clock, cost=_cost, percent=_percent, shell=shlex.quote, graded=graded_cause
         )
         script = (files / "report.js").read_text("utf-8")
         page = templates.get_template("report.html").render(
@@ -58,6 +60,7 @@ class ReportPage:
             labelling_command=labelling_command([drive.folder for drive in self.drives]),
             MAX_CLIPS=clips.MAX_CLIPS,
             WOULD_STOP=WOULD_STOP,
+            REMEDIES=REMEDIES,
             style=(files / "report.css").read_text("utf-8"),
             script=script,
             script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -67,10 +70,6 @@ class ReportPage:
     def _incidents_of(self, drive: DriveTable) -> dict[int, ReviewedIncident]:
         """A drive's incidents, by their position on the page."""
         return {place: reviewed for place, reviewed in enumerate(self.incidents) if reviewed.drive is drive}
-
-
-def _cause(name: str) -> str:
-    return REASONS.get(name, f"alarm '{name}'")
 
 
 def _clock(seconds: float) -> str:

@@ -15,7 +15,7 @@ from lapproof.offline_verify.review.report.advice import advice_on_drives, advic
 from lapproof.offline_verify.review.report.clips import make_clips
 from lapproof.offline_verify.review.report.dry_run import run_verify_dry
 from lapproof.offline_verify.review.report.gallery import make_gallery
-from lapproof.offline_verify.review.report.incidents import GROUPS, group_of, review
+from lapproof.offline_verify.review.report.incidents import GROUPS, ReviewedIncident, group_of, review
 from lapproof.offline_verify.review.report.page import ReportPage
 from lapproof.offline_verify.review.report.results import read_result
 from lapproof.offline_verify.spec.outcome import Verdict
@@ -39,6 +39,7 @@ class ReportResult(Serialisable):
     command: str | None  # for that step, if it needs one
     incidents: int
     held_back: list[str]  # the ids of those that `verify` would not take in
+    monitor_weakness: str | None  # why the given model, or else one that drove, is weakly monitored
     clips: int
     bytes: int  # of the page
 
@@ -85,18 +86,20 @@ def write_report(
     for done, folder in enumerate(folders, 1):
         progress("Reporting", done, steps)
         drive = read_table(folder)
-        found, with_image[drive] = review(drive, dry_run.model.bounds if dry_run else None)
+        found, with_image[drive] = review(drive, dry_run.model if dry_run else None)
         incidents += found
     drives = list(with_image)
     groups = {reviewed: group_of(reviewed, dry_run) for reviewed in incidents}
-    incidents.sort(key=lambda reviewed: (GROUPS.index(groups[reviewed]), not reviewed.notes, -reviewed.score))
+    incidents.sort(key=lambda reviewed: (GROUPS.index(groups[reviewed]), *_urgency(reviewed)))
     activation_map = ClassActivationMap(dry_run.model) if dry_run and incidents else None
     clips = make_clips(incidents, with_image, activation_map)
     if drives:
         advice = advice_on_drives(drives, dry_run, len(incidents))
     else:
         advice = advice_on_explorations(galleries, dry_run)
-    page = ReportPage(advice, dry_run, drives, incidents, groups, clips, galleries, saved).render()
+    logged = (drive.summary.monitor_weakness for drive in drives)
+    weakness = dry_run.model.monitor_weakness() if dry_run else next(filter(None, logged), None)
+    page = ReportPage(advice, dry_run, weakness, drives, incidents, groups, clips, galleries, saved).render()
     write_new(path, page)
     progress("Reporting", steps, steps)
     return ReportResult(
@@ -104,9 +107,15 @@ def write_report(
         **vars(advice),
         incidents=len(incidents),
         held_back=list(dry_run.held_back) if dry_run else [],
+        monitor_weakness=weakness,
         clips=len(clips),
         bytes=len(page),
     )
+
+
+def _urgency(reviewed: ReviewedIncident) -> tuple[bool, bool, float]:
+    """Sorts faults and marks first, then hazards, then the highest scores."""
+    return not reviewed.notes, not reviewed.incident.hazards, -reviewed.score
 
 
 def _logs_and_explorations(folders: Sequence[Path]) -> tuple[list[Path], list[Path]]:

@@ -32,7 +32,7 @@ def test_ordinary_frames_are_taken_in_and_those_near_trouble_held_back(crash):
     assert result.widening_frames == {str(folder): [10, 139, 300]}
     assert [(each.id, each.reason) for each in result.held_back] == [
         (f"{log_id}-170", f"within 3 s of incident {log_id}-200"),
-        (f"{log_id}-200", "the early check fired"),
+        (f"{log_id}-200", "hazard: unlike any frame in training"),
         (f"{log_id}-260", f"within 3 s of incident {log_id}-200"),
     ]
     assert {each.id for each in result.held_back} < {each.id for each in summarise(folder).incidents}

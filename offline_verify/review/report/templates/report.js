@@ -40,9 +40,10 @@ for (const clip of all(".clip")) {
   const [image, button, slider] = ["img", "button", "input"].map((name) => clip.querySelector(name));
   let timer = null;
   const show = () => {
-    const [number, seconds, flagged] = frames[slider.value];
+    const [number, seconds, grade, cause] = frames[slider.value];
     image.style.left = `${-100 * slider.value}%`;
-    image.parentElement.classList.toggle("flagged", flagged);
+    image.parentElement.className = grade ? `screen flagged ${grade}` : "screen";
+    clip.querySelector(".cause").textContent = cause;
     clip.querySelector("figcaption").textContent = `frame ${number} at ${clock(seconds)}`;
   };
   const pause = () => {

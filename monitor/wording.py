@@ -1,0 +1,49 @@
+"""Alarms and the other causes of an incident, in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Literal
+
+from lapproof.monitor.detectors import DETECTORS
+from lapproof.monitor.detectors.mahalanobis import NOVELTY
+from lapproof.monitor.log.records import FAILURE, FAULT, HARMLESS, MARK
+from lapproof.monitor.monitor import CELL, EARLY, FLATTEN, FROZEN, NON_FINITE, PATTERN, is_hazard
+
+Grade = Literal["hazard", "notice"]
+
+ALARM_WORDS = {
+    **{kind.alarm: kind.reason for kind in DETECTORS},
+    NOVELTY: "a little unlike the frames in training",
+    NON_FINITE: "the network gave NaN or infinity",
+}
+TROUBLE_WORDS = {
+    FAULT: "a device failed",
+    MARK: "the operator marked it",
+    HARMLESS: "'explore' generated it",
+    FAILURE: "'explore' found it to be a failure, which is never taken in",
+}
+# These fire together on one strange picture, so one cause speaks for them all.
+PICTURE_ALARMS = (CELL, EARLY, NOVELTY, FLATTEN, PATTERN)
+_GRAVEST_FIRST = (NON_FINITE, FROZEN, *PICTURE_ALARMS)
+
+
+def grade_of(alarms: Collection[str]) -> Grade | None:
+    """The grade of a frame with these alarms, or None if it has none."""
+    return ("hazard" if is_hazard(alarms) else "notice") if alarms else None
+
+
+def in_words(name: str) -> str:
+    """An alarm, or another cause of an incident."""
+    return ALARM_WORDS.get(name) or TROUBLE_WORDS.get(name) or f"alarm '{name}'"
+
+
+def alarms_in_words(alarms: Collection[str]) -> str:
+    """The gravest of these alarms, for a frame of which nothing else is known. Empty if there is none."""
+    ordered = [*(alarm for alarm in _GRAVEST_FIRST if alarm in alarms), *alarms]
+    return in_words(max(ordered, key=lambda alarm: is_hazard([alarm]))) if ordered else ""
+
+
+def graded_cause(alarms: Collection[str], cause: str | None = None) -> str:
+    """A flagged frame's grade and cause, as in "hazard: out of focus". A released log has only alarms."""
+    return f"{grade_of(alarms)}: {cause or alarms_in_words(alarms)}"
