@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-
-from lapproof.monitor.monitor import is_hazard
-from lapproof.monitor.wording import PICTURE_ALARMS, Grade, alarms_in_words, in_words
+from operator import itemgetter
 
 QUIET_NS = 1_000_000_000  # clean frames for this long end an incident
 LEAD_UP_NS = 3_000_000_000  # before trouble, what is held back from the domain and kept as images
@@ -27,22 +25,6 @@ class Incident:
     hazards: int = 0  # those of its flagged frames to stop for
     cause: str = ""  # in plain words: the commonest among its hazards, or else among its notices
 
-    @property
-    def grade(self) -> Grade | None:
-        """That of its gravest frame, or None if no frame was flagged."""
-        return ("hazard" if self.hazards else "notice") if self.flagged else None
-
-    @property
-    def story(self) -> str:
-        """Its `cause`, and all that this does not speak for, such as a frozen camera or a mark."""
-        others = [in_words(name) for name in self.causes if name not in PICTURE_ALARMS]
-        return "; ".join(dict.fromkeys(filter(None, [self.cause, *others])))
-
-    @property
-    def graded_story(self) -> str:
-        """The same after its grade, as in "hazard: out of focus; the operator marked it"."""
-        return f"{self.grade}: {self.story}" if self.grade else self.story
-
 
 class IncidentTracker:
     """The incidents of the frames and events that it is given, in order. `IncidentScan` feeds it a log."""
@@ -55,16 +37,15 @@ class IncidentTracker:
         self._leading = (False, 0, "")  # of those: whether it is a hazard, its count, and its words
 
     def frame(
-        self, number: int, time_ns: int, alarms: Collection[str], cause: str | None = None
+        self, number: int, time_ns: int, alarms: Collection[str], hazard: bool = False, cause: str = ""
     ) -> str | None:
-        """Add a frame, with its `cause` if known. Returns its incident's id, or None if it is clean."""
+        """Add a frame, with its grade and cause. Returns its incident's id, or None if it is clean."""
         if not alarms:
             self._quiet = True
             return None
         name = self._add(number, time_ns, alarms, flagged=1)
-        hazard, words = is_hazard(alarms), cause or alarms_in_words(alarms)
-        self._causes[hazard, words] += 1
-        self._leading = max(self._leading, (hazard, self._causes[hazard, words], words), key=lambda r: r[:2])
+        self._causes[hazard, cause] += 1
+        self._leading = max(self._leading, (hazard, self._causes[hazard, cause], cause), key=itemgetter(0, 1))
         latest = self.incidents[-1]
         self.incidents[-1] = replace(latest, hazards=latest.hazards + hazard, cause=self._leading[2])
         return name

@@ -16,6 +16,7 @@ from lapproof.monitor.incidents import LEAD_UP_NS, Incident
 from lapproof.monitor.log.records import HARMLESS, Event, FrameRecord, stopped_by
 from lapproof.monitor.monitor import BENIGN_ALARMS, NON_FINITE
 from lapproof.monitor.motion import changes_of, standstills, still_below
+from lapproof.monitor.wording import incident_in_words
 
 NO_EARLY_CHECK = "this model has no early check that could tell it from a crash"
 SAMPLED_NEURONS = 64
@@ -115,7 +116,7 @@ def could_be_taken_in(frame: FrameRecord, alarms: Sequence[str]) -> bool:
 def _own_reason(incident: Incident, sees_crashes: bool) -> str:
     """Why the incident is trouble in itself, or nothing. An alarm that a later release adds is trouble."""
     if not BENIGN_ALARMS.issuperset(incident.causes):
-        return incident.graded_story
+        return incident_in_words(incident)
     return "" if sees_crashes else NO_EARLY_CHECK
 
 

@@ -54,8 +54,9 @@ class IncidentScan:
                 if self._monitor:
                     self._require_sizes(item)
                     alarms = self._monitor.check(layers_of(item), None)
-                cause = frame_cause(item, alarms)
-                incident = self._tracker.frame(item.number, item.time_ns, alarms + item.alarms, cause)
+                fired = alarms + item.alarms
+                hazard, cause = is_hazard(fired), frame_cause(item, alarms) if fired else ""
+                incident = self._tracker.frame(item.number, item.time_ns, fired, hazard, cause)
                 if item.generated:
                     incident = self._tracker.trouble(item.number, item.time_ns, item.generated)
             elif isinstance(item, Event) and item.kind in TROUBLE:

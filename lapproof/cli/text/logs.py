@@ -5,6 +5,7 @@ from __future__ import annotations
 from lapproof.monitor.log.records import STOP, TROUBLE, WOULD_STOP
 from lapproof.monitor.log.summary import Summary
 from lapproof.monitor.weakness import weakness_text
+from lapproof.monitor.wording import incident_in_words
 from lapproof.offline_verify.wording import count
 
 SHOWN = 20  # incidents, events or losses; --json has them all
@@ -52,7 +53,7 @@ def _lists(summary: Summary) -> list[str]:
     largest = sorted(summary.incidents, key=lambda incident: (-incident.hazards, -incident.flagged))
     incidents = [
         f"{incident.id:<13} frames {f'{incident.first}-{incident.last}':<13} {incident.flagged:>5} flagged  "
-        + incident.graded_story
+        + incident_in_words(incident)
         for incident in (largest if len(largest) > SHOWN else summary.incidents)
     ]
     stops = [f"frame {event.frame}: {event.detail}" for event in summary.events if event.kind == WOULD_STOP]

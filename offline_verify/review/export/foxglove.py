@@ -14,6 +14,7 @@ from mcap.writer import Writer
 from lapproof.monitor.log.reader import Log, Loss, Pictures
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord
 from lapproof.monitor.log.scan import frame_cause
+from lapproof.monitor.wording import incident_in_words
 from lapproof.offline_verify.review.drive_table import (
     MEASURES,
     DriveTable,
@@ -135,7 +136,7 @@ def _messages(drive: DriveTable, begin_ns: int, progress: Progress) -> Iterator[
         elif isinstance(item, FrameRecord):
             yield now_ns, "/frame", _frame(item, name)
             if incident := opening_at.get(item.number):
-                yield line(WARNING, f"incident {incident.id}: {incident.graded_story}")
+                yield line(WARNING, f"incident {incident.id}: {incident_in_words(incident)}")
             if picture := pictures.at(item.number):
                 stamp = _stamp(now_ns)
                 data = base64.b64encode(picture.data).decode()

@@ -12,7 +12,7 @@ import jinja2
 
 from lapproof.monitor.log.records import WOULD_STOP
 from lapproof.monitor.weakness import REMEDIES
-from lapproof.monitor.wording import graded_cause
+from lapproof.monitor.wording import graded_cause, incident_in_words
 from lapproof.offline_verify.review.drive_table import DriveTable
 from lapproof.offline_verify.review.report import charts, clips
 from lapproof.offline_verify.review.report.advice import Advice
@@ -49,7 +49,13 @@ class ReportPage:
             lstrip_blocks=True,
         )
         templates.filters.update(
-            count=count, clock=_clock, cost=_cost, percent=_percent, shell=shlex.quote, graded=graded_cause
+            count=count,
+            clock=_clock,
+            cost=_cost,
+            percent=_percent,
+            shell=shlex.quote,
+            graded=graded_cause,
+            in_words=incident_in_words,
         )
         script = (files / "report.js").read_text("utf-8")
         page = templates.get_template("report.html").render(
