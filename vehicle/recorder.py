@@ -274,6 +274,7 @@ def _describe(pilot: Pilot) -> dict[str, Any]:
         "subject": model.subject_digest,
         "proof_problem": model.proof_problem(),
         "monitor_weakness": model.monitor_weakness(),
+        "detectors": [detector.name for detector in model.bounds.detectors],
         "label_kind": model.label_kind,
         "preprocessing": dataclasses.asdict(model.preprocessing),
         "steering": pilot.steering_settings.model_dump(),

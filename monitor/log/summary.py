@@ -139,9 +139,10 @@ def summarise_log(
 
 
 def _monitor_weakness(header: Mapping[str, Any], had_early: bool) -> str | None:
-    """What the header says. One that does not say is older than the check for obstacles."""
-    unsaid = (NO_OBSTACLE_CHECK if had_early else ONLY_THE_DOMAIN) if header.get("model") else None
-    weakness = header.get("monitor_weakness", unsaid)
+    """What the header says. One that names no detectors is older than the check for obstacles."""
+    if header.get("model") and "detectors" not in header:
+        return NO_OBSTACLE_CHECK if had_early else ONLY_THE_DOMAIN
+    weakness = header.get("monitor_weakness")
     return weakness if isinstance(weakness, str) else None
 
 
