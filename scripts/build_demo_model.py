@@ -109,7 +109,9 @@ def export(convolutions):
     grid = graph.add("Transpose", graph.add("Concat", *cells, axis=1), perm=[0, 2, 3, 1])
     graph.add("Sqrt", graph.add("Add", grid, graph.constant(CELL_FLOOR)), name="cells")
     early = sum(CHANNELS[1 : EARLY_LAYERS + 1])
-    return graph.serialise({"features": (1, CHANNELS[-1]), "early": (1, early), "cells": (1, GRID, GRID, early + len(opponents))})
+    return graph.serialise(
+        {"features": (1, CHANNELS[-1]), "early": (1, early), "cells": (1, GRID, GRID, early + len(opponents))}
+    )
 
 
 def pooled(graph, value, stride):
@@ -120,7 +122,9 @@ def pooled(graph, value, stride):
 def thinned(known):
     jpegs = np.split(known.jpegs, known.ends[:-1])[::KNOWN_EVERY]
     ends = np.cumsum([len(jpeg) for jpeg in jpegs])
-    return KnownFrames(known.early[::KNOWN_EVERY], known.qualities[::KNOWN_EVERY], np.concatenate(jpegs), ends)
+    return KnownFrames(
+        known.early[::KNOWN_EVERY], known.qualities[::KNOWN_EVERY], np.concatenate(jpegs), ends
+    )
 
 
 def main():

@@ -18,7 +18,16 @@ from pathlib import Path
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
 from lapproof.monitor.log.reader import Item, Log, Loss, Pictures, is_log
-from lapproof.monitor.log.records import ARMED, FAULT, STOP, TROUBLE, WOULD_STOP, Event, FrameRecord, ImageRecord
+from lapproof.monitor.log.records import (
+    ARMED,
+    FAULT,
+    STOP,
+    TROUBLE,
+    WOULD_STOP,
+    Event,
+    FrameRecord,
+    ImageRecord,
+)
 from lapproof.monitor.log.summary import Summary, summarise
 from lapproof.progress import Progress, silent
 from lapproof.settings import validate_settings

@@ -25,7 +25,6 @@ from lapproof.vehicle.simulator import Conditions, Simulation
 SHIPPED_MODEL = Path(__file__).with_name("demo_model")
 FOLDER = "lapproof-demo"
 TRACK = 0
-LAPS = 2
 NEW_LIGHT = Conditions(brightness=0.9, warmth=0.2)
 OBSTACLE = Conditions(obstacle=2.0)
 DUSK = Conditions(brightness=0.35, warmth=0.7)
@@ -100,8 +99,8 @@ def run_demo(out: PathName | None = None, *, progress: Progress = silent) -> Dem
     with staged_folder(folder) as draft:
         first_proof = prove_and_save(load_model(SHIPPED_MODEL), draft / "m1")
         pilot, blocked = Pilot(first_proof.model), _simulation(OBSTACLE)
-        daylight = _drive(pilot, _simulation(Conditions()), draft / "daylight", progress)
-        new_light = _drive(pilot, _simulation(NEW_LIGHT), draft / "new-light", progress, laps=1)
+        daylight = _drive(pilot, _simulation(Conditions()), draft / "daylight", progress, laps=2)
+        new_light = _drive(pilot, _simulation(NEW_LIGHT), draft / "new-light", progress)
         obstacle = _drive(pilot, blocked, draft / "obstacle", progress)
         dusk = _drive(pilot, _simulation(DUSK), draft / "dusk", progress)
         incidents = [incident.id for incident in dusk.incidents]
@@ -134,10 +133,18 @@ def _simulation(conditions: Conditions) -> Simulation:
     return Simulation(TRACK, schedule={CHANGE_AT_S: conditions})
 
 
-def _drive(pilot: Pilot, simulation: Simulation, log: Path, progress: Progress, laps: int = LAPS) -> DemoDrive:
+def _drive(pilot: Pilot, simulation: Simulation, log: Path, progress: Progress, laps: int = 1) -> DemoDrive:
     def named(stage: str, done: int, total: int | None) -> None:
         progress(f"{stage}: {log.name}", done, total)
 
     summary = drive_simulation(pilot, simulation, log, laps=laps, progress=named)
     incidents = [DemoIncident(incident.id, incident.first, incident.last) for incident in summary.incidents]
-    return DemoDrive(simulation.laps, summary.frames, len(summary.flagged), summary.outside_domain, incidents, len(summary.hazards), summary.stops)
+    return DemoDrive(
+        simulation.laps,
+        summary.frames,
+        len(summary.flagged),
+        summary.outside_domain,
+        incidents,
+        len(summary.hazards),
+        summary.stops,
+    )

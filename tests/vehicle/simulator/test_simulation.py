@@ -6,6 +6,7 @@ import pytest
 
 from lapproof.vehicle.simulator import Conditions, Simulation
 from lapproof.vehicle.simulator.bicycle import CarState, advance
+from lapproof.vehicle.simulator.obstacle import Obstacle
 from lapproof.vehicle.simulator.track import make_track
 
 
@@ -93,7 +94,29 @@ def test_conditions_change_the_frame_from_their_time_on(conditions, check):
     assert check(plain.frame().astype(int), changed.frame().astype(int))
 
 
-@pytest.mark.parametrize("setting", [{"glare": 2}, {"brightness": math.nan}, {"occlusion": -0.1}])
+@pytest.mark.parametrize(
+    "setting", [{"glare": 2}, {"brightness": math.nan}, {"occlusion": -0.1}, {"obstacle": -1}]
+)
 def test_impossible_conditions_are_refused(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Conditions(**setting)
+
+
+def test_an_obstacle_stays_where_it_was_put_until_the_car_hits_it():
+    simulation, gaps, areas = Simulation(schedule={0.5: Conditions(obstacle=1.5)}), [], []
+    while not simulation.collided and simulation.time_s < 3:
+        blue, green, red = simulation.frame().astype(int).transpose(2, 0, 1)
+        gaps.append(simulation.obstacle_gap_m)
+        areas.append(((red - green > 100) & (red - blue > 100)).sum())
+        follow(simulation)
+    assert (gaps[:10], areas[:10]) == ([math.inf] * 10, [0] * 10)
+    assert gaps[10] == pytest.approx(1.5 - 0.08 - 0.09, abs=0.1)  # less in a bend
+    assert (np.diff(gaps[10:]) < 0).all()
+    assert areas[-1] > 20 * areas[10] > 0
+    assert simulation.time_s == pytest.approx(0.5 + gaps[10] / 1.2, abs=0.15)
+
+
+def test_the_gap_to_an_obstacle_is_measured_from_the_nearest_part_of_the_car():
+    car = CarState(1, 1, math.pi / 2)
+    places = (1, 2.25), (2, 1.1), (1, 0)  # 1 m ahead of the front axle, beside the car, behind it
+    assert [Obstacle(*place).gap_m(car) for place in places] == pytest.approx([1 - 0.08 - 0.09] * 3)
