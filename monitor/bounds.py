@@ -50,6 +50,15 @@ class Bounds:
         """A copy with these added, each in place of any of its kind."""
         return Bounds.of([*self.detectors, *detectors])
 
+    def scaled(self, factor: float) -> Bounds:
+        """A copy with the limits on distances multiplied by `factor`. The proof's domain stays as it is."""
+        return Bounds.of(detector.scaled(factor) for detector in self.detectors)
+
+    @property
+    def scalable(self) -> bool:
+        """Whether `scaled` changes anything."""
+        return any(type(detector).scaled is not Detector.scaled for detector in self.detectors)
+
     def find(self, kind: type[D]) -> D | None:
         return next((detector for detector in self.detectors if isinstance(detector, kind)), None)
 

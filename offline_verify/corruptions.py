@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
+from lapproof.monitor.detectors.cells import Region
 from lapproof.vehicle.model.preprocessing import Image
 
 Fault = Callable[[Image, Generator], Image]
@@ -21,6 +22,8 @@ DIRT_FRACTION = 0.05
 DIRT_COLOUR = (30, 45, 60)
 ROLL_DEGREES = 20
 FAINT_FRACTION = 1 / 3
+RECTANGLE_FRACTION = 0.02  # of the picture's area
+GROUND: Region = (0.15, 0.45, 0.85, 1.0)
 
 
 def dark(image: Image, _: Generator) -> Image:
@@ -100,6 +103,35 @@ def compressed(image: Image, quality: int) -> Image:
     """The image after a JPEG of that quality."""
     _, jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])
     return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), np.uint8)
+
+
+def _gains(blue: float, green: float, red: float) -> Fault:
+    return lambda image, _: _pixels(image * np.array([blue, green, red], np.float32))
+
+
+# One change at a time, to measure a monitor with.
+HARMLESS: dict[str, Fault] = {
+    "jpeg_50": lambda image, _: compressed(image, 50),
+    "jpeg_85": lambda image, _: compressed(image, 85),
+    "darker": _gains(0.85, 0.85, 0.85),
+    "brighter": _gains(1.15, 1.15, 1.15),
+    "warmer": _gains(0.9, 1, 1.1),
+    "cooler": _gains(1.1, 1, 0.9),
+    "noise": lambda image, random: _pixels(image + 3 * random.standard_normal(image.shape, np.float32)),
+}
+
+
+def with_rectangle(image: Image, random: Generator) -> tuple[Image, Region]:
+    """The image with a small rectangle of a random colour wholly on the `GROUND`, and where that is."""
+    size = np.array(image.shape[1::-1])  # this and the rest are (x, y)
+    stretch = math.sqrt(2) ** random.uniform(-1, 1)
+    sides = np.maximum(np.rint(size * RECTANGLE_FRACTION**0.5 * stretch ** np.array([1, -1])), 1).astype(int)
+    low, high = np.ceil(size * GROUND[:2]).astype(int), (size * GROUND[2:]).astype(int) - sides
+    start = random.integers(np.minimum(low, high).clip(0), high.clip(0) + 1)
+    end, covered = start + sides, image.copy()
+    covered[start[1] : end[1], start[0] : end[0]] = random.integers(0, 256, 3)
+    left, top, right, bottom = np.append(start / size, end / size).tolist()
+    return covered, (left, top, right, bottom)
 
 
 def faint(clean: Image, faulty: Image) -> Image:

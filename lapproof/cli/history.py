@@ -38,8 +38,10 @@ def _change(step: HistoryStep) -> str:
     changes, data = [], f"{step.frames} frames of {', '.join(step.data)}"
     if step.held_out_mae_px is not None:
         changes.append(f"{data}; held-out error {step.held_out_mae_px:.1f} px")
-    if step.step == "calibrate":
+    if step.step == "calibrate" and step.data:
         changes.append(f"a new monitor from {data}")
+    if step.step == "calibrate" and (step.limit_factor != 1 or not step.data):
+        changes.append(f"limits {step.limit_factor:g} times those that were fitted")
     if step.logs:
         widened = f"{step.widened_neurons} neurons widened (the domain by {step.domain_growth:.2%})"
         changes.append(f"{widened} from {', '.join(step.logs)}; incidents accepted: {len(step.accepted)}")

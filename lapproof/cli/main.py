@@ -27,7 +27,7 @@ GROUPS = {
         "tune": "train",
         "import": "importing",
         "calibrate": "calibrate",
-        "evaluate": "calibrate",
+        "evaluate": "evaluate",
     },
     "on the car": {"calibrate-car": "car", "doctor": "car", "drive": "car", "stop": "car"},
     "review drives": {

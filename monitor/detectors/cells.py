@@ -155,6 +155,14 @@ class CellDetector(Detector):
         indices = excursion.neurons if excursion else np.zeros(0, np.uint32)
         return np.column_stack([indices.astype(np.float32), point.reshape(-1, point.shape[-1])[indices]])
 
+    def peak_of(self, grid: Activations) -> Activations:
+        """The cell that decides a whole frame's score, however the limits are `scaled`, as a log has it."""
+        index = self.first_row * self.grid[1] + int(self._judge(grid).ratios.argmax())
+        return np.append(np.float32(index), grid[divmod(index, self.grid[1])])[None]
+
+    def scaled(self, factor: float) -> CellDetector:
+        return replace(self, limits=factor * self.limits)
+
     def region(self, index: int) -> Region:
         """Where the cell with this index lies in the picture."""
         rows, columns, _ = self.grid
@@ -191,13 +199,13 @@ class CellDetector(Detector):
         offsets = grids - self.means
         with np.errstate(all="ignore"):
             whitened = np.concatenate([offsets @ block for block in self._whitening_blocks], axis=-1)
-            return _distances(whitened, *self._table) / self.limits
+            return _distances(whitened, *self.centre_table) / self.limits
 
     def _ratios_of_cells(self, cells: Activations) -> Activations:
         """The same for logged cells. One in a row that is not checked has 0."""
         ratios = np.zeros(len(cells), np.float32)
         with np.errstate(all="ignore"):
-            for row, (doubled, squares) in enumerate(zip(*self._table, strict=True)):
+            for row, (doubled, squares) in enumerate(zip(*self.centre_table, strict=True)):
                 own, whitened, limits = self._in_row(cells, row)
                 ratios[own] = _distances(whitened, doubled, squares) / limits
         return ratios
@@ -216,7 +224,7 @@ class CellDetector(Detector):
         return [np.ascontiguousarray(block) for block in np.array_split(self.whitening, count, axis=2)]
 
     @cached_property
-    def _table(self) -> tuple[Activations, Activations]:
+    def centre_table(self) -> tuple[Activations, Activations]:
         """Each row's centres times -2, (rows, channels, centres), and their squared lengths. 0 pads a row."""
         rows, _, channels = self.means.shape
         own = [self.centres[self.centre_rows == row] for row in range(rows)]
@@ -233,7 +241,7 @@ class _Judged(NamedTuple):
 
 
 def _distances(whitened: Activations, doubled: Activations, squares: Activations) -> Activations:
-    """Each cell's distance from the nearest centre of a `_table`."""
+    """Each cell's distance from the nearest centre of a `centre_table`."""
     nearest = (whitened @ doubled + squares).min(axis=-1)
     return np.asarray(np.sqrt(np.abs(np.einsum("...c,...c->...", whitened, whitened) + nearest)))
 

@@ -176,6 +176,10 @@ class Detector(Scorer):
         """For a detector that needs the frames before: a fresh check, used in place of the two above."""
         return None
 
+    def scaled(self, factor: float) -> Detector:
+        """A copy with its limits multiplied by `factor`, or itself if they are not distances."""
+        return self
+
     # Storage
 
     def arrays(self) -> dict[str, ArrayLike]:

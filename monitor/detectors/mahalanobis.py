@@ -145,6 +145,9 @@ class MahalanobisDetector(Detector):
             amounts = given[neurons] - inside * np.abs(inside)
         return ratio - 1, Excursion(neurons.astype(np.uint32), amounts)
 
+    def scaled(self, factor: float) -> MahalanobisDetector:
+        return replace(self, radii=factor * self.radii)
+
     def arrays(self) -> dict[str, ArrayLike]:
         parts = ("shape", "centres", "radii", *(("hazard_ratio", "faults") if self.graded else ()))
         return {f"{self.name}.{part}": getattr(self, part) for part in parts}

@@ -35,6 +35,7 @@ class HistoryStep:
     data: Sequence[str] = ()
     frames: int = 0
     held_out_mae_px: float | None = None
+    limit_factor: float = 1.0
     # Of verify:
     logs: Sequence[str] = ()
     widened_neurons: int = 0

@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from lapproof.files import PathName, as_path
+from lapproof.errors import InputError
+from lapproof.files import PathName, as_path, as_paths
 from lapproof.monitor.calibration import MAX_BOXES, Calibration, CalibrationReport, calibrate
 from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.offline_verify.continuous.prove_model import prove_and_save
 from lapproof.offline_verify.models.assembly import SavedModel, proof_options, with_step
-from lapproof.offline_verify.models.config import TrainingConfig, stored_config
+from lapproof.offline_verify.models.config import (
+    MAX_LIMIT_FACTOR,
+    MIN_LIMIT_FACTOR,
+    TrainingConfig,
+    stored_config,
+)
 from lapproof.offline_verify.models.dataset import (
     Dataset,
     DatasetSummary,
-    data_paths,
     extract,
     open_recordings,
 )
@@ -35,7 +40,8 @@ class RecalibrationReport:
     """What `calibrate` read and found, as the model's history stores it."""
 
     dataset: DatasetSummary = field(metadata=INLINE)
-    monitor: CalibrationReport
+    monitor: CalibrationReport | None  # None if only the limits were moved
+    limit_factor: float
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,6 +60,7 @@ def calibrate_model(
     flagged_share: float | None = None,
     boxes: int | None = None,
     patterns: bool | None = None,
+    limit_factor: float | None = None,
     weights: PathName | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 120.0,
@@ -63,13 +70,15 @@ def calibrate_model(
     """Give a model a new monitor from these recordings alone, and prove it, as `lapproof calibrate` does.
 
     Args:
-        model: The model's folder. Its own settings stand for any of the four below that is None.
-        data: All the driving that is to count as ordinary. It needs no labels.
+        model: The model's folder. Its own settings stand for any of the five below that is None.
+        data: All the driving that is to count as ordinary. It needs no labels. With none, as `[]`, the
+            monitor is kept, and only `limit_factor` is changed.
         out: The folder to create, whatever the verdict.
         incidents_per_minute: The false incidents to allow.
         flagged_share: The fraction of ordinary frames that may be flagged.
         boxes: Make the domain a union of this many clustered boxes.
         patterns: Also flag new on/off activation patterns.
+        limit_factor: Multiply the fitted limits by this, from 0.5 to 1.5, as in `evaluate_monitor`'s table.
         weights: ResNet-18 as safetensors, for a model that has no cells yet; by default from Hugging Face.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
@@ -84,31 +93,40 @@ def calibrate_model(
         >>> result.proved, result.monitor.enough_data
         (True, False)
     """
-    source, paths, folder = as_path(model), data_paths(data), as_path(out)
-    changes = _changed_settings(incidents_per_minute, flagged_share, boxes, patterns)
+    source, paths, folder = as_path(model), as_paths(data), as_path(out)
+    changes = _changed_settings(incidents_per_minute, flagged_share, boxes, patterns, limit_factor)
+    if not paths and (set(changes) != {"limit_factor"} or weights is not None or keep_outliers):
+        raise InputError("there is no recording. Give at least one, or --limit-factor and no other setting.")
     proving = proof_options(timeout_s, workers)
     require_new(folder)
     old = load_model(source)
     parse_properties(old.properties, str(source / PROPERTIES))  # refuse a mistake before the long work
     settings = {**old.recipe, **changes}
     config = stored_config(settings)
-    recordings = open_recordings(paths)
-    watched, notes = _with_cells(old, weights)
-    dataset = extract(
-        recordings,
-        Backbone.of(watched),
-        config.held_out_share,
-        any_frame_as=old.label_kind,
-        keep_outliers=keep_outliers,
-        progress=progress,
-    )
-    dataset = dataset.with_notes(notes)
-    calibration = calibrate_on(dataset, config)
-    report = RecalibrationReport(dataset=dataset.summary, monitor=calibration.report)
-    new = replace(watched, bounds=calibration.bounds, known_frames=dataset.known_frames)
+    if limit_factor is not None and not (old.bounds.scalable or (paths and old.bounds.early is not None)):
+        raise InputError(f"{source}: its monitor has only boxes, which --limit-factor does not move.")
+    if paths:
+        recordings = open_recordings(paths)
+        watched, notes = _with_cells(old, weights)
+        dataset = extract(
+            recordings,
+            Backbone.of(watched),
+            config.held_out_share,
+            any_frame_as=old.label_kind,
+            keep_outliers=keep_outliers,
+            progress=progress,
+        )
+        calibration = calibrate_on(dataset, config)
+        summary, found = dataset.with_notes(notes).summary, calibration.report
+        new = replace(watched, bounds=calibration.bounds, known_frames=dataset.known_frames)
+    else:
+        summary, found = DatasetSummary(), None
+        change = config.limit_factor / stored_config(old.recipe).limit_factor
+        new = replace(old, bounds=old.bounds.scaled(change))
+    report = RecalibrationReport(dataset=summary, monitor=found, limit_factor=config.limit_factor)
     new = replace(new, proof=None, parent=old.digest, recipe=settings)
     proof = prove_and_save(with_step(new, "calibrate", report), folder, old, proving, progress)
-    forgot_logs = any(step.get("frames_taken_in") for step in old.history)
+    forgot_logs = bool(paths) and any(step.get("frames_taken_in") for step in old.history)
     return CalibrateResult(**vars(report), **vars(SavedModel.of(proof, folder)), forgot_logs=forgot_logs)
 
 
@@ -137,11 +155,17 @@ def calibrate_on(dataset: Dataset, config: TrainingConfig) -> Calibration:
     fitted = calibrate(dataset.observations, target)
     runs = [run for stretch in dataset.summary.left_out for run in stretch.outliers]
     outliers = fitted.report.strange_frames + sum(last - first + 1 for first, last in runs)
-    return Calibration(fitted.bounds, replace(fitted.report, strange_frames=outliers))
+    return Calibration(
+        fitted.bounds.scaled(config.limit_factor), replace(fitted.report, strange_frames=outliers)
+    )
 
 
 def _changed_settings(
-    incidents: float | None, share: float | None, boxes: int | None, patterns: bool | None
+    incidents: float | None,
+    share: float | None,
+    boxes: int | None,
+    patterns: bool | None,
+    factor: float | None,
 ) -> dict[str, float]:
     """The options that were given, checked, under their names in `TrainingConfig`."""
     changes: dict[str, float] = {}
@@ -157,4 +181,9 @@ def _changed_settings(
         changes["boxes"] = checked_int("boxes", boxes, 1, MAX_BOXES)
     if patterns is not None:
         changes["patterns"] = bool(patterns)
+    if factor is not None:
+        low, high = MIN_LIMIT_FACTOR, MAX_LIMIT_FACTOR
+        changes["limit_factor"] = checked_float(
+            "limit_factor", factor, lambda value: low <= value <= high, f"from {low} to {high}"
+        )
     return changes

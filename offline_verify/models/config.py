@@ -16,6 +16,7 @@ from lapproof.settings import Settings, load_settings
 HeadKind = Literal["probe", "plain"]  # a linear probe plus a residual, clamped; or dense layers alone
 BackboneName = Literal["resnet18", "small"]
 BACKBONES = get_args(BackboneName)
+MIN_LIMIT_FACTOR, MAX_LIMIT_FACTOR = 0.5, 1.5
 
 
 class TrainingConfig(Settings):
@@ -28,6 +29,7 @@ class TrainingConfig(Settings):
     boxes: int = Field(default=FalseAlarmTarget.boxes, ge=1, le=MAX_BOXES)
     patterns: bool = FalseAlarmTarget.patterns
     first_cell_row: int = Field(default=FalseAlarmTarget.first_cell_row, ge=0, le=6)
+    limit_factor: float = Field(default=1.0, ge=MIN_LIMIT_FACTOR, le=MAX_LIMIT_FACTOR)
     hidden: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = Field(
         default=(32, 16), min_length=1, max_length=8
     )

@@ -1,25 +1,46 @@
-"""Measuring a monitor on a clean recording, and on the same frames with faults put into them."""
+"""Measuring a monitor on a clean recording, on the same frames changed, and on real bad examples."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
-from lapproof.files import PathName, as_path
+from lapproof.files import PathName, as_path, as_paths
 from lapproof.monitor.box import Activations
+from lapproof.monitor.detectors.cells import CellDetector
 from lapproof.monitor.detectors.detector import Observations, layers_of
+from lapproof.monitor.log.summary import LoggedStop
 from lapproof.monitor.monitor import FROZEN
 from lapproof.monitor.thresholds import FalseAlarmTarget, count_incidents, minutes_of
 from lapproof.offline_verify.corruptions import FAULTS, faint
+from lapproof.offline_verify.testing.bad_examples import FrameChoice, checked_ranges, choose_frames
 from lapproof.offline_verify.testing.baselines import BASELINES, MAX_NEURONS
+from lapproof.offline_verify.testing.changes import (
+    AlarmShares,
+    RectangleShares,
+    measure_harmless,
+    measure_rectangles,
+)
 from lapproof.offline_verify.testing.option_checks import checked_int
+from lapproof.offline_verify.testing.stops import (
+    BadExample,
+    BadRun,
+    JudgedFrame,
+    LimitRow,
+    score_example,
+    stops_in,
+    sweep_limits,
+)
 from lapproof.progress import Progress, silent
 from lapproof.serialise import Serialisable
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
+from lapproof.vehicle.model.preprocessing import Image
 from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recordings import Frame, Recording, open_recording
 
@@ -31,10 +52,12 @@ FROZEN_PERIOD_S = 0.05
 
 @dataclass(frozen=True)
 class Detection:
-    """The fraction of the frames that is flagged under one fault, and under a third of it."""
+    """The fractions of the frames that are flagged and are hazards, under one fault and a third of it."""
 
     flagged: float
     faint_flagged: float
+    hazards: float
+    faint_hazards: float
 
 
 @dataclass(frozen=True)
@@ -50,7 +73,7 @@ class WaypointErrors:
 
 @dataclass(frozen=True)
 class Evaluation(Serialisable):
-    """A monitor's false alarms on a recording, and the synthetic faults that it detects there."""
+    """A monitor's false alarms on a recording, and the faults and bad examples that it detects."""
 
     frames: int
     damaged_frames: int
@@ -59,25 +82,38 @@ class Evaluation(Serialisable):
     minutes: float
     flagged: list[int]
     flagged_share: float
+    hazards: list[int]  # those of `flagged` to stop for
+    hazard_share: float
     incidents: int
+    stops: list[LoggedStop]  # on the ordinary frames, and so false
     samples: int  # frames for each fault
     faults: dict[str, Detection]
+    harmless: dict[str, AlarmShares]
+    rectangle: RectangleShares
     frozen_after_s: float | None
     faint_detection: dict[str, float]  # of the monitor and each baseline, at equal false alarms
     errors: dict[str, WaypointErrors]  # for each set of frames; empty without labels
+    bad: list[BadExample]
+    limits: list[LimitRow]
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """What the pilot made of the clean frames, and of some of them under each fault."""
+    """What the pilot made of the clean frames, of some of them under each change, and of the bad examples."""
 
-    numbers: list[int]
-    times_s: list[float]
+    frames: list[JudgedFrame]  # the ordinary ones
     labels: list[float]  # NaN where there is none
-    clean: list[Step]
     sampled: list[int]  # rows of the above
     faulty: dict[str, list[Step]]
     faint: dict[str, list[Step]]
+    harmless: dict[str, AlarmShares]
+    rectangle: RectangleShares
+    bad: list[BadRun]
+    damaged: int
+
+    @cached_property
+    def clean(self) -> list[Step]:
+        return [frame.step for frame in self.frames]
 
 
 def evaluate_monitor(
@@ -87,6 +123,9 @@ def evaluate_monitor(
     first: int = 0,
     last: int | None = None,
     samples: int = 100,
+    bad: PathName | Iterable[PathName] = (),
+    bad_frames: Iterable[tuple[int, int]] = (),
+    bad_deleted: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
     """Measure a model's monitor on a recording, as `lapproof evaluate` does.
@@ -94,14 +133,17 @@ def evaluate_monitor(
     Args:
         model: The model's folder.
         data: A recording of ordinary driving that the model has not seen.
-        first: The number of the first frame to use.
+        first: The number of the first frame that counts as ordinary.
         last: That of the last; by default the recording's.
-        samples: How many of the frames get each synthetic fault, from 1 to 5000.
+        samples: How many of the frames get each synthetic fault or change, from 1 to 5000.
+        bad: Recordings, each of which is one example of what to stop for.
+        bad_frames: More examples: ranges of `data`, as pairs of first and last frame.
+        bad_deleted: And each run of the deleted records of `data`, if it is a tub.
         progress: Called with a stage's name, the frames done and the frames in all.
 
     Returns:
-        The false alarms, the fraction of each fault that is flagged, a comparison with two baselines, and
-        with labels the waypoint's error.
+        The false alarms and stops, the alarms under each fault and change, the bad examples caught, the same
+        at other `limits`, a comparison with two baselines, and with labels the waypoint's error.
 
     Raises:
         InputError: If the model or the recording cannot be read, or an option is out of range.
@@ -114,57 +156,91 @@ def evaluate_monitor(
     samples = checked_int("samples", samples, 1, MAX_SAMPLES)
     first = checked_int("first", first)
     last = None if last is None else checked_int("last", last)
-    pilot, recording = Pilot.load(model), open_recording(as_path(data))
-    return score_trial(pilot, run_trial(pilot, recording, first, last, samples, progress), recording)
+    ranges, pilot = checked_ranges(bad_frames), Pilot.load(model)
+    recording = open_recording(as_path(data), keep_deleted=bool(ranges or bad_deleted))
+    others = [open_recording(path) for path in dict.fromkeys(as_paths(bad))]
+    if any(other.path.samefile(recording.path) and other.path.is_dir() for other in others):
+        raise InputError(
+            f"{recording.path}: is given as ordinary and as bad. Name its bad part with --bad-frames."
+        )
+    choice = choose_frames(recording, first, last, ranges, bad_deleted)
+    return score_trial(pilot, run_trial(pilot, recording, choice, samples, others, progress), recording)
 
 
 def run_trial(
     pilot: Pilot,
     recording: Recording,
-    first: int,
-    last: int | None,
+    choice: FrameChoice,
     samples: int,
+    bad: Sequence[Recording] = (),
     progress: Progress = silent,
 ) -> Trial:
-    """The pilot's steps on the frames from `first` to `last`, and on `samples` of them under each fault."""
-
-    def chosen(frame: Frame) -> bool:
-        return first <= frame.number and (last is None or frame.number <= last)
-
-    count = sum(map(chosen, recording))
-    if not count:
-        wanted = f"{first} to {'the end' if last is None else last}"
-        raise InputError(
-            f"{recording.path}: has no frames from --first to --last ({wanted}). Widen that range."
-        )
-    rows = set(np.linspace(0, count - 1, min(samples, count)).astype(int).tolist())
-    trial = Trial([], [], [], [], [], {name: [] for name in FAULTS}, {name: [] for name in FAULTS})
+    """The pilot's steps on the chosen frames and the `bad` recordings, and on `samples` frames, changed."""
+    wanted, ordinary = choice.rows, sorted(choice.ordinary)
+    sampled = np.linspace(0, len(ordinary) - 1, min(samples, len(ordinary))).astype(int).tolist()
+    sampled_rows = {ordinary[index] for index in sampled}
     comparable = recording.label_kind == pilot.model.label_kind
-    pictures = []
-    for row, frame in enumerate(filter(chosen, recording)):
-        step = pilot.step(frame.image, frame.time_s, colours="bgr")
-        trial.numbers.append(frame.number)
-        trial.times_s.append(frame.time_s)
-        trial.labels.append(frame.label if comparable and frame.label is not None else np.nan)
-        trial.clean.append(replace(step, image=None))
-        if row in rows and step.image is not None:
-            trial.sampled.append(row)
-            pictures.append(step.image)
-        progress("Clean frames", row + 1, count)
-    # The faults come afterwards: between the clean frames they would hide a freeze from the pilot.
+    judged: dict[int, JudgedFrame] = {}
+    labels = []
+    for row, frame in _at_rows(recording, wanted):
+        judged[row] = _judge(pilot, frame)
+        if row in choice.ordinary:
+            labels.append(frame.label if comparable and frame.label is not None else np.nan)
+        progress("Clean frames", len(judged), len(wanted))
+    if len(judged) != len(wanted):
+        raise InputError(f"{recording.path}: it changed while it was read. Run this again.")
+    runs = [
+        BadRun(str(recording.path), [judged[row] for row in rows], [judged[row] for row in lead_up])
+        for rows, lead_up in choice.bad
+    ]
+    for other in bad:
+        frames = []
+        for frame in other:
+            frames.append(_judge(pilot, frame))
+            progress("Bad examples", len(frames) + other.damaged, len(other) or None)
+        runs.append(BadRun(str(other.path), frames))
+
+    def pictures(stage: str) -> Iterator[Image]:
+        """The samples, read again, since at the camera's size they may not fit in memory."""
+        for done, (_, frame) in enumerate(_at_rows(recording, sampled_rows), 1):
+            yield frame.image
+            progress(stage, done, len(sampled))
+
+    # The changes come afterwards: between the clean frames they would hide a freeze from the pilot.
     random = np.random.default_rng(0)
-    for done, picture in enumerate(pictures, 1):
+    full: dict[str, list[Step]] = {name: [] for name in FAULTS}
+    blended: dict[str, list[Step]] = {name: [] for name in FAULTS}
+    for picture in map(pilot.model.preprocessing.resize, pictures("Faults")):
         for name, fault in FAULTS.items():
             faulty = fault(picture, random)
-            trial.faulty[name].append(pilot.step_from(pilot.backbone(faulty), 0.0))
-            trial.faint[name].append(pilot.step_from(pilot.backbone(faint(picture, faulty)), 0.0))
-        progress("Faults", done, len(pictures))
-    return trial
+            for steps, image in ((full, faulty), (blended, faint(picture, faulty))):
+                steps[name].append(_small(pilot, pilot.step_from(pilot.backbone(image), 0.0)))
+    harmless = measure_harmless(pilot, pictures("Harmless changes"))
+    rectangle = measure_rectangles(pilot, pictures("Rectangles"))
+    clean = [judged[row] for row in ordinary]
+    return Trial(clean, labels, sampled, full, blended, harmless, rectangle, runs, choice.damaged)
+
+
+def _at_rows(recording: Recording, rows: Set[int]) -> Iterator[tuple[int, Frame]]:
+    return ((row, frame) for row, frame in enumerate(islice(recording, max(rows) + 1)) if row in rows)
+
+
+def _judge(pilot: Pilot, frame: Frame) -> JudgedFrame:
+    step = pilot.step(frame.image, frame.time_s, colours="bgr")
+    return JudgedFrame(frame.number, frame.time_ns, _small(pilot, step))
+
+
+def _small(pilot: Pilot, step: Step) -> Step:
+    """The step without its image, and with only the cell that decides its score, so that many can be kept."""
+    detector, grid = pilot.model.bounds.find(CellDetector), step.taps.cells
+    peak = detector.peak_of(grid) if detector and grid is not None else None
+    return replace(step, image=None, taps=replace(step.taps, cells=peak))
 
 
 def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
     """The figures of a trial."""
-    model, times_s = pilot.model, np.array(trial.times_s)
+    model, times_s = pilot.model, np.array([frame.time_ns / 1e9 for frame in trial.frames])
+    hazards = [frame.number for frame in trial.frames if frame.step.hazard]
     flagged = np.flatnonzero([step.flagged for step in trial.clean])
     known = {row.tobytes() for examples in (model.trained_on, model.held_out) for row in examples.features}
     labels = np.array(trial.labels)
@@ -179,20 +255,25 @@ def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
     }
     return Evaluation(
         frames=len(trial.clean),
-        damaged_frames=recording.damaged,
+        damaged_frames=trial.damaged,
         known_frames=sum(step.taps.features.tobytes() in known for step in trial.clean),
         known_name=any(recording.path.resolve().name in step.get("data", ()) for step in model.history),
         minutes=minutes_of(times_s),
-        flagged=[trial.numbers[row] for row in flagged],
+        flagged=[trial.frames[row].number for row in flagged],
         flagged_share=len(flagged) / len(trial.clean),
+        hazards=hazards,
+        hazard_share=len(hazards) / len(trial.clean),
         incidents=count_incidents(flagged, times_s),
+        stops=stops_in(trial.frames),
         samples=len(trial.sampled),
-        faults={
-            name: Detection(_flagged(trial.faulty[name]), _flagged(trial.faint[name])) for name in FAULTS
-        },
+        faults={name: _detection(trial.faulty[name], trial.faint[name]) for name in FAULTS},
+        harmless=trial.harmless,
+        rectangle=trial.rectangle,
         frozen_after_s=_frozen_after_s(pilot, trial.clean[0]),
         faint_detection=_faint_detection(pilot, trial),
         errors=errors if np.isfinite(labels).any() else {},
+        bad=list(map(score_example, trial.bad)),
+        limits=sweep_limits(model, trial.frames, trial.bad, faulty_steps),
     )
 
 
@@ -202,8 +283,9 @@ def mean_detection(clean: NDArray[np.floating], faults: Sequence[NDArray[np.floa
     return float(np.mean([(~(scores <= threshold)).mean() for scores in faults]))  # NaN counts as above
 
 
-def _flagged(steps: Sequence[Step]) -> float:
-    return sum(step.flagged for step in steps) / len(steps)
+def _detection(faulty: Sequence[Step], blended: Sequence[Step]) -> Detection:
+    full, third = AlarmShares.of(faulty), AlarmShares.of(blended)
+    return Detection(full.flagged, third.flagged, full.hazards, third.hazards)
 
 
 def _frozen_after_s(pilot: Pilot, step: Step) -> float | None:

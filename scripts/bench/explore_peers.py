@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import onnx
 
+from lapproof.monitor.detectors.detector import LAYERS
 from lapproof.monitor.monitor import Monitor
 from lapproof.offline_verify.testing.explore.constraints import rectangle_size, specks
 from lapproof.offline_verify.testing.explore.models import DeployedModel, Prediction, load_models
@@ -73,7 +74,7 @@ class Forward:
 
     def taps(self, images):
         frames = np.array([self.model.preprocessing.resize(image) for image in images])
-        return self._session.run(["features", "early"], {"frame": frames})
+        return self._session.run(list(LAYERS), {"frame": frames})
 
     def pair(self, seed, changed):
         return self.taps([seed, changed])[0]

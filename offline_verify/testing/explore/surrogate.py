@@ -15,6 +15,8 @@ from torch.nn.functional import interpolate
 from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Activations, neuron_scale
 from lapproof.monitor.detectors.boxes import BoxDetector
+from lapproof.monitor.detectors.cells import CellDetector
+from lapproof.monitor.detectors.detector import LAYERS
 from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
 from lapproof.monitor.monitor import Monitor
 from lapproof.offline_verify.models.onnx_graph import upstream
@@ -27,9 +29,12 @@ from lapproof.offline_verify.testing.explore.models import (
 from lapproof.offline_verify.testing.explore.neurons import NeuronLayer
 from lapproof.offline_verify.testing.explore.operators import mean
 from lapproof.offline_verify.testing.explore.torch_graph import TorchGraph
+from lapproof.vehicle.model.preprocessing import Preprocessing
 
 BOX_ROOM = 0.25  # of the buffer; the search is turned back this far before the monitor's limits
 ELLIPSOID_ROOM = 0.1  # of the radius
+CELL_ROOM = 0.1  # of a cell's limit
+ROOT_FLOOR = 1e-8  # under a square root, whose slope at 0 is infinite
 
 
 class SurrogateOutput(NamedTuple):
@@ -39,8 +44,7 @@ class SurrogateOutput(NamedTuple):
     scores: Tensor  # the outputs before a last Softmax, Sigmoid or Clip, which would flatten the gradient
     levels: Tensor  # each neuron's scaled mean
     monitor_penalty: Tensor  # 0 well inside the monitor's limits, and rising from a little before them
-    features: Tensor
-    early: Tensor
+    watched: dict[str, Tensor]  # those of `LAYERS` that the monitor checks
 
 
 class Surrogate:
@@ -50,14 +54,21 @@ class Surrogate:
         self._subject, self._layers, self._device = subject, layers, device
         self._monitor = subject.model and Monitor(subject.model.bounds)
         self._penalty = subject.model and _Penalty(subject.model.bounds, device)
-        self._early = ["early"] if subject.model and subject.model.bounds.early else []
+        watched = {detector.layer for detector in subject.model.bounds.detectors} if subject.model else set()
+        extractor = subject.model.extractor if subject.model else None
+        extracted = [layer for layer in extractor.layers if layer in watched] if extractor else []
+        self._own = [layer for layer in LAYERS if layer in watched and layer not in extracted]
+        self._extractor, self._extractor_size = None, None
+        if extractor and extracted:
+            self._extractor = TorchGraph(onnx.load_from_string(extractor.graph), extracted, device)
+            self._extractor_size = Preprocessing(extractor.side_px, extractor.side_px)
         networks = [onnx.load_from_string(stage.content) for stage in subject.stages]
         self._scores, _ = unsquashed(networks[-1].graph, subject.stages[-1].output)
         wanted = [
             [stage.output, *(layer.tensor for layer in layers if layer.stage == index)]
             for index, stage in enumerate(subject.stages)
         ]
-        wanted[0] += self._early
+        wanted[0] += self._own
         inside = {
             name for node in upstream(networks[-1].graph.node, [self._scores], ()) for name in node.output
         }
@@ -67,23 +78,27 @@ class Surrogate:
 
     def __call__(self, items: Sequence[NetworkInput], leaves: Sequence[Tensor]) -> SurrogateOutput:
         """The response to a batch. `leaves` are the same items as tensors, which the gradients will reach."""
-        return SurrogateOutput(*torch.vmap(self._one)(torch.stack(list(map(self._prepared, items, leaves)))))
+        inputs = list(map(self._subject.prepare, items))
+        batches = [torch.stack(list(map(self._with_gradient, inputs, leaves)))]
+        if size := self._extractor_size:  # it is given the frame at the backbone's size
+            frames = [size.resize(frame[0])[None] for frame in inputs]
+            batches.append(torch.stack(list(map(self._with_gradient, frames, batches[0][:, 0]))))
+        return SurrogateOutput(*torch.vmap(self._one)(*batches))
 
     def reading(self, response: SurrogateOutput, row: int) -> Prediction:
         """What the deployed network will say, to within rounding."""
-        batches = response.outputs, response.features, response.early
-        outputs, features, early = (batch[row].detach().cpu().numpy() for batch in batches)
-        alarms = self._monitor.alarms(features, early if self._early else None) if self._monitor else None
-        return Prediction(outputs.astype(np.float64), alarms)
+        watched = {layer: batch[row].detach().cpu().numpy() for layer, batch in response.watched.items()}
+        alarms = self._monitor.alarms(*map(watched.get, LAYERS)) if self._monitor else None
+        return Prediction(response.outputs[row].detach().cpu().numpy().astype(np.float64), alarms)
 
-    def _prepared(self, item: NetworkInput, leaf: Tensor) -> Tensor:
+    def _with_gradient(self, prepared: NetworkInput, leaf: Tensor) -> Tensor:
         """OpenCV's very pixels, with the gradient of a bilinear resize."""
-        exact = torch.from_numpy(self._subject.prepare(item).astype(np.float32)).to(self._device)
+        exact = torch.from_numpy(prepared.astype(np.float32)).to(self._device)
         if leaf.dim() == 3 and leaf.shape != exact.shape[1:]:
             leaf = interpolate(leaf[None].movedim(3, 1), exact.shape[1:3], mode="bilinear").movedim(1, 3)
         return exact + (leaf - leaf.detach()).reshape(exact.shape)
 
-    def _one(self, value: Tensor) -> tuple[Tensor, ...]:
+    def _one(self, value: Tensor, frame: Tensor | None = None) -> tuple[Tensor | dict[str, Tensor], ...]:
         tensors = []
         for graph, stage in zip(self._graphs, self._subject.stages, strict=True):
             tensors.append(graph(value))
@@ -91,12 +106,16 @@ class Surrogate:
         levels = torch.cat(
             [_levels(tensors[layer.stage][layer.tensor], layer.axis) for layer in self._layers]
         )
-        features = tensors[0][self._subject.stages[0].output].flatten()
-        early = tensors[0]["early"].flatten() if self._early else features[:1]
-        penalty = self._penalty({"features": features, "early": early}) if self._penalty else 0 * features[0]
+        found = {layer: tensors[0][layer] for layer in self._own}
+        if self._extractor and frame is not None:
+            found |= self._extractor(frame)
+        watched = {
+            layer: part[0] if layer == CellDetector.layer else part.flatten() for layer, part in found.items()
+        }
+        penalty = self._penalty(watched) if self._penalty else 0 * value.flatten()[0]
         # A fitted head has flat stretches on which the search would stall. Its probe leads across them.
         scores = torch.stack([tensors[-1][name].flatten() for name in self._guides]).mean(0)
-        return value.flatten(), scores, levels, penalty, features, early
+        return value.flatten(), scores, levels, penalty, watched
 
 
 class _Penalty:
@@ -105,11 +124,16 @@ class _Penalty:
     def __init__(self, bounds: Bounds, device: torch.device) -> None:
         self._terms: list[tuple[str, Callable[..., Tensor], list[Tensor]]] = []
         term: Callable[..., Tensor]
+        arrays: Sequence[Activations]
         for detector in bounds.checked:
             if isinstance(detector, BoxDetector):
                 term, arrays = _outside_boxes, _inner_boxes(detector)
             elif isinstance(detector, MahalanobisDetector):
-                term, arrays = _outside_ellipsoids, (detector.shape, detector.centres, detector.radii)
+                term = _roots_outside_ellipsoids if detector.graded else _outside_ellipsoids
+                arrays = detector.shape, detector.centres, detector.radii
+            elif isinstance(detector, CellDetector):
+                term = _outside_cells
+                arrays = detector.means, detector.whitening, *detector.centre_table, detector.limits
             else:
                 continue
             self._terms.append(
@@ -134,6 +158,22 @@ def _outside_ellipsoids(point: Tensor, shape: Tensor, centres: Tensor, radii: Te
     length = whitened[:, : len(point)].square().sum(1, keepdim=True).add(1e-12).sqrt()
     distances = torch.cat([length, whitened[:, len(point) :]], 1).amax(1)
     return ((distances / radii).amin() - 1 + ELLIPSOID_ROOM).relu()
+
+
+def _roots_outside_ellipsoids(point: Tensor, *arrays: Tensor) -> Tensor:
+    """The same for a graded detector, which takes the square root of each activation."""
+    return _outside_ellipsoids(point / (point.abs() + ROOT_FLOOR).sqrt(), *arrays)
+
+
+def _outside_cells(
+    grid: Tensor, means: Tensor, whitening: Tensor, doubled: Tensor, squares: Tensor, limits: Tensor
+) -> Tensor:
+    """How far the cells are past their limits, as the length of that vector, so that each has a gradient."""
+    whitened = (grid[-len(means) :] - means) @ whitening
+    squared = whitened.square().sum(-1) + (whitened @ doubled + squares).amin(-1)
+    excess = (squared.clamp(min=ROOT_FLOOR).sqrt() / limits - 1 + CELL_ROOM).relu()
+    length: Tensor = torch.linalg.vector_norm(excess)
+    return length
 
 
 def _outside_boxes(point: Tensor, lower: Tensor, upper: Tensor, unit: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from lapproof.errors import InputError
 from lapproof.monitor.detectors.detector import Observations
 from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.offline_verify.corruptions import FAULTS, faint
+from lapproof.offline_verify.testing.bad_examples import choose_frames
 from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
 from lapproof.offline_verify.testing.evaluate import evaluate_monitor, mean_detection, run_trial, score_trial
 from lapproof.vehicle.model.folder import save_model
@@ -30,7 +31,7 @@ class Spotted(Recording):
 
 def evaluate(label_kind, samples):
     pilot, recording = Pilot(tiny_model()), Spotted(Path("spotted"), "made", label_kind)
-    return score_trial(pilot, run_trial(pilot, recording, 0, None, samples), recording)
+    return score_trial(pilot, run_trial(pilot, recording, choose_frames(recording), samples), recording)
 
 
 def test_alarms_and_errors_equal_a_hand_count():
@@ -57,7 +58,8 @@ def test_python_gets_what_the_command_prints(folders, cli):
     result = evaluate_monitor(
         *folders, first=2, last=9, samples=3, progress=lambda stage, *_: stages.add(stage)
     )
-    assert (result.frames, result.flagged, result.samples, stages) == (8, [5], 3, {"Clean frames", "Faults"})
+    assert (result.frames, result.flagged, result.samples) == (8, [5], 3)
+    assert stages == {"Clean frames", "Faults", "Harmless changes", "Rectangles"}
     assert result.facts == cli("evaluate", *folders, "--first", 2, "--last", 9, "--samples", 3, "--json").data
 
 
@@ -71,6 +73,11 @@ def test_python_gets_what_the_command_prints(folders, cli):
         ({"last": "9"}, "last: .* not '9'"),
         ({"first": 12}, "has no frames .*12 to the end"),
         ({"first": 3, "last": 2}, "has no frames .*3 to 2"),
+        ({"bad_frames": [(5, 4)]}, "5 is after 4"),
+        ({"bad_frames": (4, 5)}, "must be pairs"),
+        ({"bad_frames": [(20, 30)]}, "numbered 0 to 11"),
+        ({"bad_frames": [(0, 1)]}, "no ordinary frames"),
+        ({"bad_deleted": True}, "no deleted records"),
     ],
 )
 def test_bad_options_are_refused(folders, options, message):

@@ -1,0 +1,110 @@
+"""Where the car would have stopped on ordinary frames and on bad examples, and how the limits change that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from lapproof.monitor.detectors.detector import layers_of
+from lapproof.monitor.log.summary import LoggedStop
+from lapproof.monitor.monitor import STATELESS_ALARMS, Monitor
+from lapproof.offline_verify.models.config import stored_config
+from lapproof.offline_verify.testing.changes import AlarmShares
+from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.pilot import Step
+from lapproof.vehicle.safety.replay_controller import ReplayController
+
+LIMIT_FACTORS = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.5)
+
+
+class JudgedFrame(NamedTuple):
+    number: int
+    time_ns: int
+    step: Step
+
+
+class BadRun(NamedTuple):
+    """What the pilot made of a bad example."""
+
+    data: str  # its recording
+    frames: Sequence[JudgedFrame]
+    lead_up: Sequence[JudgedFrame] = ()
+
+
+@dataclass(frozen=True)
+class BadExample:
+    """A bad example's alarms, and the stop of a car that was armed just before it."""
+
+    data: str
+    first: int
+    last: int
+    frames: int
+    flagged_share: float
+    hazard_share: float
+    stop: LoggedStop | None
+
+
+@dataclass(frozen=True)
+class LimitRow:
+    """What the model that `calibrate --limit-factor` makes would have done."""
+
+    limit_factor: float
+    current: bool  # whether that is this model
+    caught: int  # bad examples with a stop
+    false_stops: int
+    hazard_share: float  # of the ordinary frames
+    bad_hazard_share: float | None  # of the bad examples' frames
+    fault_hazard_share: float  # of the frames with a synthetic fault
+
+
+def stops_in(frames: Sequence[JudgedFrame]) -> list[LoggedStop]:
+    """The stops that a replay of these frames would log."""
+    controller = ReplayController()
+    causes = ((frame.number, controller.tick(frame.time_ns, frame.step)) for frame in frames)
+    return [LoggedStop(number, cause) for number, cause in causes if cause]
+
+
+def score_example(run: BadRun) -> BadExample:
+    shares = AlarmShares.of(frame.step for frame in run.frames)
+    stop = next(iter(stops_in([*run.lead_up, *run.frames])), None)
+    first, last = run.frames[0].number, run.frames[-1].number
+    return BadExample(run.data, first, last, len(run.frames), shares.flagged, shares.hazards, stop)
+
+
+def sweep_limits(
+    model: Model, ordinary: Sequence[JudgedFrame], bad: Sequence[BadRun], faulty: Sequence[Step]
+) -> list[LimitRow]:
+    """A row for each of `LIMIT_FACTORS` and for the model's own; none if it has no limit that can move."""
+    if not model.bounds.scalable:
+        return []
+    own = stored_config(model.recipe).limit_factor
+    rows = []
+    for factor in sorted({*LIMIT_FACTORS, own}):
+        monitor = Monitor(model.bounds.scaled(factor / own))
+        clean = _rechecked(ordinary, monitor)
+        runs = [
+            BadRun(run.data, _rechecked(run.frames, monitor), _rechecked(run.lead_up, monitor)) for run in bad
+        ]
+        bad_steps = [frame.step for run in runs for frame in run.frames]
+        row = LimitRow(
+            limit_factor=factor,
+            current=factor == own,
+            caught=sum(score_example(run).stop is not None for run in runs),
+            false_stops=len(stops_in(clean)),
+            hazard_share=AlarmShares.of(frame.step for frame in clean).hazards,
+            bad_hazard_share=AlarmShares.of(bad_steps).hazards if bad else None,
+            fault_hazard_share=AlarmShares.of(_under(monitor, step) for step in faulty).hazards,
+        )
+        rows.append(row)
+    return rows
+
+
+def _rechecked(frames: Sequence[JudgedFrame], monitor: Monitor) -> list[JudgedFrame]:
+    return [frame._replace(step=_under(monitor, frame.step)) for frame in frames]
+
+
+def _under(monitor: Monitor, step: Step) -> Step:
+    """The step with another monitor's alarms. A frozen camera and NaN have no limit, and stay."""
+    kept = tuple(alarm for alarm in step.alarms if alarm not in STATELESS_ALARMS)
+    return replace(step, alarms=monitor.alarms(*layers_of(step.taps)) + kept)
