@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 # Metadata for a dataclass field, as in `model: Model = field(metadata=NOT_IN_JSON)`.
 NOT_IN_JSON = {"json": "omit"}
@@ -21,6 +21,24 @@ class Serialisable:
     def facts(self) -> dict[str, Any]:
         """What the command prints with `--json`."""
         return _json_object(self)
+
+    if not TYPE_CHECKING:  # or no misspelt attribute would be an error
+
+        def __getattr__(self, name: str) -> Any:
+            """The attribute of an inline part, so that every key of `--json` is an attribute."""
+            for part in _inline_parts(self):
+                if name in vars(part):
+                    return getattr(part, name)
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+
+def _inline_parts(result: Any) -> Iterator[Any]:
+    """The parts whose keys stand beside the result's own. The last comes first, since its keys prevail."""
+    for field in reversed(dataclasses.fields(result)):
+        part = vars(result).get(field.name)
+        if field.metadata.get("json") == "inline" and dataclasses.is_dataclass(part):
+            yield part
+            yield from _inline_parts(part)
 
 
 def as_json(value: Any) -> Any:

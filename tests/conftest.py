@@ -28,6 +28,22 @@ def real_data():
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_extractor_unless_given():
+    """In this process, `import` and `calibrate` fetch no weights: a ResNet would slow every tiny network."""
+    from lapproof.errors import InputError
+    from lapproof.offline_verify.models import extractor
+
+    def load_weights(path, load=extractor.load_weights):
+        if path is None:
+            raise InputError("The weights could not be fetched.")
+        return load(path)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(extractor, "load_weights", load_weights)
+        yield
+
+
 @pytest.fixture(scope="session")
 def cli():
     """Run the command line as a user does. With --json, the result has the parsed object as `.data`."""

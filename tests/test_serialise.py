@@ -37,3 +37,10 @@ def test_a_results_fields_are_its_keys():
 def test_what_has_no_json_form_is_refused():
     with pytest.raises(TypeError, match="bytes"):
         as_json([b"x"])
+
+
+def test_an_inline_parts_keys_are_attributes_too():
+    outcome = Outcome(Path("m"), (), Cost(2.0), None)
+    assert outcome.seconds == 2.0
+    assert not hasattr(outcome, "minutes")
+    assert not hasattr(Outcome(Path("m"), (), None, None), "seconds")

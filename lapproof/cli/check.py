@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import shlex
+import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from lapproof.cli.command import BAD_INPUT, EXIT_CODES, Commands, Output, add_command
+from lapproof.cli.command import BAD_INPUT, EXIT_CODES, Commands, Output, add_command, run_and_print
 from lapproof.cli.options import add_timeout, add_workers, open_workers, use_one_blas_thread
 from lapproof.cli.proof_options import add_arithmetic, add_method
 from lapproof.cli.terminal import progress_bars
@@ -64,12 +65,15 @@ def _check(arguments: argparse.Namespace) -> Output:
         raise InputError("--out is for a suite. For one instance, use --save-proof or --result-file.")
     from lapproof.offline_verify.standalone.check import check_network
 
-    def print_and_exit(result: CheckResult) -> NoReturn:
+    def print_and_exit(conclude: Callable[[], CheckResult]) -> NoReturn:
         """End the command while its main thread is held up. Workers end with the process."""
         bars.close()
-        text = json.dumps(result.facts, allow_nan=False) if arguments.json else _text(result, arguments)
-        print(text, flush=True)
-        os._exit(EXIT_CODES[result.verdict])
+        exit_code = run_and_print(lambda: output(conclude()), arguments.json)
+        sys.stdout.flush()
+        os._exit(exit_code)
+
+    def output(result: CheckResult) -> Output:
+        return Output(result, _text(result, arguments), EXIT_CODES[result.verdict])
 
     with open_workers(arguments) as workers, ExitStack() as bars:
         result = check_network(
@@ -87,7 +91,7 @@ def _check(arguments: argparse.Namespace) -> Output:
             progress=bars.enter_context(progress_bars()),
             on_overrun=print_and_exit,
         )
-    return Output(result, _text(result, arguments), EXIT_CODES[result.verdict])
+    return output(result)
 
 
 def _text(result: CheckResult, arguments: argparse.Namespace) -> str:

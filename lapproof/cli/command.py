@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import json
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lapproof.serialise import Serialisable
+from lapproof.errors import InputError
+from lapproof.serialise import Serialisable, as_json
 
 EXIT_CODES = {"proved": 0, "violated": 10, "unknown": 11}
 BAD_INPUT = 2
@@ -43,3 +46,28 @@ def add_command(
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run, summary=summary)
     return parser
+
+
+def run_and_print(run: Callable[[], Output], in_json: bool) -> int:
+    """Carry out a command, print its result or its error, and return the exit code."""
+    try:
+        output = run()
+    except InputError as error:
+        return _fail(str(error), BAD_INPUT, in_json)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        remedy = "Check the path, its rights and the free space."
+        return _fail(f"{place}{error.strerror or error}. {remedy}", BAD_INPUT, in_json)
+    except MemoryError:
+        return _fail("out of memory. Give it less at a time, or use a larger computer.", BAD_INPUT, in_json)
+    except KeyboardInterrupt:
+        return _fail("interrupted.", INTERRUPTED, in_json)
+    print(json.dumps(as_json(output.result), allow_nan=False) if in_json else output.text)
+    return output.exit_code
+
+
+def _fail(message: str, exit_code: int, in_json: bool) -> int:
+    print(f"lapproof: {message}", file=sys.stderr)
+    if in_json:
+        print(json.dumps({"error": message}))
+    return exit_code

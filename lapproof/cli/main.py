@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import json
 import os
 import re
 import sys
@@ -12,12 +11,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lapproof.cli.command import BAD_INPUT, INTERRUPTED, Output
+from lapproof.cli.command import BAD_INPUT, Output, run_and_print
 from lapproof.cli.signals import unwinding_on_signals
 from lapproof.cli.terminal import guard_streams
 from lapproof.errors import InputError
 from lapproof.files import as_path
-from lapproof.serialise import as_json
 
 # Under each heading of --help, its commands and the module of lapproof.cli whose `register` declares each.
 GROUPS = {
@@ -127,31 +125,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     guard_streams()
     os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(1 << 26))  # OpenCV reads it as it is imported
     words = list(sys.argv[1:] if argv is None else argv)
-    try:
+
+    def run() -> Output:
         parser = build_parser(words[0] if words and not words[0].startswith("-") else None)
         arguments = parser.parse_args(words)
         if "run" not in arguments:
             parser.print_help(sys.stderr)
-            return BAD_INPUT
+            raise SystemExit(BAD_INPUT)
         with unwinding_on_signals():
             output: Output = arguments.run(arguments)
-    except InputError as error:
-        return _fail(str(error), BAD_INPUT, words)
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        remedy = "Check the path, its rights and the free space."
-        return _fail(f"{place}{error.strerror or error}. {remedy}", BAD_INPUT, words)
-    except MemoryError:
-        return _fail("out of memory. Give it less at a time, or use a larger computer.", BAD_INPUT, words)
-    except KeyboardInterrupt:
-        return _fail("interrupted.", INTERRUPTED, words)
-    print(json.dumps(as_json(output.result), allow_nan=False) if arguments.json else output.text)
-    return output.exit_code
+        return output
 
-
-def _fail(message: str, exit_code: int, words: list[str]) -> int:
-    """Print an error, also as JSON if that was asked for, and return the exit code."""
-    print(f"lapproof: {message}", file=sys.stderr)
-    if "--json" in words:
-        print(json.dumps({"error": message}))
-    return exit_code
+    return run_and_print(run, "--json" in words)

@@ -72,8 +72,10 @@ class CellDetector(Detector):
             np.isfinite(part).all() for part in (self.means, self.whitening, self.limits, self.centres)
         ):
             raise ValueError("the cell detector needs finite numbers")
-        if not (self.limits.min() > 0 and self.first_row >= 0):
-            raise ValueError("the cell detector needs positive limits")
+        if not (
+            self.limits.min() > 0 and self.first_row >= 0 and np.isin(self.centre_rows, range(rows)).all()
+        ):
+            raise ValueError("the cell detector needs positive limits, and rows that its grid has")
 
     @classmethod
     def fit(cls, seen: Observations, target: FalseAlarmTarget) -> CellDetector:
@@ -160,6 +162,10 @@ class CellDetector(Detector):
         rows, columns, _ = self.grid
         row, column = divmod(index, columns)
         return column / columns, row / rows, (column + 1) / columns, (row + 1) / rows
+
+    @property
+    def full(self) -> bool:
+        return bool(np.bincount(self.centre_rows[self.calibrated :]).max(initial=0) >= MAX_ACCEPTED)
 
     def enlarge(self, points: Activations) -> CellDetector:
         """A copy with new centres for these cells. No limit grows, so any other object stays outside."""

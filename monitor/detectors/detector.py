@@ -191,6 +191,11 @@ class Detector(Scorer):
     # Enlargement. Logs are read apart and in any order, so the points pass through `select` once, through
     # `condense` any number of times, and then into `enlarge`.
 
+    @property
+    def full(self) -> bool:
+        """Whether it can learn more only by forgetting."""
+        return False
+
     def learns_from(self, alarms: Collection[str]) -> bool:
         """Whether it is given a frame that is taken in with these alarms."""
         return self.alarm in alarms

@@ -149,6 +149,10 @@ class MahalanobisDetector(Detector):
         parts = ("shape", "centres", "radii", *(("hazard_ratio", "faults") if self.graded else ()))
         return {f"{self.name}.{part}": getattr(self, part) for part in parts}
 
+    @property
+    def full(self) -> bool:
+        return len(self.radii) >= MAX_CENTRES
+
     def learns_from(self, alarms: Collection[str]) -> bool:
         return self.alarm in alarms or NOVELTY in alarms
 

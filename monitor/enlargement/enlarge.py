@@ -20,8 +20,6 @@ from lapproof.monitor.enlargement.quarantine import Fate, TriagedIncident
 from lapproof.monitor.enlargement.triage import Summaries, TriageResult, add_points, count_flagged, triage
 from lapproof.monitor.log.reader import Log, Loss, fullest_copy
 
-MAX_PASSES = 8  # through the logs. A detector that forgets its oldest centres might never hold every frame
-
 T = TypeVar("T")
 
 
@@ -89,9 +87,8 @@ def enlarge(
     results, summaries = read(bounds.detectors)
     _require_found(accepted.incidents.difference(*(result.found for result in results.values())), logs)
     new, unfinished = _enlarged(bounds, summaries)
-    for _ in range(MAX_PASSES - 1):
-        if unfinished:
-            new, unfinished = _enlarged(new, read(unfinished)[1])
+    while unfinished:
+        new, unfinished = _enlarged(new, read(unfinished)[1])
 
     def listed(fate: Fate) -> list[TriagedIncident]:
         # A cluster's worker reads a copy, under another name.
@@ -146,8 +143,8 @@ def _enlarged(bounds: Bounds, summaries: Summaries) -> tuple[Bounds, list[Detect
         if (new := summaries.get(detector.name)) is not None:
             enlarged = detector.enlarge(new.values)
             bounds = bounds.with_detectors(enlarged)
-            # One that learnt nothing from its sample would be given the same for ever.
-            if new.sampled and len(enlarged.select(new).values) < len(new.values):
+            # One that learnt nothing from its sample, or forgets as it learns, would never finish.
+            if new.sampled and not enlarged.full and len(enlarged.select(new).values) < len(new.values):
                 unfinished.append(enlarged)
     return bounds, unfinished
 

@@ -73,7 +73,7 @@ def check_network(
     workers: int | Workers | None = 1,
     cluster: str | None = None,
     progress: Progress = silent,
-    on_overrun: Callable[[CheckResult], NoReturn] | None = None,
+    on_overrun: Callable[[Callable[[], CheckResult]], NoReturn] | None = None,
 ) -> CheckResult:
     """Prove or refute a VNN-LIB property of a network, as `lapproof check NET PROP` does.
 
@@ -92,7 +92,7 @@ def check_network(
         cluster: The address of a Dask scheduler, whose workers are used instead.
         progress: Called with a stage's name, the steps done and the steps in all.
         on_overrun: A hard limit, for a program that ends with this check. If it still runs 0.8 s after its
-            time, a timer thread writes its files and calls this with the result so far. It must exit.
+            time, a timer thread calls this, which must exit. Its argument writes the files and gives the result.
 
     Returns:
         The verdict. If it is violated, `witness` is the counterexample.
@@ -134,7 +134,7 @@ def check_network(
     with Workers.given(workers, cluster, fresh=True) as pool, ExitStack() as stack:
         if on_overrun:
             delay_s = time_left_s(deadline) + OVERRUN_S
-            timer = threading.Timer(delay_s, lambda: on_overrun(conclude(check.timed_out())))
+            timer = threading.Timer(delay_s, lambda: on_overrun(lambda: conclude(check.timed_out())))
             timer.daemon = True
             timer.start()
             stack.callback(timer.join)  # once it has fired, the result is the timer's

@@ -73,8 +73,9 @@ class Processes:
 
     def collect(self, tasks: Collection[Task[Any]], timeout_s: float) -> None:
         futures.wait([self._sent[task][1] for task in tasks], timeout_s, futures.FIRST_COMPLETED)
-        # Pebble ends a worker with SIGTERM. It overlooks the death of one that has just taken a task.
-        died = any(process.exitcode not in (None, -signal.SIGTERM) for process in self._context.processes)
+        # Pebble loses the task that a worker has just taken as it ends, even if Pebble ended it, with SIGTERM.
+        exit_codes = {process.exitcode for process in self._context.processes} - {None}
+        died = bool(exit_codes - {-signal.SIGTERM})
         for task in [task for task, (_, future) in self._sent.items() if future.done()]:
             try:
                 lacking, answer = self._sent[task][1].result()
@@ -90,6 +91,8 @@ class Processes:
                 task.finish(answer)
             del self._sent[task]
         if died or not self._pool.active:
+            self._count_losses(exit_codes)
+        if died or exit_codes or not self._pool.active:
             self._restart()
         for future, kill_at in list(self._kill_at.items()):
             if time.monotonic() > kill_at:
@@ -126,13 +129,22 @@ class Processes:
         self.close()
         self._open()
         for task in list(self._sent):
-            task.losses += 1
-            if task.losses > MAX_LOSSES:
-                raise InputError(
-                    f"a worker process died {task.losses} times on the same work, most likely for lack of "
-                    "memory. Use fewer with --workers."
-                )
             self.start(task)
+
+    def _count_losses(self, exit_codes: Collection[int | None]) -> None:
+        for task in self._sent:
+            task.losses += 1
+            if task.losses <= MAX_LOSSES:
+                continue
+            if self._method == "spawn" and 1 in exit_codes:
+                raise InputError(
+                    "the worker processes failed as they started. A script that asks for workers must do its "
+                    "work under 'if __name__ == \"__main__\":'."
+                )
+            raise InputError(
+                f"a worker process died {task.losses} times on the same work, most likely for lack of "
+                "memory. Use fewer with --workers."
+            )
 
 
 def _prepare(cancelled: MutableSequence[int]) -> None:

@@ -199,5 +199,5 @@ def test_replay_and_inspect_say_where_the_car_would_have_stopped(place, cli, tmp
     assert replayed == cli("inspect", "log", cwd=tmp_path).stdout
     assert replayed.splitlines()[-2:] == [
         "The car would have stopped at:",
-        "  frame 16: an incident lasted 0.2 s with the picture in doubt",
+        "  frame 16: a hazard lasted 0.2 s: the picture is blank",
     ]

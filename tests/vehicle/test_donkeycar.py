@@ -96,7 +96,7 @@ def test_a_camera_that_refills_one_array_is_not_frozen(car):
         (fresh(32) * 3, 34, "silent or frozen"),
         ([(None, "local")] * 40, 2, "silent or frozen"),
         ([(grey() / 255, "local")], 0, "float64"),
-        (fresh(40, image=grey(0)), 4, "picture in doubt"),
+        (fresh(40, image=grey(0)), 4, "the picture is blank"),
         (fresh(40, image=spotted()), 32, "lasted 2 s"),
         (fresh(1, None), 0, "no driving mode"),
     ],

@@ -129,7 +129,7 @@ def test_an_interrupt_while_waiting_stops_a_car_that_another_thread_drives(guard
 
 def test_a_covered_lens_is_the_monitors_stop(guard, motor):
     wait_until(lambda: guard.step(new(grey(0))) and motor.throttle == 0)
-    assert events(guard)[1] == ("stop", "an incident lasted 0.2 s with the picture in doubt")
+    assert events(guard)[1] == ("stop", "a hazard lasted 0.2 s: the picture is blank")
 
 
 def test_a_closed_guard_leaves_the_car_to_the_next(guard, motor):

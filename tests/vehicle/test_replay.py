@@ -22,7 +22,7 @@ from lapproof.vehicle.replay import SIMULATOR_THROTTLE, drive_simulation, replay
 from lapproof.vehicle.simulator import Conditions, Simulation
 
 LONG_INCIDENT = dict.fromkeys(range(20, 90), spotted())
-STOP = (60, 3_000_000_000, "an incident lasted 2 s")
+STOP = (60, 3_000_000_000, "an incident lasted 2 s: outside the proof's domain")
 
 
 @pytest.fixture(autouse=True)

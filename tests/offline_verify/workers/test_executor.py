@@ -1,5 +1,6 @@
 """The same promises in this process, in forked and in spawned ones, and on Dask."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -238,3 +239,15 @@ def test_a_wrong_address_and_a_missing_extra_are_explained(monkeypatch):
         monkeypatch.setitem(sys.modules, "distributed", None)
         with pytest.raises(InputError, match=r"pip install '\.\[cluster\]'"):
             Workers(cluster=address)
+
+
+def test_a_task_taken_by_a_worker_that_is_being_killed_is_not_lost():
+    """The first task ends, just overdue, while the client holds the GIL. Its worker then takes the next."""
+    with Workers(2) as workers:
+        workers.wait([workers.submit(tasks.pause_with, 0, None)])
+        workers.submit(tasks.pause_with, 60, None)
+        workers.submit(tasks.pause_with, 0.5, None, kill_after_s=0.4)
+        following = workers.submit(tasks.pause_with, 0.5, None)
+        time.sleep(0.35)
+        ctypes.PyDLL(None).usleep(250_000)
+        assert workers.wait([following], 30)

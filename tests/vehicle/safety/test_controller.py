@@ -30,7 +30,7 @@ def driving(by_hand=False):
             ("fault", "no fresh frame for 150 ms: the camera is silent"),
         ),
         ({"now_s": 0.2}, ("fault", "the loop stood still for 200 ms")),
-        ({"seen": Observation(FLAGGED)}, ("stop", "the monitor flagged a frame")),
+        ({"seen": Observation(FLAGGED)}, ("stop", "the monitor flagged a frame: outside the proof's domain")),
         ({"stops": [END]}, ("stop", "the time was up")),
         ({"stops": [END], "operator": OperatorInput(stop=True)}, ("stop", "the operator stopped the car")),
         ({"stops": [END, Stop("deadman", "let go")]}, ("stop", "let go")),
@@ -47,7 +47,7 @@ def test_each_stop_is_latched_and_logged_once_by_its_worst_cause(tick, event):
 
 def test_a_stop_on_the_very_frame_of_arming_is_logged():
     _, events = Controller(SETTINGS).tick(0, Observation(FLAGGED), OperatorInput(arm=True))
-    assert events == [("armed", ""), ("stop", "the monitor flagged a frame")]
+    assert events == [("armed", ""), ("stop", "the monitor flagged a frame: outside the proof's domain")]
 
 
 def test_each_takeover_is_logged_and_goes_no_faster_than_the_network():

@@ -15,7 +15,10 @@ STEPS = {
     "b": Pilot(tiny_model()).step(grey(0)),  # a camera fault
     "n": Pilot(tiny_model(gain=math.nan)).step(grey()),
 }
-LASTED, BLIND = "an incident lasted 2 s", "an incident lasted 0.2 s with the picture in doubt"
+LASTED, BLIND = (
+    "an incident lasted 2 s: outside the proof's domain",
+    "a hazard lasted 0.2 s: the picture is blank",
+)
 NAN = "the network gave NaN or infinity"
 
 

@@ -40,9 +40,25 @@ def test_an_incident_that_lasts_stops_the_car_even_if_it_flickers():
     assert [state.mode for state in states[-3:]] == ["slow", "stopped", "stopped"]
 
 
-def test_only_an_unbroken_run_of_blind_frames_stops_the_car_early():
-    ticks = [(1 + tick / 16, {**FLAG, "blind": tick != 3}) for tick in range(9)]
+def test_only_an_unbroken_run_of_hazards_stops_the_car_early():
+    ticks = [(1 + tick / 16, {**FLAG, "hazard": tick != 3}) for tick in range(9)]
     assert [state.mode for state in run((0, ARM), *ticks)[1:]] == ["slow"] * 8 + ["stopped"]
+
+
+def test_a_notice_slows_the_car_and_stops_it_only_if_the_monitor_cannot_tell_a_hazard():
+    ticks = [1 + tick / 16 for tick in range(200)]
+    graded = run((0, ARM), *((time_s, {**FLAG, "graded": True}) for time_s in ticks))
+    assert {(state.mode, state.throttle) for state in graded[1:]} == {("slow", 0.1)}
+    weak = run((0, ARM), *((time_s, FLAG) for time_s in ticks))
+    assert [state.armed for state in weak[1:]].index(False) == 32
+
+
+@pytest.mark.parametrize(("every", "stopped_at"), [(4, 132), (9, None)])
+def test_among_notices_hazards_that_keep_coming_stop_the_car_and_stray_ones_do_not(every, stopped_at):
+    hazards = [tick >= 100 and tick % every == 0 for tick in range(300)]
+    ticks = [(1 + n / 16, {**FLAG, "graded": True, "hazard": hazard}) for n, hazard in enumerate(hazards)]
+    states = run((0, ARM), *ticks)[1:]
+    assert next((n for n, state in enumerate(states) if not state.armed), None) == stopped_at
 
 
 def test_short_incidents_do_not_add_up():
