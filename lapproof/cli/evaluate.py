@@ -45,7 +45,7 @@ def register(commands: Commands) -> None:
         "evaluate",
         _evaluate,
         "measure a monitor's false alarms, and the faults and bad examples that it catches",
-        "lapproof evaluate m1 mycar/day2\n  lapproof evaluate m1 mycar/day2 --bad bottle --bad-frames 1016 1049",
+        "lapproof evaluate m1 mycar/day2\n  lapproof evaluate m1 crash --bad bottle --bad-frames 1016 1049",
     )
     add = evaluate.add_argument
     add_model(evaluate)

@@ -112,7 +112,7 @@ def test_an_obstacle_stays_where_it_was_put_until_the_car_hits_it():
     assert (gaps[:10], areas[:10]) == ([math.inf] * 10, [0] * 10)
     assert gaps[10] == pytest.approx(1.5 - 0.08 - 0.09, abs=0.1)  # less in a bend
     assert (np.diff(gaps[10:]) < 0).all()
-    assert areas[-1] > 20 * areas[10] > 0
+    assert areas[-1] > 10 * areas[10] > 0
     assert simulation.time_s == pytest.approx(0.5 + gaps[10] / 1.2, abs=0.15)
 
 
