@@ -27,7 +27,11 @@ ALARM_WORDS = {
     PATTERN: "a new combination of features",
 }
 ALARM_WORDS |= {kind.alarm: kind.reason for kind in DETECTORS if kind.alarm not in ALARM_WORDS}
-FAULT_WORDS = {"rolled": "the camera is tilted", "swapped": "the colours differ from those in training"}
+FAULT_WORDS = {
+    "rolled": "the camera is tilted",
+    "blurred": "out of focus",
+    "swapped": "the colours differ from those in training",
+}
 SIDE_PX = 112  # at which a picture is measured
 BLANK_BELOW = 3.0  # grey levels of contrast
 BRIGHTNESS_MARGIN = 1.1  # factors past the range of the known frames
@@ -84,7 +88,10 @@ def diagnose(model: Model, alarms: Collection[str], layers: LayerOutputs, image:
     cells = model.bounds.find(CellDetector)
     if cells and layers.cells is not None and (over := cells.explain(layers.cells)[1]):
         region = cells.region(int(over.neurons[over.amounts.argmax()]))
-        if len(over.neurons) > FILLS_ABOVE * cells.limits.size:
+        flagged = np.count_nonzero(over.amounts > 0)
+        if not flagged:
+            return Diagnosis("the ground is unlike that in training", region)
+        if flagged > FILLS_ABOVE * cells.limits.size:
             return Diagnosis("something unknown fills the view", region)
         middle = (region[0] + region[2]) / 2
         side = "left of centre" if middle < CENTRE[0] else "right of centre"
@@ -105,7 +112,7 @@ def _camera_fault(model: Model, quality: PictureQuality) -> str | None:
     found = {
         "darker than in training": quality.brightness * BRIGHTNESS_MARGIN < low.brightness,
         "brighter than in training": quality.brightness > BRIGHTNESS_MARGIN * high.brightness,
-        "out of focus": quality.sharpness * SHARPNESS_MARGIN < low.sharpness,
+        FAULT_WORDS["blurred"]: quality.sharpness * SHARPNESS_MARGIN < low.sharpness,
         "noisier than in training": quality.sharpness > SHARPNESS_MARGIN * high.sharpness,
         FAULT_WORDS["swapped"]: tinted > COLOUR_MARGIN,
     }

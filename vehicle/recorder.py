@@ -118,7 +118,7 @@ class Recorder:
         cells = None
         if CELL in step.alarms and step.taps.cells is not None:
             detector = self._pilot.model.bounds.find(CellDetector)
-            cells = detector.rows_of(step.taps.cells) if detector else None
+            cells = detector.to_log(step.taps.cells) if detector else None
         with self._lock:
             record = FrameRecord(
                 number=self._number + 1 if number is None else int(number),

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations, freeze, neuron_scale
-from lapproof.monitor.detectors.detector import Detector, Excursion, Observations
+from lapproof.monitor.detectors.detector import ROUNDING, Detector, Excursion, NewPoints, Observations
 from lapproof.monitor.kmeans import cluster
 from lapproof.monitor.thresholds import FalseAlarmTarget, held_out_blocks
 
@@ -23,13 +23,16 @@ Region = tuple[float, float, float, float]  # left, top, right and bottom, as fr
 
 SHRINKAGE = 0.1  # added to the correlation matrix's diagonal
 NARROWEST = 0.5  # of the median deviation, for a channel that hardly moves
-CENTRES = 16  # in each row, for its most unusual cells: a start line, a kerb
-UNUSUAL = 0.05  # the fraction of a row's cells that those are
-MIN_MEMBERS = 3
+CENTRES = 64  # in each row, for its most unusual cells: a start line, a kerb
+UNUSUAL = 0.025  # the fraction of a row's cells that those are
+MIN_MEMBERS = 2
 TAIL_WEIGHT = 0.35  # of a cell's 99th percentile in its limit, beside its row's median
 EDGE_FACTOR = 1.1  # on the limits of the outer columns, which see past the track
+MARGIN = 1.07  # on every limit: a start line passes the quantile for some frames in a row
+MEAN_MARGIN = 1.12  # on the limit of the cells' mean, for compression and noise, which raise them all
 OUTLIER_ABOVE = 2.0  # medians, in most of a frame's cells; nothing is learnt from such a frame
 MIN_LIMIT = 1.0  # a standard deviation, for frames that are all alike
+MIN_MEAN_LIMIT = 0.5
 MAX_NEW_CENTRES = 64  # in one row, in one enlargement
 MAX_ACCEPTED = 128  # in one row. Past that the oldest is forgotten, so that a frame's cost is bounded
 ACCEPT_WITHIN = 0.9  # of the limit, which leaves room for the next lap
@@ -39,6 +42,8 @@ THREADED_FROM = 1 << 18  # multiplications, from which OpenBLAS takes the networ
 @dataclass(frozen=True, eq=False)
 class CellDetector(Detector):
     """Flags a frame in which a cell is further than its limit from every centre of its row.
+
+    So is one in which the cells' mean is too high, as when the car has left the track for another floor.
 
     A frame is its whole grid, (rows, columns, channels), or as a log has it, some of its cells:
     (cells, 1 + channels), each led by its index in the grid. `score` takes a stack of grids, or such cells.
@@ -58,12 +63,14 @@ class CellDetector(Detector):
     centres: Activations  # (centres, channels), whitened. Every row also has one at 0
     centre_rows: NDArray[np.int64]  # (centres,), among the checked rows
     calibrated: int  # how many of the centres are calibration's. The rest were accepted, oldest first
+    mean_limit: float = 1.0  # on the mean of the cells' distances over their limits, each at most 1
 
     def __post_init__(self) -> None:
         freeze(self, np.float32, "means", "whitening", "limits", "centres")
         freeze(self, np.int64, "centre_rows")
         for name in ("first_row", "calibrated"):
             object.__setattr__(self, name, int(getattr(self, name)))
+        object.__setattr__(self, "mean_limit", float(self.mean_limit))
         rows, columns, channels = self.means.shape
         shapes = self.whitening.shape, self.limits.shape, self.centres.shape
         if shapes != ((rows, channels, channels), (rows, columns), (len(self.centre_rows), channels)):
@@ -73,7 +80,9 @@ class CellDetector(Detector):
         ):
             raise ValueError("the cell detector needs finite numbers")
         if not (
-            self.limits.min() > 0 and self.first_row >= 0 and np.isin(self.centre_rows, range(rows)).all()
+            min(self.limits.min(), self.mean_limit) > 0
+            and self.first_row >= 0
+            and np.isin(self.centre_rows, range(rows)).all()
         ):
             raise ValueError("the cell detector needs positive limits, and rows that its grid has")
 
@@ -93,7 +102,11 @@ class CellDetector(Detector):
         typical = np.median(distances, axis=(1, 2))
         ordinary = typical <= OUTLIER_ABOVE * np.median(typical)
         fitted = cls._estimate(first_row, grids[ordinary], changes[ordinary[changed]])
-        return replace(fitted, limits=_limits(distances[ordinary], target.cell_rate))
+        limits = _limits(distances[ordinary], target.cell_rate)
+        usual = np.quantile(
+            np.minimum(distances[ordinary] / limits, 1).mean(axis=(1, 2)), 1 - target.cell_rate
+        )
+        return replace(fitted, limits=limits, mean_limit=max(MEAN_MARGIN * float(usual), MIN_MEAN_LIMIT))
 
     @classmethod
     def _estimate(cls, first_row: int, grids: Activations, changes: Activations) -> CellDetector:
@@ -133,24 +146,27 @@ class CellDetector(Detector):
     def score(self, points: Activations) -> Activations:
         if points.ndim == 2:
             return self._ratios_of_cells(points) - 1
-        return np.asarray(self._ratios(points[:, self.first_row :]).max(axis=(1, 2)) - 1)
+        ratios = self._ratios(points[:, self.first_row :])
+        return np.asarray(
+            np.maximum(ratios.max(axis=(1, 2)), np.minimum(ratios, 1).mean(axis=(1, 2)) / self.mean_limit) - 1
+        )
 
     def contains(self, point: Activations) -> bool:
         return self._judge(point).worst <= 1
 
     def explain(self, point: Activations) -> tuple[float, Excursion | None]:
-        """The score, and the cells that are over their limits, by their indices in the grid."""
-        _, ratios, worst = self._judge(point)
+        """The score, and the grid's indices of the cells over their limits, or of all if their mean is."""
+        _, ratios, worst, mean = self._judge(point)
         if worst <= 1:
             return worst - 1, None
-        over = np.flatnonzero(~(ratios <= 1))
+        over = np.flatnonzero(~(ratios <= 1) | (mean > 1))
         indices = point[over, 0] if point.ndim == 2 else over + self.first_row * self.grid[1]
         return (np.inf if np.isnan(worst) else worst - 1), Excursion(
             indices.astype(np.uint32), ratios[over] - 1
         )
 
-    def rows_of(self, point: Activations) -> Activations:
-        """The frame's cells that a log keeps: those over their limits."""
+    def to_log(self, point: Activations) -> Activations:
+        """The frame's cells that a log keeps: those that `explain` names."""
         if point.ndim == 2:
             return point
         excursion = self.explain(point)[1]
@@ -167,12 +183,21 @@ class CellDetector(Detector):
     def full(self) -> bool:
         return bool(np.bincount(self.centre_rows[self.calibrated :]).max(initial=0) >= MAX_ACCEPTED)
 
+    def rows_of(self, point: Activations) -> Activations:
+        """A logged frame's cells, unless it is safely inside."""
+        return point if self._judge(point).worst > 1 - ROUNDING else point[:0]
+
+    def select(self, new: NewPoints) -> NewPoints:
+        """The cells that are far enough out to take a frame's mean over its limit."""
+        ratios = self._ratios_of_cells(new.values)
+        return new.take(np.flatnonzero(np.isfinite(ratios) & (ratios > self._usual_within)).tolist())
+
     def enlarge(self, points: Activations) -> CellDetector:
         """A copy with new centres for these cells. No limit grows, so any other object stays outside."""
         centres, centre_rows = list(self.centres), self.centre_rows.tolist()
         for row in range(len(self.means)):
             _, whitened, limits = self._in_row(points, row)
-            new = _covering_centres(whitened, ACCEPT_WITHIN * limits)
+            new = _covering_centres(whitened, limits, self._usual_within)
             centres += new
             centre_rows += [row] * len(new)
         rows = np.array(centre_rows, np.int64)
@@ -189,8 +214,15 @@ class CellDetector(Detector):
             ratios = (
                 self._ratios_of_cells(point) if point.ndim == 2 else self._ratios(point[self.first_row :])
             )
-            latest = self.__dict__["_latest"] = _Judged(point, ratios.ravel(), float(ratios.max(initial=0)))
+            # A log has all of a frame's cells if their mean was over. Any that it lacks count as 0.
+            mean = float(np.minimum(ratios, 1).sum()) / self.limits.size / self.mean_limit
+            worst = max(mean, float(ratios.max(initial=0)))  # NaN stays NaN
+            latest = self.__dict__["_latest"] = _Judged(point, ratios.ravel(), worst, mean)
         return latest
+
+    @property
+    def _usual_within(self) -> float:
+        return ACCEPT_WITHIN * min(self.mean_limit, 1.0)
 
     def _ratios(self, grids: Activations) -> Activations:
         """Each cell's distance over its limit, for the checked rows of one grid or of a stack."""
@@ -236,6 +268,7 @@ class _Judged(NamedTuple):
     point: Activations
     ratios: Activations
     worst: float
+    mean: float  # over its limit
 
 
 def _distances(whitened: Activations, doubled: Activations, squares: Activations) -> Activations:
@@ -245,24 +278,25 @@ def _distances(whitened: Activations, doubled: Activations, squares: Activations
 
 
 def _limits(distances: Activations, rate: float) -> Activations:
-    """Each cell's limit, such that `rate` of these held-out frames have a cell over it."""
+    """Each cell's limit, such that under `rate` of these held-out frames have a cell over it."""
     medians, tails = np.median(distances, axis=(0, 2))[:, None], np.quantile(distances, 0.99, axis=0)
     scales = np.maximum(medians ** (1 - TAIL_WEIGHT) * tails**TAIL_WEIGHT, MIN_LIMIT)
     scales[:, [0, -1]] *= EDGE_FACTOR
-    return np.asarray(scales * max(np.quantile((distances / scales).max(axis=(1, 2)), 1 - rate), 1.0))
+    quantile = np.quantile((distances / scales).max(axis=(1, 2)), 1 - rate)
+    return np.asarray(scales * MARGIN * max(quantile, 1.0))
 
 
-def _covering_centres(points: Activations, radii: Activations) -> list[Activations]:
-    """The means of the fewest clusters, in powers of two, that have each point within its radius."""
+def _covering_centres(points: Activations, limits: Activations, usual_within: float) -> list[Activations]:
+    """The means of the fewest clusters, in powers of two, that bring the points well within their limits."""
     centres: list[Activations] = []
     count = 1
     while len(points) and count <= MAX_NEW_CENTRES:
         groups = cluster(points, count)
         centres = [points[members].mean(axis=0) for members in groups]
-        gaps = (
-            np.linalg.norm(points[g] - c, axis=1) / radii[g] for g, c in zip(groups, centres, strict=True)
-        )
-        if max(gap.max() for gap in gaps) <= 1:
+        ratios = np.zeros(len(points))
+        for members, centre in zip(groups, centres, strict=True):
+            ratios[members] = np.linalg.norm(points[members] - centre, axis=1) / limits[members]
+        if ratios.max() <= ACCEPT_WITHIN and np.quantile(ratios, 0.75) <= usual_within:
             break
         count *= 2
     return centres

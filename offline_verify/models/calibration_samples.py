@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.detector import HarmlessChanges, Observations, SyntheticFault
-from lapproof.offline_verify.corruptions import Fault, harmless_change, swapped, turned
+from lapproof.offline_verify.corruptions import Fault, blur, harmless_change, swapped, turned
 from lapproof.vehicle.diagnosis import PictureQuality, picture_quality
 from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
 from lapproof.vehicle.model.known_frames import KnownFrames
@@ -26,9 +26,9 @@ from lapproof.vehicle.model.preprocessing import Image
 T = TypeVar("T")
 
 # About how many frames each sample has.
-FAULTY_FRAMES = 480  # of all faults together
+FAULTY_FRAMES = 500  # of all faults together
 HARMLESS_FRAMES = 300
-CELL_FRAMES = 1500
+CELL_FRAMES = 4000
 KNOWN_FRAMES = 200
 THUMBNAIL_PX = 112  # the longer side
 THUMBNAIL_QUALITY = 70
@@ -39,13 +39,14 @@ def _rolled(factor: float, image: Image, random: Generator) -> Image:
     return turned(image, factor * random.uniform(15, 30), zoom=random.uniform(1, 1.3))
 
 
-# These leave a sharp, well-lit picture of the same scene, and so lie nearest to in-distribution frames.
+# These leave a well-lit picture of the same scene, and so lie nearest to in-distribution frames.
 # Turning a picture also smooths it. Without the last, a day with less sensor noise would look rolled.
 SMOOTHED = "smoothed"
 FAULTS: tuple[tuple[str, Fault], ...] = (
     ("rolled", partial(_rolled, -1)),
     ("rolled", partial(_rolled, 1)),
     ("swapped", swapped),
+    ("blurred", blur),
     (SMOOTHED, partial(_rolled, 0.05)),
 )
 
@@ -62,7 +63,7 @@ class CalibrationSamples:
         self._row = -1
         self._faulty: list[dict[int, Activations | None]] = [{} for _ in FAULTS]
         self._harmless: dict[int, LayerOutputs] = {}  # with the change in the cells, in place of the cells
-        self._cells: dict[int, Activations] = {}
+        self._cells: dict[int, NDArray[np.float16]] = {}
         self._known: dict[int, tuple[PictureQuality, NDArray[np.uint8]]] = {}
 
     def offer(self, image: Image, layers: LayerOutputs) -> None:
@@ -78,7 +79,7 @@ class CalibrationSamples:
                 changed = replace(changed, cells=changed.cells - layers.cells)
             self._harmless[row] = changed
         if self._turn(CELL_FRAMES) is not None and layers.cells is not None:
-            self._cells[row] = layers.cells
+            self._cells[row] = layers.cells.astype(np.float16)
         if self._turn(KNOWN_FRAMES) is not None:
             self._known[row] = picture_quality(resize(image)), _thumbnail(image)
 

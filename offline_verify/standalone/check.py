@@ -92,7 +92,7 @@ def check_network(
         cluster: The address of a Dask scheduler, whose workers are used instead.
         progress: Called with a stage's name, the steps done and the steps in all.
         on_overrun: A hard limit, for a program that ends with this check. If it still runs 0.8 s after its
-            time, a timer thread calls this, which must exit. Its argument writes the files and gives the result.
+            time, a timer thread calls this, which must exit. Its argument writes files and gives the result.
 
     Returns:
         The verdict. If it is violated, `witness` is the counterexample.

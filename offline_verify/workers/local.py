@@ -73,7 +73,7 @@ class Processes:
 
     def collect(self, tasks: Collection[Task[Any]], timeout_s: float) -> None:
         futures.wait([self._sent[task][1] for task in tasks], timeout_s, futures.FIRST_COMPLETED)
-        # Pebble loses the task that a worker has just taken as it ends, even if Pebble ended it, with SIGTERM.
+        # Pebble loses a task that a worker takes just as it ends, even if Pebble ended it, with SIGTERM.
         exit_codes = {process.exitcode for process in self._context.processes} - {None}
         died = bool(exit_codes - {-signal.SIGTERM})
         for task in [task for task, (_, future) in self._sent.items() if future.done()]:

@@ -13,6 +13,7 @@ from lapproof.settings import Settings
 Mode = Literal["disarmed", "driving", "slow", "manual", "stopped"]
 IncidentResponse = Literal["log", "slow", "stop"]
 Span = tuple[float, float]
+ROUNDING_S = 1e-6  # or four periods of 0.05 s could fall short of 0.2 s
 DEVICE_WAIT_S = 2.0  # how long a request to arm waits for the camera or the actuator
 
 
@@ -134,7 +135,7 @@ def _respond(
         return _stopped(state, Stop("incident", f"the monitor flagged a frame{cause}"))
     # Slowing is not enough for a car that cannot see, or has something in its way.
     hazard_since_s = now_s if state.hazard_since_s is None else state.hazard_since_s
-    if inputs.hazard and now_s - hazard_since_s >= settings.blind_after_s:
+    if inputs.hazard and now_s - hazard_since_s + ROUNDING_S >= settings.blind_after_s:
         return _stopped(state, Stop("incident", f"a hazard lasted {settings.blind_after_s:g} s{cause}"))
     serious = inputs.hazard or (inputs.flagged and not inputs.graded)
     serious_s = _extended(state.serious_s, serious, now_s, settings)
