@@ -217,7 +217,11 @@ def main():
         report("the bottle", steps_of(pilot, objects["bottle"]))
     for name, contact in CONTACTS.items() if track == "donkey" else ():
         frames = [frame for frame in open_recording(drives / name) if frame.number >= contact - 100]
-        print(f"{name}: contact at {contact}, stops at {stops(frames, steps_of(pilot, images_of(frames)))}")
+        steps = steps_of(pilot, images_of(frames))
+        late = stops(frames[80:], steps[80:])  # so that an earlier stop hides none
+        print(
+            f"{name}: contact at {contact}, stops at {stops(frames, steps)}; armed 1 s before it, at {late}"
+        )
     if arguments.raw:
         with tempfile.TemporaryDirectory() as folder:
             write_training(drives, track, Path(folder) / "jpegs", quality=60)
