@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path, as_paths
 from lapproof.monitor.box import Activations
-from lapproof.monitor.detectors.cells import CellDetector
-from lapproof.monitor.detectors.detector import Observations, layers_of
+from lapproof.monitor.detectors.detector import Observations
 from lapproof.monitor.log.summary import LoggedStop
 from lapproof.monitor.monitor import FROZEN
 from lapproof.monitor.thresholds import FalseAlarmTarget, count_incidents, minutes_of
@@ -31,6 +30,7 @@ from lapproof.offline_verify.testing.option_checks import checked_int
 from lapproof.offline_verify.testing.stops import (
     BadExample,
     BadRun,
+    Judge,
     JudgedFrame,
     LimitRow,
     score_example,
@@ -104,8 +104,8 @@ class Trial:
     frames: list[JudgedFrame]  # the ordinary ones
     labels: list[float]  # NaN where there is none
     sampled: list[int]  # rows of the above
-    faulty: dict[str, list[Step]]
-    faint: dict[str, list[Step]]
+    faulty: dict[str, list[JudgedFrame]]
+    faint: dict[str, list[JudgedFrame]]
     harmless: dict[str, AlarmShares]
     rectangle: RectangleShares
     bad: list[BadRun]
@@ -181,9 +181,13 @@ def run_trial(
     sampled_rows = {ordinary[index] for index in sampled}
     comparable = recording.label_kind == pilot.model.label_kind
     judged: dict[int, JudgedFrame] = {}
-    labels = []
+    labels, judge = [], Judge(pilot)
+
+    def run(frame: Frame) -> JudgedFrame:
+        return judge(pilot.step(frame.image, frame.time_s, colours="bgr"), frame.number, frame.time_ns)
+
     for row, frame in _at_rows(recording, wanted):
-        judged[row] = _judge(pilot, frame)
+        judged[row] = run(frame)
         if row in choice.ordinary:
             labels.append(frame.label if comparable and frame.label is not None else np.nan)
         progress("Clean frames", len(judged), len(wanted))
@@ -196,7 +200,7 @@ def run_trial(
     for other in bad:
         frames = []
         for frame in other:
-            frames.append(_judge(pilot, frame))
+            frames.append(run(frame))
             progress("Bad examples", len(frames) + other.damaged, len(other) or None)
         runs.append(BadRun(str(other.path), frames))
 
@@ -208,13 +212,13 @@ def run_trial(
 
     # The changes come afterwards: between the clean frames they would hide a freeze from the pilot.
     random = np.random.default_rng(0)
-    full: dict[str, list[Step]] = {name: [] for name in FAULTS}
-    blended: dict[str, list[Step]] = {name: [] for name in FAULTS}
+    full: dict[str, list[JudgedFrame]] = {name: [] for name in FAULTS}
+    blended: dict[str, list[JudgedFrame]] = {name: [] for name in FAULTS}
     for picture in map(pilot.model.preprocessing.resize, pictures("Faults")):
         for name, fault in FAULTS.items():
             faulty = fault(picture, random)
             for steps, image in ((full, faulty), (blended, faint(picture, faulty))):
-                steps[name].append(_small(pilot, pilot.step_from(pilot.backbone(image), 0.0)))
+                steps[name].append(judge(pilot.step_from(pilot.backbone(image), 0.0)))
     harmless = measure_harmless(pilot, pictures("Harmless changes"))
     rectangle = measure_rectangles(pilot, pictures("Rectangles"))
     clean = [judged[row] for row in ordinary]
@@ -225,18 +229,6 @@ def _at_rows(recording: Recording, rows: Set[int]) -> Iterator[tuple[int, Frame]
     return ((row, frame) for row, frame in enumerate(islice(recording, max(rows) + 1)) if row in rows)
 
 
-def _judge(pilot: Pilot, frame: Frame) -> JudgedFrame:
-    step = pilot.step(frame.image, frame.time_s, colours="bgr")
-    return JudgedFrame(frame.number, frame.time_ns, _small(pilot, step))
-
-
-def _small(pilot: Pilot, step: Step) -> Step:
-    """The step without its image, and with only the cell that decides its score, so that many can be kept."""
-    detector, grid = pilot.model.bounds.find(CellDetector), step.taps.cells
-    peak = detector.peak_of(grid) if detector and grid is not None else None
-    return replace(step, image=None, taps=replace(step.taps, cells=peak))
-
-
 def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
     """The figures of a trial."""
     model, times_s = pilot.model, np.array([frame.time_ns / 1e9 for frame in trial.frames])
@@ -244,8 +236,9 @@ def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
     flagged = np.flatnonzero([step.flagged for step in trial.clean])
     known = {row.tobytes() for examples in (model.trained_on, model.held_out) for row in examples.features}
     labels = np.array(trial.labels)
-    faint_steps = [step for steps in trial.faint.values() for step in steps]
-    faulty_steps = [step for steps in trial.faulty.values() for step in steps]
+    faint_steps = [frame.step for frames in trial.faint.values() for frame in frames]
+    faulty = [frame for frames in trial.faulty.values() for frame in frames]
+    faulty_steps = [frame.step for frame in faulty]
     errors = {
         "clean frames": _errors(trial.clean, labels),
         "with faint faults": _errors(faint_steps, np.tile(labels[trial.sampled], len(FAULTS))),
@@ -273,7 +266,7 @@ def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
         faint_detection=_faint_detection(pilot, trial),
         errors=errors if np.isfinite(labels).any() else {},
         bad=list(map(score_example, trial.bad)),
-        limits=sweep_limits(model, trial.frames, trial.bad, faulty_steps),
+        limits=sweep_limits(model, trial.frames, trial.bad, faulty),
     )
 
 
@@ -283,8 +276,8 @@ def mean_detection(clean: NDArray[np.floating], faults: Sequence[NDArray[np.floa
     return float(np.mean([(~(scores <= threshold)).mean() for scores in faults]))  # NaN counts as above
 
 
-def _detection(faulty: Sequence[Step], blended: Sequence[Step]) -> Detection:
-    full, third = AlarmShares.of(faulty), AlarmShares.of(blended)
+def _detection(faulty: Sequence[JudgedFrame], blended: Sequence[JudgedFrame]) -> Detection:
+    full, third = (AlarmShares.of(frame.step for frame in frames) for frames in (faulty, blended))
     return Detection(full.flagged, third.flagged, full.hazards, third.hazards)
 
 
@@ -298,13 +291,9 @@ def _frozen_after_s(pilot: Pilot, step: Step) -> float | None:
 
 def _faint_detection(pilot: Pilot, trial: Trial) -> dict[str, float]:
     """`mean_detection` of the faint faults, for the monitor and for each baseline."""
-    sets = [[step.taps for step in steps] for steps in (trial.clean, *trial.faint.values())]
-    explain = pilot.monitor.explain
-    scores = {
-        "this monitor": [
-            np.array([explain(*layers_of(outputs)).score for outputs in frames]) for frames in sets
-        ]
-    }
+    judged = trial.frames, *trial.faint.values()
+    sets = [[frame.step.taps for frame in frames] for frames in judged]
+    scores = {"this monitor": [np.array([frame.score for frame in frames]) for frames in judged]}
     known = np.vstack([pilot.model.trained_on.features, pilot.model.held_out.features])
     if len(known) and known.shape[1] <= MAX_NEURONS:
         seen = Observations(known, None, np.zeros(len(known)))  # a model keeps no times of its examples

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,16 +12,40 @@ from lapproof.monitor.monitor import STATELESS_ALARMS, Monitor
 from lapproof.offline_verify.models.config import stored_config
 from lapproof.offline_verify.testing.changes import AlarmShares
 from lapproof.vehicle.model.model import Model
-from lapproof.vehicle.pilot import Step
+from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.safety.replay_controller import ReplayController
 
 LIMIT_FACTORS = (0.7, 0.8, 0.9, 1.0, 1.1, 1.25, 1.5)
 
 
 class JudgedFrame(NamedTuple):
+    """A frame's step, without its image and its cells, so that many can be kept."""
+
     number: int
     time_ns: int
     step: Step
+    score: float  # the monitor's
+    alarms_at: Mapping[float, tuple[str, ...]]  # by limit factor
+
+    def at(self, factor: float) -> JudgedFrame:
+        return self._replace(step=replace(self.step, alarms=self.alarms_at[factor]))
+
+
+class Judge:
+    """Checks a step again at each of `LIMIT_FACTORS`, if the model has limits that can move."""
+
+    def __init__(self, pilot: Pilot) -> None:
+        bounds, own = pilot.model.bounds, stored_config(pilot.model.recipe).limit_factor
+        factors = sorted({*LIMIT_FACTORS, own}) if bounds.scalable else []
+        self._monitor = pilot.monitor
+        self._scaled = {factor: Monitor(bounds.scaled(factor / own)) for factor in factors}
+
+    def __call__(self, step: Step, number: int = 0, time_ns: int = 0) -> JudgedFrame:
+        layers = layers_of(step.taps)
+        kept = tuple(alarm for alarm in step.alarms if alarm not in STATELESS_ALARMS)  # they have no limit
+        alarms_at = {factor: monitor.alarms(*layers) + kept for factor, monitor in self._scaled.items()}
+        small = replace(step, image=None, taps=replace(step.taps, cells=None))
+        return JudgedFrame(number, time_ns, small, self._monitor.explain(*layers).score, alarms_at)
 
 
 class BadRun(NamedTuple):
@@ -73,19 +97,14 @@ def score_example(run: BadRun) -> BadExample:
 
 
 def sweep_limits(
-    model: Model, ordinary: Sequence[JudgedFrame], bad: Sequence[BadRun], faulty: Sequence[Step]
+    model: Model, ordinary: Sequence[JudgedFrame], bad: Sequence[BadRun], faulty: Sequence[JudgedFrame]
 ) -> list[LimitRow]:
     """A row for each of `LIMIT_FACTORS` and for the model's own; none if it has no limit that can move."""
-    if not model.bounds.scalable:
-        return []
     own = stored_config(model.recipe).limit_factor
     rows = []
-    for factor in sorted({*LIMIT_FACTORS, own}):
-        monitor = Monitor(model.bounds.scaled(factor / own))
-        clean = _rechecked(ordinary, monitor)
-        runs = [
-            BadRun(run.data, _rechecked(run.frames, monitor), _rechecked(run.lead_up, monitor)) for run in bad
-        ]
+    for factor in ordinary[0].alarms_at:
+        clean = _at(ordinary, factor)
+        runs = [BadRun(run.data, _at(run.frames, factor), _at(run.lead_up, factor)) for run in bad]
         bad_steps = [frame.step for run in runs for frame in run.frames]
         row = LimitRow(
             limit_factor=factor,
@@ -94,17 +113,11 @@ def sweep_limits(
             false_stops=len(stops_in(clean)),
             hazard_share=AlarmShares.of(frame.step for frame in clean).hazards,
             bad_hazard_share=AlarmShares.of(bad_steps).hazards if bad else None,
-            fault_hazard_share=AlarmShares.of(_under(monitor, step) for step in faulty).hazards,
+            fault_hazard_share=AlarmShares.of(frame.at(factor).step for frame in faulty).hazards,
         )
         rows.append(row)
     return rows
 
 
-def _rechecked(frames: Sequence[JudgedFrame], monitor: Monitor) -> list[JudgedFrame]:
-    return [frame._replace(step=_under(monitor, frame.step)) for frame in frames]
-
-
-def _under(monitor: Monitor, step: Step) -> Step:
-    """The step with another monitor's alarms. A frozen camera and NaN have no limit, and stay."""
-    kept = tuple(alarm for alarm in step.alarms if alarm not in STATELESS_ALARMS)
-    return replace(step, alarms=monitor.alarms(*layers_of(step.taps)) + kept)
+def _at(frames: Sequence[JudgedFrame], factor: float) -> list[JudgedFrame]:
+    return [frame.at(factor) for frame in frames]

@@ -47,9 +47,10 @@ def test_evaluate_prints_the_table(cli, lap):
     done = cli("evaluate", SHIPPED_MODEL, lap, "--first", "20", "--last", "119", "--samples", "10")
     rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert rows[0].startswith("Clean frames flagged: 0 of 100")
-    assert "a black frame 100% 100%" in rows
+    assert "a black frame 100% 100% 100% 100%" in rows
     assert "A frozen camera opens an incident after 0.25 s." in rows
-    assert "no labels" in rows[-1]
+    assert "no labels" in done.stdout
+    assert "1 - 0 0.0% - " in next(row for row in rows if row.endswith("this model"))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -132,7 +132,7 @@ class _Penalty:
                 term = _roots_outside_ellipsoids if detector.graded else _outside_ellipsoids
                 arrays = detector.shape, detector.centres, detector.radii
             elif isinstance(detector, CellDetector):
-                term = _outside_cells
+                term = partial(_outside_cells, detector.mean_limit)
                 arrays = detector.means, detector.whitening, *detector.centre_table, detector.limits
             else:
                 continue
@@ -166,12 +166,20 @@ def _roots_outside_ellipsoids(point: Tensor, *arrays: Tensor) -> Tensor:
 
 
 def _outside_cells(
-    grid: Tensor, means: Tensor, whitening: Tensor, doubled: Tensor, squares: Tensor, limits: Tensor
+    mean_limit: float,
+    grid: Tensor,
+    means: Tensor,
+    whitening: Tensor,
+    doubled: Tensor,
+    squares: Tensor,
+    limits: Tensor,
 ) -> Tensor:
-    """How far the cells are past their limits, as the length of that vector, so that each has a gradient."""
+    """How far the cells and their mean are past their limits, as a length, so that each has a gradient."""
     whitened = (grid[-len(means) :] - means) @ whitening
     squared = whitened.square().sum(-1) + (whitened @ doubled + squares).amin(-1)
-    excess = (squared.clamp(min=ROOT_FLOOR).sqrt() / limits - 1 + CELL_ROOM).relu()
+    ratios = (squared.clamp(min=ROOT_FLOOR).sqrt() / limits).flatten()
+    overall = ratios.clamp(max=1).mean()[None] / mean_limit
+    excess = (torch.cat([ratios, overall]) - 1 + CELL_ROOM).relu()
     length: Tensor = torch.linalg.vector_norm(excess)
     return length
 

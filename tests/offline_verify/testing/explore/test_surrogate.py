@@ -54,7 +54,7 @@ def test_the_penalty_is_the_detector_s_score_and_its_gradient_lowers_that(kind, 
         return detector.explain(getattr(step.taps, kind.layer))[0]
 
     excess = detector.explain(step.taps.cells)[1].amounts if kind is CellDetector else score(step)
-    assert response.monitor_penalty.item() == pytest.approx(np.linalg.norm(excess + room), rel=0.01)
+    assert response.monitor_penalty.item() == pytest.approx(np.linalg.norm(np.maximum(excess + room, 0)), rel=0.01)
     (gradient,) = torch.autograd.grad(response.monitor_penalty.sum(), leaf)
     moved = (frame - np.sign(gradient.numpy())).clip(0, 255).astype(np.uint8)
     assert score(pilot.step(moved, colours="bgr")) < score(step) - 0.01
