@@ -28,14 +28,17 @@ import numpy as np
 from explore_peers import ORACLE, Forward, covering_peer, random_change, random_search
 
 from lapproof.offline_verify.continuous.prove_model import prove_model
+from lapproof.offline_verify.testing.explore.models import ONE_THREAD
 from lapproof.offline_verify.testing.explore.options import PICTURE_CONSTRAINTS
 from lapproof.vehicle.model.folder import load_model, save_model
+from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recordings import open_recording
 from lapproof.vehicle.recordings.explored import read_exploration
 
 CORES = 2
 SEEDS = 100
 FEWER_SEEDS = 40  # where there are many variants
+FEWEST_SEEDS = 20
 TRAINING_SEEDS = 100  # in each of a round's two explorations
 RANDOM_TRIES = 6
 WHOLE_S = 60
@@ -97,6 +100,33 @@ def first(model, drive, work, scratch):
 
 def failures(model, drive, work, scratch):
     _against_random(model, drive, scratch, PICTURE_CONSTRAINTS, SEEDS)
+
+
+def silent(model, drive, work, scratch):
+    """A short run, whose counts do not depend on the machine's speed."""
+    folder, images = unseen_seeds(drive, scratch, FEWEST_SEEDS)
+    pilot, random = Pilot.load(model, inference=ONE_THREAD), np.random.default_rng(0)
+    print(f"Of {FEWEST_SEEDS} unseen seeds: with a failure, with one that is no hazard, with a silent one")
+
+    def step(image):
+        return pilot.step(image, 0.0, colours="bgr")
+
+    def report(name, failures):
+        kept = failures, [f for f in failures if not f[1].hazard], [f for f in failures if not f[1].flagged]
+        print(f"  {name}: {[len({seed for seed, _ in each}) for each in kept]}", flush=True)
+
+    for name, flags in (("explore", []), ("explore --fresh", ["--fresh"])):
+        out = scratch / name
+        found = explore(model, folder, out, "--count", FEWEST_SEEDS, *flags)
+        pairs = read_exploration(out).failures
+        report(name, [(seed.number, step(cv2.imread(str(out / made.file)))) for seed, made in pairs])
+        print(f"    {found['copied']} copied; {found['constraints']}", flush=True)
+    thrown = []
+    for seed, image in enumerate(images):
+        before = step(image).v
+        after = [step(random_change(image, name, random)) for name in PICTURE_CONSTRAINTS * RANDOM_TRIES]
+        thrown += [(seed, each) for each in after if ORACLE.distance(before, each.v) > ORACLE.limit]
+    report(f"{RANDOM_TRIES} random changes of each kind", thrown)
 
 
 def whole(model, drive, work, scratch):
@@ -221,7 +251,7 @@ def _tuning_row(model, parent, fresh, old, thrown):
 
 
 def main():
-    parts = {part.__name__: part for part in (first, whole, failures, coverage, tuning)}
+    parts = {part.__name__: part for part in (first, silent, whole, failures, coverage, tuning)}
     parts |= {name: functools.partial(one_constraint, name) for name in PICTURE_CONSTRAINTS}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -55,7 +55,7 @@ def test_two_crashes_at_one_bend_do_not_vouch_for_each_other(cli, tmp_path):
         assert left_out == ([] if flags else [(str(first), 30), (str(second), 30)])
         pilot = Pilot.load(tmp_path / name)
         flagged[name] = [pilot.step(f.image, f.time_s, colours="bgr").alarms for f in open_recording(third)]
-    assert flagged == {"default": [("flatten", "early")] * 30, "kept": [()] * 30}
+    assert flagged == {"default": [("flatten", "early", "cell")] * 30, "kept": [()] * 30}
 
 
 def test_every_real_crash_is_left_out_even_by_a_network_that_sees_next_to_nothing(real_data):
