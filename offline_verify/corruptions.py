@@ -21,6 +21,7 @@ DIRT_FRACTION = 0.05
 DIRT_COLOUR = (30, 45, 60)
 ROLL_DEGREES = 20
 FAINT_FRACTION = 1 / 3
+JPEG_QUALITIES = (40, 96)  # the range of those that are harmless
 
 
 def dark(image: Image, _: Generator) -> Image:
@@ -90,7 +91,7 @@ def harmless_change(image: Image, random: Generator) -> Image:
     if random.random() < 0.5:
         changed += random.uniform(0, 4) * random.standard_normal(changed.shape, np.float32)
     return (
-        compressed(_pixels(changed), int(random.integers(40, 96)))
+        compressed(_pixels(changed), int(random.integers(*JPEG_QUALITIES)))
         if random.random() < 0.5
         else _pixels(changed)
     )

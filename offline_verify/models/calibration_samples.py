@@ -17,7 +17,15 @@ from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.detector import HarmlessChanges, Observations, SyntheticFault
-from lapproof.offline_verify.corruptions import Fault, blur, harmless_change, swapped, turned
+from lapproof.offline_verify.corruptions import (
+    JPEG_QUALITIES,
+    Fault,
+    blur,
+    compressed,
+    harmless_change,
+    swapped,
+    turned,
+)
 from lapproof.vehicle.diagnosis import PictureQuality, picture_quality
 from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
 from lapproof.vehicle.model.known_frames import KnownFrames
@@ -35,8 +43,12 @@ THUMBNAIL_QUALITY = 70
 
 
 def _rolled(factor: float, image: Image, random: Generator) -> Image:
-    """The image of a camera that is rolled by `factor` times 15 to 30 degrees."""
-    return turned(image, factor * random.uniform(15, 30), zoom=random.uniform(1, 1.3))
+    """The image of a camera that is rolled by `factor` times 15 to 30 degrees.
+
+    Turning it also turns a JPEG's blocks. It gets new ones, or a raw frame would look rolled.
+    """
+    image = turned(image, factor * random.uniform(15, 30), zoom=random.uniform(1, 1.3))
+    return compressed(image, int(random.integers(*JPEG_QUALITIES)))
 
 
 # These leave a well-lit picture of the same scene, and so lie nearest to in-distribution frames.
@@ -69,10 +81,10 @@ class CalibrationSamples:
     def offer(self, image: Image, layers: LayerOutputs) -> None:
         """Take what is due of the next frame. `image` is at the camera's size, where its changes happen."""
         self._row += 1
-        row, resize = self._row, self._backbone.preprocessing.resize
+        row = self._row
         if (turn := self._turn(FAULTY_FRAMES)) is not None:
             _, fault = FAULTS[turn % len(FAULTS)]
-            self._faulty[turn % len(FAULTS)][row] = self._backbone(fault(resize(image), self._random)).early
+            self._faulty[turn % len(FAULTS)][row] = self._backbone(fault(image, self._random)).early
         if self._turn(HARMLESS_FRAMES) is not None:
             changed = self._backbone(harmless_change(image, self._random))
             if changed.cells is not None and layers.cells is not None:
@@ -81,7 +93,7 @@ class CalibrationSamples:
         if self._turn(CELL_FRAMES) is not None and layers.cells is not None:
             self._cells[row] = layers.cells.astype(np.float16)
         if self._turn(KNOWN_FRAMES) is not None:
-            self._known[row] = picture_quality(resize(image)), _thumbnail(image)
+            self._known[row] = picture_quality(self._backbone.preprocessing.resize(image)), _thumbnail(image)
 
     def added_to(self, seen: Observations, kept: NDArray[np.bool_]) -> Observations:
         """`seen`, which has the offered frames that `kept` marks, with the samples from those frames."""

@@ -152,7 +152,7 @@ def against_peers(pilot, training, ordinary, objects):
 def write_training(drives, track, folder, quality=None):
     """Copy the track's training recording, perhaps compressed again."""
     name, last = TRACKS[track][0]
-    shutil.copytree(drives / name, folder, copy_function=shutil.copyfile)
+    shutil.copytree(drives / name, folder, ignore=shutil.ignore_patterns(".*"), copy_function=shutil.copyfile)
     files = list(folder.rglob("*.jpg"))
     if last:  # stills, whose names end in a uuid1 that starts with the low, middle and high parts of the time
         files.sort(key=lambda file: file.stem.split("_")[-1].split("-")[2::-1])
