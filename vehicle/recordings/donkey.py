@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -25,7 +26,7 @@ def is_tub_v2(folder: Path) -> bool:
     return any(folder.glob("catalog_*.catalog"))
 
 
-def open_tub_v2(folder: Path) -> ImageFiles:
+def open_tub_v2(folder: Path, keep_deleted: bool = False) -> ImageFiles:
     catalogs, deleted, notes = _catalog_state(folder)
     missing = [file for file in catalogs if not file.is_file()]
     entries: dict[int, Entry] = {}
@@ -49,12 +50,19 @@ def open_tub_v2(folder: Path) -> ImageFiles:
             f"{folder}: no line of its catalogs is a JSON record with '_index' and '{IMAGE_KEY}'. "
             "Write one record on each line, as DonkeyCar does."
         )
-    kept = [entries[index] for index in sorted(entries.keys() - deleted)]
-    recording = ImageFiles(folder, "tub v2", "steering", kept)
+    recording = _tub(folder, "tub v2", [entries[index] for index in sorted(entries)], deleted, keep_deleted)
     recording.notes += notes + [f"{file.name} is missing, and its records with it" for file in missing]
     if missing:
         recording.counts["missing_catalogs"] = len(missing)
     return recording
+
+
+def _tub(
+    folder: Path, format_name: str, entries: list[Entry], deleted: Container[float], keep_deleted: bool
+) -> ImageFiles:
+    marked = (replace(entry, deleted=True) if entry.number in deleted else entry for entry in entries)
+    kept = [entry for entry in marked if keep_deleted or not entry.deleted]
+    return ImageFiles(folder, format_name, "steering", kept)
 
 
 def _lines(file: Path) -> Iterator[bytes]:
@@ -81,7 +89,7 @@ def is_tub_v1(folder: Path) -> bool:
     return any(folder.glob("record_*.json"))
 
 
-def open_tub_v1(folder: Path) -> ImageFiles:
+def open_tub_v1(folder: Path, keep_deleted: bool = False) -> ImageFiles:
     exclusions = folder / "exclude.json"
     excluded = (
         _parse(read_file(exclusions, MAX_BYTES, "Correct or remove it.")) if exclusions.is_file() else []
@@ -92,10 +100,9 @@ def open_tub_v1(folder: Path) -> ImageFiles:
     names = (re.fullmatch(r"record_([0-9]{1,15})\.json", file.name) for file in folder.iterdir())
     entries = []
     for index, name in sorted((int(match[1]), match[0]) for match in names if match):
-        if index not in left_out:
-            record = _parse(read_file(folder / name, MAX_RECORD_BYTES, "No record is. Remove it."))
-            entries.append(_entry(index, record if isinstance(record, dict) else {}, folder, "milliseconds"))
-    return ImageFiles(folder, "tub v1", "steering", entries)
+        record = _parse(read_file(folder / name, MAX_RECORD_BYTES, "No record is. Remove it."))
+        entries.append(_entry(index, record if isinstance(record, dict) else {}, folder, "milliseconds"))
+    return _tub(folder, "tub v1", entries, left_out, keep_deleted)
 
 
 def _entry(index: int, record: dict[str, Any], images: Path, clock_key: str) -> Entry:

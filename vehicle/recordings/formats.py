@@ -20,8 +20,11 @@ SELECTION = "selection.json"  # the list that `export --select` puts beside its 
 MAX_MAPS = 4  # pictures beside a bag; more are taken for its frames
 
 
-def open_recording(path: Path) -> Recording:
-    """Open a recording in any of the formats of docs/recordings.md. `BAG:TOPIC` chooses a bag's topic."""
+def open_recording(path: Path, *, keep_deleted: bool = False) -> Recording:
+    """Open a recording in any of the formats of docs/recordings.md. `BAG:TOPIC` chooses a bag's topic.
+
+    With `keep_deleted`, a tub's deleted records are read too, as frames that are marked `deleted`.
+    """
     path = Path(path)
     if path.exists() and not path.is_dir():
         require_file(path, sys.maxsize, "")
@@ -33,7 +36,7 @@ def open_recording(path: Path) -> Recording:
         return BagRecording(Path(bag), topic)
     if not path.is_dir():
         raise InputError(f"{path}: there is no such file or folder. Check the path.")
-    recording = _open_folder(path)
+    recording = _open_folder(path, keep_deleted)
     if not len(recording):
         inside = sorted(child.name for child in path.iterdir() if child.is_dir() and child.name[0] != ".")
         hint = f", perhaps {path / inside[0]}" if inside else ""
@@ -44,15 +47,15 @@ def open_recording(path: Path) -> Recording:
     return recording
 
 
-def _open_folder(folder: Path) -> Recording:
+def _open_folder(folder: Path, keep_deleted: bool) -> Recording:
     if is_log(folder):
         return LoggedImages(folder)
     if explored.is_exploration(folder):
         return explored.open_failures(folder)
     if donkey.is_tub_v2(folder):
-        return donkey.open_tub_v2(folder)
+        return donkey.open_tub_v2(folder, keep_deleted)
     if donkey.is_tub_v1(folder):
-        return donkey.open_tub_v1(folder)
+        return donkey.open_tub_v1(folder, keep_deleted)
     stills = next((folder / name for name in STILLS_FOLDERS if (folder / name).is_dir()), folder)
     files, others = list_files(stills)
     if clicked.is_clicked(files):

@@ -35,6 +35,7 @@ class Entry:
     label: float | None = None
     throttle: float | None = None
     autopilot: bool = False  # no person steered, so `label` is an idle stick's
+    deleted: bool = False
 
 
 class ImageFiles(Recording):
@@ -84,6 +85,7 @@ class ImageFiles(Recording):
                 None if entry.autopilot else _clipped(entry.label, 0.0),
                 generated=mark_of(entry.file),
                 throttle=_clipped(entry.throttle, -1.0),
+                deleted=entry.deleted,
             )
 
     @cached_property

@@ -33,6 +33,7 @@ class Frame:
     troubled: bool = False  # near a fault or the operator's mark, so nothing is to be learnt from it
     generated: str | None = None  # the mark of an image that `explore` made
     throttle: float | None = None  # from -1 to 1, if it was recorded
+    deleted: bool = False  # by its owner, from a tub that was opened with `keep_deleted`
 
     @property
     def time_ns(self) -> int:

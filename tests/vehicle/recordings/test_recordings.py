@@ -421,3 +421,9 @@ def test_a_pipe_is_called_one(tmp_path, name):
     os.mkfifo(tmp_path / name)
     with pytest.raises(InputError, match="is a pipe"):
         open_recording(tmp_path / name)
+
+
+def test_a_tub_s_deleted_records_can_be_read_and_are_then_marked(tmp_path):
+    make_tub(tmp_path, [line(index, 0, f"{index}.jpg") for index in range(3)], deleted=[1])
+    assert [(frame.number, frame.deleted) for frame in open_recording(tmp_path)] == [(0, False), (2, False)]
+    assert [frame.deleted for frame in open_recording(tmp_path, keep_deleted=True)] == [False, True, False]
