@@ -53,6 +53,7 @@ def open_csv(
     keep_empty: bool = False,
     strict_quotes: bool = True,
     drop_zero_bytes: bool = False,
+    spaced_commas: bool = False,
     max_lines: int = sys.maxsize,
     max_line_length: int | None = None,
 ) -> Iterator[CsvFile]:
@@ -64,14 +65,16 @@ def open_csv(
         keep_empty: also yield rows of empty cells. Blank lines and lines of spaces are never rows.
         strict_quotes: refuse a quote that is never closed, and text after one that is.
         drop_zero_bytes: read past them. By default a zeroed disk sector is refused, since it may hide rows.
+        spaced_commas: where a comma and a space part the cells, a comma between digits is a decimal one.
     """
     require_file(path, max_bytes, remedy)
 
     def lines() -> Iterator[str]:
         file.seek(0)
-        return chain.from_iterable(
+        read = chain.from_iterable(
             _blocks_of_lines(file, max_line_length or max_bytes, max_lines, remedy, drop_zero_bytes)
         )
+        return map(_with_decimal_points, read) if spaced_commas else read
 
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
@@ -103,6 +106,12 @@ def _blocks_of_lines(
             raise InputError("is damaged: zero bytes stand in place of some rows. Write it again")
         # csv gives one empty cell for a line of spaces, as it does for "", which is a missing value.
         yield [line if line.strip(" \N{NO-BREAK SPACE}\r\n") else "\n" for line in lines]
+
+
+def _with_decimal_points(line: str) -> str:
+    """`a, -0.5, 1` for `a, -0,5, 1`. A line with any other comma that no space follows stays as it is."""
+    cells = [cell.replace(",", ".") if is_number(cell) else cell for cell in line.split(", ")]
+    return line if len(cells) < 2 or any("," in cell for cell in cells) else ", ".join(cells)
 
 
 def _rows(lines: Iterable[str], separator: str, keep_empty: bool, strict_quotes: bool) -> Iterator[CsvRow]:

@@ -49,7 +49,7 @@ def read_image(file: Path) -> Image | None:
 
 
 def decode_image(content: bytes) -> Image | None:
-    samples = _decode(content)
+    samples = decode_samples(content)
     return None if samples is None else to_8_bits(samples)
 
 
@@ -58,7 +58,7 @@ def read_samples(file: Path) -> Samples | None:
     try:
         if not file.is_file() or file.stat().st_size > MAX_IMAGE_BYTES:
             return None
-        return _decode(file.read_bytes())
+        return decode_samples(file.read_bytes())
     except OSError:
         return None
 
@@ -77,7 +77,7 @@ def to_8_bits(samples: Samples, bits: int = 16) -> Image:
     return samples if samples.dtype == np.uint8 else (samples >> (bits - 8)).astype(np.uint8)
 
 
-def _decode(content: bytes) -> Samples | None:
+def decode_samples(content: bytes) -> Samples | None:
     if content.startswith(START) and _is_damaged_jpeg(content):
         return None
     try:  # OpenCV decodes a JPEG too, since it alone obeys the EXIF orientation

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import re
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -15,9 +16,10 @@ from typing import Any
 from lapproof.errors import InputError
 from lapproof.files import read_file
 from lapproof.vehicle.recordings.image_files import Entry, ImageFiles, natural_order
-from lapproof.vehicle.recordings.recording import MAX_FRAMES, person_steered, throttle_sent
+from lapproof.vehicle.recordings.recording import MAX_FRAMES, person_steered, some_of, throttle_sent
 
 IMAGE_KEY = "cam/image_array"
+IMAGE_NAME = re.compile(r"[0-9]+_cam[-_]image_array_\.\w+")
 MAX_BYTES = 256 << 20  # of a catalog or the manifest
 MAX_RECORD_BYTES = 1 << 20
 
@@ -30,6 +32,7 @@ def open_tub_v2(folder: Path, keep_deleted: bool = False) -> ImageFiles:
     catalogs, deleted, notes = _catalog_state(folder)
     missing = [file for file in catalogs if not file.is_file()]
     entries: dict[int, Entry] = {}
+    keys: set[str] = set()
     index, count = -1, 0
     for catalog in filter(Path.is_file, catalogs):
         for line in _lines(catalog):
@@ -38,6 +41,7 @@ def open_tub_v2(folder: Path, keep_deleted: bool = False) -> ImageFiles:
                 raise InputError(f"{folder}: lists more than {MAX_FRAMES:,} records. Split the tub.")
             record = _parse(line) if len(line) <= MAX_RECORD_BYTES else None
             number = _number(record.get("_index")) if isinstance(record, dict) else None
+            keys.update(record if isinstance(record, dict) else ())
             if isinstance(record, dict) and number is not None and number.is_integer() and number >= 0:
                 index = int(number)
                 # A stale line may repeat an index; the last one wins.
@@ -46,23 +50,48 @@ def open_tub_v2(folder: Path, keep_deleted: bool = False) -> ImageFiles:
                 index += 1
                 entries.setdefault(index, Entry(index, None))
     if entries and not any(entry.file for entry in entries.values()):
+        has = f"They have {some_of(sorted(keys))}. " if keys else ""
         raise InputError(
             f"{folder}: no line of its catalogs is a JSON record with '_index' and '{IMAGE_KEY}'. "
-            "Write one record on each line, as DonkeyCar does."
+            f"{has}Write one record on each line, as DonkeyCar does."
         )
-    recording = _tub(folder, "tub v2", [entries[index] for index in sorted(entries)], deleted, keep_deleted)
+    listed = [entries[index] for index in sorted(entries)]
+    recording = _tub(folder, "tub v2", listed, keys, deleted, keep_deleted)
     recording.notes += notes + [f"{file.name} is missing, and its records with it" for file in missing]
-    if missing:
-        recording.counts["missing_catalogs"] = len(missing)
+    recording.count("missing_catalogs", len(missing))
+    recording.count("unlisted_catalogs", len(set(folder.glob("catalog_*.catalog")) - set(catalogs)))
+    recording.count("repeated_records", count - len(entries))
+    recording.count("images_without_a_record", _unlisted_images(folder / "images", listed))
     return recording
 
 
 def _tub(
-    folder: Path, format_name: str, entries: list[Entry], deleted: Container[float], keep_deleted: bool
+    folder: Path,
+    format_name: str,
+    entries: list[Entry],
+    keys: set[str],
+    deleted: Container[float],
+    keep_deleted: bool,
 ) -> ImageFiles:
     marked = (replace(entry, deleted=True) if entry.number in deleted else entry for entry in entries)
     kept = [entry for entry in marked if keep_deleted or not entry.deleted]
-    return ImageFiles(folder, format_name, "steering", kept)
+    if entries and not kept:
+        raise InputError(f"{folder}: all of its {len(entries)} records are deleted. Give another tub.")
+    recording = ImageFiles(folder, format_name, "steering", kept)
+    recording.count("deleted_records", len(entries) - len(kept))
+    if all(entry.label is None for entry in entries) and keys:
+        others = some_of(sorted(key for key in keys if not key.startswith("_")))
+        recording.notes.append(
+            f"no record has a number for 'user/angle' or 'user/steering'; they have {others}"
+        )
+    return recording
+
+
+def _unlisted_images(folder: Path, entries: list[Entry]) -> int:
+    """How many of the camera's images no record names. A pulled battery loses the last records."""
+    named = {entry.file.name for entry in entries if entry.file}
+    names = os.listdir(folder) if folder.is_dir() else ()
+    return sum(IMAGE_NAME.fullmatch(name) is not None and name not in named for name in names)
 
 
 def _lines(file: Path) -> Iterator[bytes]:
@@ -99,10 +128,20 @@ def open_tub_v1(folder: Path, keep_deleted: bool = False) -> ImageFiles:
     left_out = {index for index in excluded if isinstance(index, int | float)}
     names = (re.fullmatch(r"record_([0-9]{1,15})\.json", file.name) for file in folder.iterdir())
     entries = []
+    keys: set[str] = set()
     for index, name in sorted((int(match[1]), match[0]) for match in names if match):
         record = _parse(read_file(folder / name, MAX_RECORD_BYTES, "No record is. Remove it."))
-        entries.append(_entry(index, record if isinstance(record, dict) else {}, folder, "milliseconds"))
-    return _tub(folder, "tub v1", entries, left_out, keep_deleted)
+        fields = record if isinstance(record, dict) else {}
+        keys.update(fields)
+        entries.append(_entry(index, fields, folder, "milliseconds"))
+    if keys and IMAGE_KEY not in keys:
+        raise InputError(
+            f"{folder}: no record has '{IMAGE_KEY}'. They have {some_of(sorted(keys))}. "
+            "Rename the camera's key."
+        )
+    recording = _tub(folder, "tub v1", entries, keys, left_out, keep_deleted)
+    recording.count("images_without_a_record", _unlisted_images(folder, entries))
+    return recording
 
 
 def _entry(index: int, record: dict[str, Any], images: Path, clock_key: str) -> Entry:

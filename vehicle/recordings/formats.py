@@ -2,49 +2,58 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from lapproof.errors import InputError
 from lapproof.files import require_file
 from lapproof.monitor.log.reader import is_log
-from lapproof.vehicle.recordings import clicked, donkey, explored, table
-from lapproof.vehicle.recordings.bag import BagRecording, bag_parts
+from lapproof.vehicle.recordings import clicked, donkey, explored, table, video
+from lapproof.vehicle.recordings.bags.parts import METADATA, is_bag
+from lapproof.vehicle.recordings.bags.recording import BagRecording
 from lapproof.vehicle.recordings.image_files import Entry, ImageFiles, list_files
 from lapproof.vehicle.recordings.logged import LoggedImages
-from lapproof.vehicle.recordings.recording import Recording
-from lapproof.vehicle.recordings.video import VideoRecording
+from lapproof.vehicle.recordings.recording import Recording, frame_span, no_frames_in, some_of
 
 STILLS_FOLDERS = ("apex", "dataset_xy")  # where JetRacer's and JetBot's notebooks put the pictures
 SELECTION = "selection.json"  # the list that `export --select` puts beside its pictures
-MAX_MAPS = 4  # pictures beside a bag; more are taken for its frames
+MAX_MAPS = 4  # pictures beside a bag or a video; more may be its frames
 
 
-def open_recording(path: Path, *, keep_deleted: bool = False) -> Recording:
-    """Open a recording in any of the formats of docs/recordings.md. `BAG:TOPIC` chooses a bag's topic.
+def open_recording(
+    path: Path, *, first: int = 0, last: int | None = None, keep_deleted: bool = False
+) -> Recording:
+    """Open a recording in any of the formats of docs/recordings.md. `BAG:TOPIC` chooses a bag's topics.
 
-    With `keep_deleted`, a tub's deleted records are read too, as frames that are marked `deleted`.
+    Only the frames numbered `first` to `last` are read. With `keep_deleted`, a tub's deleted records are
+    read too, as frames that are marked `deleted`.
     """
-    path = Path(path)
+    span = frame_span(first, last)
+    recording = _open(Path(path), keep_deleted)
+    if span != frame_span():
+        recording.keep(span)
+        # A video may hold more frames than it lists.
+        if not span or not (len(recording) or isinstance(recording, video.VideoRecording)):
+            raise no_frames_in(span, recording.path)
+    return recording
+
+
+def _open(path: Path, keep_deleted: bool) -> Recording:
     if path.exists() and not path.is_dir():
         require_file(path, sys.maxsize, "")
         if path.suffix.lower() in table.SUFFIXES:
             return table.open_table(path)
-        return BagRecording(path) if bag_parts(path) else VideoRecording(path)
-    bag, _, topic = str(path).rpartition(":")
-    if bag and not path.exists() and bag_parts(Path(bag)):
-        return BagRecording(Path(bag), topic)
+        if path.name == METADATA and is_bag(path.parent):
+            return BagRecording(path.parent)
+        return BagRecording(path) if is_bag(path) else video.VideoRecording(path)
+    bag, _, topics = str(path).rpartition(":")
+    if bag and not path.exists() and is_bag(Path(bag)):
+        return BagRecording(Path(bag), topics)
     if not path.is_dir():
         raise InputError(f"{path}: there is no such file or folder. Check the path.")
-    recording = _open_folder(path, keep_deleted)
-    if not len(recording):
-        inside = sorted(child.name for child in path.iterdir() if child.is_dir() and child.name[0] != ".")
-        hint = f", perhaps {path / inside[0]}" if inside else ""
-        raise InputError(
-            f"{path}: holds no frames. Give a tub, a JetRacer folder, a folder of images, "
-            f"a CSV file, a ROS bag or a video{hint}."
-        )
-    return recording
+    return _open_folder(path, keep_deleted)
 
 
 def _open_folder(folder: Path, keep_deleted: bool) -> Recording:
@@ -53,23 +62,73 @@ def _open_folder(folder: Path, keep_deleted: bool) -> Recording:
     if explored.is_exploration(folder):
         return explored.open_failures(folder)
     if donkey.is_tub_v2(folder):
-        return donkey.open_tub_v2(folder, keep_deleted)
-    if donkey.is_tub_v1(folder):
-        return donkey.open_tub_v1(folder, keep_deleted)
+        recording: Recording = donkey.open_tub_v2(folder, keep_deleted)
+    elif donkey.is_tub_v1(folder):
+        recording = donkey.open_tub_v1(folder, keep_deleted)
+    else:
+        recording = _open_loose_files(folder)
+    if not (len(recording) or isinstance(recording, video.VideoRecording)):
+        inside = next(iter(_videos_in(folder) or _folders_in(folder)), None)
+        raise InputError(
+            f"{folder}: holds no frames. Give a tub, a JetRacer folder, a folder of images, "
+            f"a CSV file, a ROS bag or a video{f', perhaps {inside}' if inside else ''}."
+        )
+    return recording
+
+
+def _open_loose_files(folder: Path) -> Recording:
+    """The recording for which the folder's files are the strongest evidence."""
     stills = next((folder / name for name in STILLS_FOLDERS if (folder / name).is_dir()), folder)
     files, others = list_files(stills)
     if clicked.is_clicked(files):
         recording = clicked.open_clicked(folder, files)
     elif listing := _table_in(folder):
         return table.open_table(listing)
-    elif len(files) <= MAX_MAPS and bag_parts(folder):
-        return BagRecording(folder)
+    elif container := _bag_or_video_in(folder, len(files)):
+        if files:
+            container.notes.append(
+                f"pictures beside it, which are not read: {len(files)}, such as {files[0].name}"
+            )
+        return container
     else:
-        entries = [Entry(number, file) for number, file in enumerate(files)]
-        recording = ImageFiles(folder, "images", None, entries)
+        recording = ImageFiles(folder, "images", None, [Entry(*numbered) for numbered in enumerate(files)])
     others = [file for file in others if file.name != SELECTION]
     recording.leave_out(others, "lapproof does not read their type as a picture")
+    unread = [child.name for child in _folders_in(folder) if child != stills]
+    recording.count(
+        "skipped_folders", len(unread), f"folders inside it, which are not read: {some_of(unread)}"
+    )
     return recording
+
+
+def _bag_or_video_in(folder: Path, pictures: int) -> Recording | None:
+    """The folder's bag or its one video, unless the pictures beside it are as many as its frames."""
+    videos = _videos_in(folder)
+    if is_bag(folder) and (pictures <= MAX_MAPS or (folder / METADATA).is_file()):
+        return BagRecording(folder)
+    if len(videos) == 1 and not pictures and not _folders_in(folder):
+        return video.VideoRecording(videos[0])
+    with suppress(InputError):  # the pictures are then read, and the file is counted as left out
+        if is_bag(folder) and len(bag := BagRecording(folder)) > pictures:
+            return bag
+        if (
+            len(videos) == 1
+            and 0 < pictures <= MAX_MAPS
+            and len(film := video.VideoRecording(videos[0])) > pictures
+        ):
+            return film
+    return None
+
+
+def _videos_in(folder: Path) -> list[Path]:
+    return [
+        file for file in list_files(folder)[1] if file.suffix.lower() in video.SUFFIXES and file.is_file()
+    ]
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    with os.scandir(folder) as children:
+        return sorted(Path(child) for child in children if child.is_dir() and child.name[0] not in "._")
 
 
 def _table_in(folder: Path) -> Path | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from pathlib import Path
 
 from lapproof.vehicle.model.model import LabelKind
@@ -23,6 +23,7 @@ JPEG_SUFFIXES = frozenset({".jfif", ".jpe", ".jpeg", ".jpg"})
 NETPBM_SUFFIXES = frozenset({".pbm", ".pgm", ".pnm", ".ppm"})
 IMAGE_SUFFIXES = JPEG_SUFFIXES | NETPBM_SUFFIXES | {".avif", ".bmp", ".jp2", ".png", ".tif", ".tiff", ".webp"}
 MAX_PAUSE_S = 3600.0  # a longer one is a wall clock being set, or another day
+UNSET_CLOCK_S = 5 * 365 * 86_400.0  # a longer one is a clock that had not been set
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ class ImageFiles(Recording):
         self._times_s = list(accumulate(steps_s, initial=0.0))
         if unsteered := sum(entry.autopilot for entry in entries):
             self.notes.append(f"frames that an autopilot steered, which have no label: {unsteered}")
+        clocks_s = [entry.clock_s for entry in entries if entry.clock_s is not None]
+        if pauses := sum(MAX_PAUSE_S < now - before < UNSET_CLOCK_S for before, now in pairwise(clocks_s)):
+            self.notes.append(f"jumps of its clock by over an hour, each taken for a pause of one: {pauses}")
         first = next(self._images_but_jpegs(), None)
-        if first is not None and first.itemsize > 1 and self._bits < 16:
-            self.notes.append(
-                f"no value in its 16-bit pictures is above {2**self._bits - 1}, "
-                f"so they are read as {self._bits}-bit"
-            )
+        if first is not None and first.itemsize > 1:
+            self.note_bits(self._bits)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -62,11 +63,10 @@ class ImageFiles(Recording):
     def file_of(self, frame: Frame) -> Path | None:
         return next(entry.file for entry in self._entries if entry.number == frame.number)
 
-    def leave_out(self, files: Sequence[Path], reason: str) -> None:
-        """Count and name files that lie among the frames and are not read."""
-        if files:
-            self.counts["skipped_files"] = self.counts.get("skipped_files", 0) + len(files)
-            self.notes.append(f"files left out because {reason}: {len(files)}, such as {files[0].name}")
+    def _keep(self, span: range) -> None:
+        kept = [entry.number in span for entry in self._entries]
+        self._entries = list(compress(self._entries, kept))
+        self._times_s = list(compress(self._times_s, kept))
 
     def _read(self) -> Iterator[Frame | None]:
         return self.frames_at(range(len(self)))
@@ -104,8 +104,8 @@ def _clipped(value: float | None, lowest: float) -> float | None:
 
 
 def step_s(before_s: float | None, now_s: float | None, assumed_s: float = ASSUMED_PERIOD_S) -> float:
-    """The time between two frames: `assumed_s` if a clock is missing or runs backwards."""
-    if before_s is None or now_s is None or now_s <= before_s:
+    """The time between two frames: `assumed_s` if a clock is missing, runs backwards or is first set."""
+    if before_s is None or now_s is None or not 0 < now_s - before_s < UNSET_CLOCK_S:
         return assumed_s
     return min(now_s - before_s, MAX_PAUSE_S)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lapproof.errors import InputError
 from lapproof.monitor.incidents import LEAD_UP_NS
-from lapproof.monitor.log.reader import Item, Log
+from lapproof.monitor.log.reader import Item, Log, Loss
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord, stopped_by
 from lapproof.monitor.log.writer import IMAGES
 from lapproof.monitor.monitor import EARLY, FROZEN, NON_FINITE
@@ -27,16 +27,17 @@ class LoggedImages(Recording):
         self._trouble_ns: list[int] = []  # marks, faults and camera alarms
         self._stops_ns: list[int] = []
         self._generated: dict[int, str] = {}
-        images = [(record.time_ns, label) for record, label in self._images(self._note)]
+        self._records = self._losses = 0
+        images = [(record.frame, record.time_ns, label) for record, label in self._images(self._note)]
         self._trouble_ns.sort()
         self._stops_ns.sort()
         if not images:
             raise InputError(f"{path}: this log holds no images. {self._remedy()}")
-        troubled = [self._is_troubled(time_ns, label) for time_ns, label in images]
+        troubled = [self._is_troubled(time_ns, label) for _, time_ns, label in images]
         labelled = any(
-            label is not None and not near for (_, label), near in zip(images, troubled, strict=True)
+            label is not None and not near for (_, _, label), near in zip(images, troubled, strict=True)
         )
-        self._count = len(images)
+        self._numbers = [number for number, _, _ in images]
         super().__init__(path, "log", "steering" if labelled else None)
         if any(troubled):
             self.notes.append(
@@ -45,14 +46,21 @@ class LoggedImages(Recording):
             )
         if dropped := self._log.counts.get(IMAGES.counter):
             self.notes.append(f"images that were dropped as it was recorded: {dropped}")
+        self.count("frames_without_an_image", max(self._records - len(images), 0))
+        self.count("lost_stretches", self._losses)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._numbers)
+
+    def _keep(self, span: range) -> None:
+        self._numbers = [number for number in self._numbers if number in span]
 
     def _read(self) -> Iterator[Frame | None]:
         start_ns = None
         for record, label in self._images():
             start_ns = record.time_ns if start_ns is None else start_ns
+            if record.frame not in self.span:
+                continue
             image = decode_image(record.data)
             time_s = (record.time_ns - start_ns) / 1e9
             troubled = self._is_troubled(record.time_ns, label)
@@ -77,7 +85,10 @@ class LoggedImages(Recording):
             self._trouble_ns.append(item.time_ns)
         elif isinstance(item, Event) and stopped_by(item):
             self._stops_ns.append(item.time_ns)
+        elif isinstance(item, Loss):
+            self._losses += 1
         elif isinstance(item, FrameRecord):
+            self._records += 1
             if item.generated:
                 self._generated[item.number] = item.generated
             # A person who steers vouches for a strange scene.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 from lapproof.errors import InputError
@@ -15,6 +17,8 @@ from lapproof.vehicle.model.preprocessing import Image
 ASSUMED_PERIOD_S = 0.05  # between frames whose times are missing or run backwards
 MAX_FRAMES = 2_000_000  # that a tub or a table may list: 27 hours at 20 a second
 MAX_PIXELS = 1 << 26  # OpenCV takes its cap for images from the environment, where the command line puts it
+OUTSIDE = "frames_outside_the_range"  # the count of those that --first and --last leave out
+NAMED = 8  # of a longer list, in a message
 
 # Who drove, by a record's mode. DonkeyCar's are user, local_angle and local; the rest are of other tables.
 PERSON = re.compile(r"user|manual|human|teleop|joystick|rc", re.IGNORECASE)
@@ -40,6 +44,17 @@ class Frame:
         return round(self.time_s * 1e9)
 
 
+@dataclass(frozen=True)
+class RecordingSummary:
+    """What a command read of one recording, and what it left out."""
+
+    name: str  # of its file or folder
+    format: str
+    frames: int  # that were read, or that could have been
+    counts: dict[str, int]  # of all that was left out or is missing; empty if nothing is
+    notes: Sequence[str]
+
+
 class Recording(ABC):
     """Frames in the order they were taken. It can be iterated any number of times."""
 
@@ -50,10 +65,16 @@ class Recording(ABC):
         self.notes: list[str] = []  # what had to be assumed, for the user to read
         self.damaged = 0  # frames that the latest pass skipped
         self.counts: dict[str, int] = {}  # of whatever else is left out or missing, named as in a log
+        self.span = frame_span()
+        self._intact: int | None = None  # frames that the latest whole pass gave
 
     @abstractmethod
     def __len__(self) -> int:
         """How many frames the recording lists. Some may turn out to be damaged."""
+
+    @abstractmethod
+    def _keep(self, span: range) -> None:
+        """List only the frames whose numbers are in the span."""
 
     @abstractmethod
     def _read(self) -> Iterator[Frame | None]:
@@ -67,11 +88,68 @@ class Recording(ABC):
             else:
                 intact += 1
                 yield frame
+        self._intact = intact
+        if not (intact or self.damaged) and self.span != frame_span():
+            raise no_frames_in(self.span, self.path)
         if not intact:
             raise InputError(
                 f"{self.path}: none of its frames can be read: they are missing, damaged or over "
                 f"{MAX_PIXELS // 10**6} megapixels. Copy the recording again."
             )
+
+    def keep(self, span: range) -> None:
+        """Leave out the frames that are numbered outside the span. The rest keep numbers and times."""
+        listed, self.span = len(self), span
+        self._keep(span)
+        self.count(OUTSIDE, listed - len(self))
+
+    def count(self, name: str, count: int, note: str | None = None) -> None:
+        """Count what is left out or missing. The note is made only if there is any."""
+        if count:
+            self.counts[name] = self.counts.get(name, 0) + count
+            self.notes += [note] if note else []
+
+    def leave_out(self, files: Sequence[Path], reason: str) -> None:
+        """Count and name files that lie among the frames and are not read."""
+        if files:
+            note = f"files left out because {reason}: {len(files)}, such as {files[0].name}"
+            self.count("skipped_files", len(files), note)
+
+    def note_bits(self, bits: int) -> None:
+        if bits < 16:
+            self.notes.append(
+                f"no value in its 16-bit pictures is above {2**bits - 1}, so they are read as {bits}-bit"
+            )
+
+    def summary(self) -> RecordingSummary:
+        """Call it after the pass, which finds the damaged frames."""
+        counts = {**self.counts, "damaged_frames": self.damaged}
+        return RecordingSummary(
+            name=self.path.resolve().name,
+            format=self.format_name,
+            frames=len(self) - self.damaged if self._intact is None else self._intact,
+            counts={name: count for name, count in counts.items() if count},
+            notes=tuple(self.notes),
+        )
+
+
+def frame_span(first: int = 0, last: int | None = None) -> range:
+    """The frame numbers from `first` to `last`, both included."""
+    for name, value in (("first", first), ("last", 0 if last is None else last)):
+        if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
+            raise InputError(f"{name} is {value!r}. Give a whole number from 0.")
+    return range(first, sys.maxsize if last is None else min(last + 1, sys.maxsize))
+
+
+def no_frames_in(span: range, path: Path) -> InputError:
+    wanted = f"{span.start} to {'the end' if span.stop == sys.maxsize else span.stop - 1}"
+    return InputError(f"{path}: has no frames from --first to --last ({wanted}). Widen that range.")
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The names with commas between, or the first few of many. They come from a file, so may be anything."""
+    shown = ", ".join(name[:100] if name.isprintable() else ascii(name[:100]) for name in names[:NAMED])
+    return f"{shown} and {len(names) - NAMED} more" if len(names) > NAMED else shown
 
 
 def person_steered(mode: str) -> bool:

@@ -27,6 +27,7 @@ UDACITY_CLOCK = re.compile(r"\d{4}(_\d\d){5}_\d{3}$")
 IMAGE_FOLDERS = ("IMG", "images")
 SLACK = 0.1  # of a label's range; a click may land just outside the picture
 CAPTION = re.compile(r"[^\W\d_]+[:.]?([ -][^/\\]*)?")  # starts with a word, and is no path
+_TOO_MANY_CELLS = "Write decimals with a point, and name the columns in a first row, as in 'image,steering'"
 
 # Column names, in lower case and without spaces or punctuation.
 _CENTRE = ("center", "centre", "centercam", "centerimage")
@@ -47,7 +48,12 @@ def lists_images(file: Path) -> bool:
 
 def open_table(path: Path) -> ImageFiles:
     """The recording that a CSV file lists, a frame in each row."""
-    names, rows, captions = _read_rows(path)
+    try:
+        names, rows, captions = _read_rows(path)
+    except InputError as error:
+        if _TOO_MANY_CELLS not in str(error):
+            raise
+        names, rows, captions = _read_rows(path, spaced_commas=True)  # as Udacity's simulator writes them
     pictures = [index for index in range(len(names)) if any(_is_picture(cells[index]) for _, cells in rows)]
     column = next((index for index in pictures if names[index] in _CENTRE), pictures[0])
     listed = [cells[column] for _, cells in rows]
@@ -71,10 +77,11 @@ def open_table(path: Path) -> ImageFiles:
     entries = map(Entry, range(len(rows)), files, clocks, labels, throttles, autopilot)
     recording = ImageFiles(path, "Udacity" if tuple(names) == UDACITY else "CSV", kind, list(entries))
     recording.notes += notes
+    recording.count("skipped_rows", len(captions))
     return recording
 
 
-def _read_rows(path: Path) -> tuple[list[str], list[CsvRow], list[int]]:
+def _read_rows(path: Path, spaced_commas: bool = False) -> tuple[list[str], list[CsvRow], list[int]]:
     """The columns' names, each frame's row, and the lines of rows such as totals."""
     # A frame that is damaged is skipped, so damage is no reason to refuse the rest.
     with open_csv(
@@ -84,6 +91,7 @@ def _read_rows(path: Path) -> tuple[list[str], list[CsvRow], list[int]]:
         is_data=_has_picture,
         strict_quotes=False,
         drop_zero_bytes=True,
+        spaced_commas=spaced_commas,
         max_lines=MAX_FRAMES,
         max_line_length=MAX_LINE,
     ) as file:
@@ -117,8 +125,7 @@ def _frame_rows(rows: list[CsvRow]) -> tuple[list[str], list[CsvRow], list[int]]
                 continue
         if any(cells[len(names) :]):
             raise InputError(
-                f"line {line} has {len(cells)} cells, and {len(names)} were expected. Write decimals with "
-                "a point, and name the columns in a first row, as in 'image,steering'"
+                f"line {line} has {len(cells)} cells, and {len(names)} were expected. {_TOO_MANY_CELLS}"
             )
         cells.extend([""] * (len(names) - len(cells)))
         frames.append(row)

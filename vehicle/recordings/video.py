@@ -6,7 +6,8 @@ import os
 import re
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from itertools import repeat
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from lapproof.errors import InputError
 from lapproof.vehicle.recordings.image_files import step_s
-from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S, MAX_PIXELS, Frame, Recording
+from lapproof.vehicle.recordings.recording import ASSUMED_PERIOD_S, MAX_PIXELS, OUTSIDE, Frame, Recording
 
 COUNTED_SUFFIXES = (".avi", ".m4v", ".mov", ".mp4")  # these state how many frames they hold
 TIMED_SUFFIXES = (".flv", ".mkv", ".webm", ".wmv")  # and these their size, and how long they last
@@ -57,7 +58,10 @@ class VideoRecording(Recording):
             raise InputError(f"{path}: its frames are over {MAX_PIXELS // 10**6} megapixels. Scale it down.")
 
     def __len__(self) -> int:
-        return self._listed
+        return len(range(self._listed)[self.span.start : self.span.stop])
+
+    def _keep(self, span: range) -> None:
+        """Nothing is listed: `_read` passes over the other frames."""
 
     def _open(self) -> cv2.VideoCapture:
         os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # damage is counted, not printed
@@ -70,6 +74,20 @@ class VideoRecording(Recording):
         return capture
 
     def _read(self) -> Iterator[Frame | None]:
+        outside = 0
+        with closing(self._read_all()) as frames:
+            for number, frame in enumerate(frames):
+                if number in self.span:
+                    yield frame
+                elif self.span.stop <= number < self._listed:
+                    outside += self._listed - number
+                    break
+                else:
+                    outside += 1
+        if outside:
+            self.counts[OUTSIDE] = outside
+
+    def _read_all(self) -> Generator[Frame | None, None, None]:
         capture = self._open()
         number = unreadable = 0
         time_s, before_s, steps_s = 0.0, None, array("d")
@@ -89,10 +107,10 @@ class VideoRecording(Recording):
                 number += 1
         finally:
             capture.release()
-        usual_s = float(np.median(steps_s)) if steps_s else self.period_s
-        if self.path.suffix.lower() not in COUNTED_SUFFIXES:
-            # FFmpeg passes over damage in silence, so it cannot be told from a pause.
-            self.counts["gaps_in_video"] = int(np.count_nonzero(np.array(steps_s) > GAP_STEPS * usual_s))
+            usual_s = float(np.median(steps_s)) if steps_s else self.period_s
+            if self.path.suffix.lower() not in COUNTED_SUFFIXES:
+                # FFmpeg passes over damage in silence, so it cannot be told from a pause.
+                self.counts["gaps_in_video"] = int(np.count_nonzero(np.array(steps_s) > GAP_STEPS * usual_s))
         yield from repeat(None, min(self._missing(number - unreadable, time_s, usual_s), MAX_MISSING))
 
     def _missing(self, found: int, last_s: float, usual_s: float) -> int:
