@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,14 @@ from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recorder import ImageFormat, KeptImages, LogSettings, Recorder
 from lapproof.vehicle.recordings import Frame, Recording, open_recording
 from lapproof.vehicle.recordings.decoding import decode_image
+from lapproof.vehicle.recordings.recording import (
+    EVERY_FRAME,
+    LOST,
+    OUTSIDE,
+    frame_span,
+    no_frames_in,
+    require_no_span,
+)
 from lapproof.vehicle.safety.controller import Controller, Observation
 from lapproof.vehicle.safety.replay_controller import ReplayController
 from lapproof.vehicle.safety.supervisor import SafetySettings, SupervisorState
@@ -50,6 +58,8 @@ def replay(
     *,
     laps: float | None = None,
     frames: int | None = None,
+    first: int = 0,
+    last: int | None = None,
     from_images: bool = False,
     record: KeptImages = "incidents",
     image_format: ImageFormat = "jpeg",
@@ -73,6 +83,7 @@ def replay(
         out: The new log's folder.
         laps: How far to drive a simulation. By default, one lap.
         frames: Or for how many frames.
+        first, last: The numbers of the first and the last frame to read of a recording or a log.
         from_images: Run a log's images through the model, and not its stored activations.
         record: Which images to keep.
         image_format: How to store them.
@@ -96,6 +107,8 @@ def replay(
     out = as_path(out)
     require_new(out)
     _check_length(source, laps, frames)
+    if isinstance(source, Simulation):
+        require_no_span(first, last, "the simulator")
     if video is not None and as_path(video).resolve().is_relative_to(out.resolve()):
         raise InputError(f"{video}: it would lie inside the new log. Put it beside {out}.")
     settings = validate_settings({"record": record, "image_format": image_format}, LogSettings, "replay")
@@ -103,13 +116,17 @@ def replay(
     pilot = Pilot.load(model, inference=inference)
     with ExitStack() as stack:
         videos = [] if video is None else [stack.enter_context(video_file(as_path(video), pilot.model))]
-        opened = source if isinstance(source, Simulation) else _open_source(as_path(source), from_images)
+        opened = (
+            source
+            if isinstance(source, Simulation)
+            else _open_source(as_path(source), from_images, first, last)
+        )
         page = stack.enter_context(live_view(view, view_on, pilot.model, on_view))
         observers = Observers(videos, page, on_step, interrupted)
         if isinstance(opened, Simulation):
             summary = drive_simulation(pilot, opened, out, frames, laps or 1, settings, progress, observers)
         elif isinstance(opened, Log):
-            summary = replay_log(pilot, opened, out, settings, progress, observers)
+            summary = replay_log(pilot, opened, out, settings, progress, observers, frame_span(first, last))
         else:
             summary = replay_recording(pilot, opened, out, settings, progress, observers)
     return replace(summary, error="interrupted.") if interrupted and interrupted() else summary
@@ -126,13 +143,13 @@ def _check_length(source: PathName | Simulation, laps: float | None, frames: int
             raise InputError(f"{name} is {value}. Give a finite number above 0.")
 
 
-def _open_source(path: Path, from_images: bool) -> Log | Recording:
+def _open_source(path: Path, from_images: bool, first: int, last: int | None) -> Log | Recording:
     """A `Log` if its stored activations are to be replayed. One of a drive with no model has none."""
     if is_log(path) and not from_images:
         log = Log(path)
         if log.backbone_digest:
             return log
-    return open_recording(path)
+    return open_recording(path, first=first, last=last)
 
 
 def replay_recording(
@@ -162,11 +179,15 @@ def replay_recording(
     def as_recorded(frame: Frame, step: Step | None) -> Sent:
         return {"throttle": original.throttles.get(frame.number, frame.throttle)}
 
-    source = recording.path.absolute().name
-    with _recorder(pilot, out, settings, observers, source, recording.notes) as recorder:
+    notes, kind = list(recording.notes), recording.label_kind
+    if kind not in (None, pilot.model.label_kind):
+        notes.append(
+            f"its labels are {kind} and the model's are {pilot.model.label_kind}, so the error says little"
+        )
+    about = {"source": recording.path.absolute().name, "source_format": recording.format_name, "notes": notes}
+    with _recorder(pilot, out, settings, observers, about) as recorder:
         _run(frames(recorder), pilot, as_recorded, recorder, observers, observers.show)
-        counts = {**recording.counts, **original.counts, "damaged_frames": recording.damaged}
-        counts["frames_without_an_image"] = max(len(original.throttles) - len(recording), 0)
+        counts = {**recording.summary().counts, **original.counts}
         for name, count in counts.items():
             recorder.writer.count(name, count)
     return summarise(out)
@@ -179,10 +200,12 @@ def replay_log(
     settings: LogSettings | None = None,
     progress: Progress = silent,
     observers: Observers | None = None,
+    span: range = EVERY_FRAME,
 ) -> Summary:
-    """Run the pilot's monitor and head on a log's stored activations.
+    """Run the pilot's monitor and head on the stored activations of a log's frames in the span.
 
-    Images and events carry over, but for "would stop", which was another replay's finding.
+    Images and events carry over, but for "would stop", which was another replay's finding. So does an event
+    outside the span, since a fault there still holds back the frames near it.
     """
     log.require_backbone(
         pilot.model.backbone_digest, "Add --from-images to run its images through this model."
@@ -193,18 +216,31 @@ def replay_log(
 
     def frames(recorder: Recorder) -> Iterator[FrameRecord]:
         last = math.inf  # the frame at which an observer ended the replay
+        inside = False
         # It is read on after that, since a frame's image may come seconds after its record.
-        for item in _gaps_as_faults(log.read(keep_images)):
+        for item in _gaps_as_faults(items(recorder)):
             if not isinstance(item, FrameRecord):
-                if item.frame <= last and not (isinstance(item, Event) and item.kind == WOULD_STOP):
+                carried = item.kind != WOULD_STOP if isinstance(item, Event) else item.frame in span
+                if carried and item.frame <= last:
                     recorder.writer.put(item)
+            elif span != EVERY_FRAME and item.number not in span:
+                recorder.writer.count(OUTSIDE)
             elif last < math.inf:
                 recorder.writer.count(AFTER_STOP)
             else:
+                inside = True
                 yield item
                 progress(STAGE, item.number + 1, None)
                 if observers.end_replay(recorder, item.time_ns):
                     last = item.number
+        if span != EVERY_FRAME and not inside:
+            raise no_frames_in(span, log.folder)
+
+    def items(recorder: Recorder) -> Iterator[Item]:
+        for item in log.read(keep_images):
+            if isinstance(item, Loss):
+                recorder.writer.count(LOST)
+            yield item
 
     def as_logged(frame: FrameRecord, step: Step | None) -> Sent:
         return Sent(throttle=frame.throttle, manual_steering=frame.manual_steering, telemetry=frame.telemetry)
@@ -215,7 +251,8 @@ def replay_log(
         if image is not None:
             observers.show(Frame(frame.number, image, frame.time_ns / 1e9), step, sent)
 
-    with _recorder(pilot, out, settings, observers, f"log {log.id}") as recorder:
+    about = {"source": f"log {log.id}", "source_format": "stored activations", "notes": ()}
+    with _recorder(pilot, out, settings, observers, about) as recorder:
         _run(frames(recorder), pilot, as_logged, recorder, observers, show)
         for name, count in _original_counts(log).items():
             recorder.writer.count(name, count)
@@ -268,7 +305,7 @@ def drive_simulation(
         simulation.step(state.steering, state.throttle)
         return {"steering": state.steering, "throttle": state.throttle}
 
-    with _recorder(pilot, out, settings, observers, "simulator") as recorder:
+    with _recorder(pilot, out, settings, observers, {"source": "simulator", "notes": ()}) as recorder:
         _run(camera(recorder), pilot, drive, recorder, observers, observers.show)
     return summarise(out)
 
@@ -301,11 +338,9 @@ def _recorder(
     out: Path,
     settings: LogSettings | None,
     observers: Observers,
-    source: str,
-    notes: Sequence[str] = (),
+    about: Mapping[str, object],
 ) -> Iterator[Recorder]:
     """A lossless recorder: of a draft that becomes `out`, or with a live page of `out` itself."""
-    about = {"source": source, "notes": notes}
     if not observers.view:
         with staged_folder(Path(out)) as draft:
             draft.rmdir()  # a recorder makes its own folder

@@ -90,6 +90,8 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
             boxes=arguments.boxes,
             patterns=arguments.patterns,
             weights=arguments.weights,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             timeout_s=arguments.timeout,
             workers=None,
@@ -128,9 +130,7 @@ def _clean_lines(result: Evaluation) -> list[str]:
         lines.append("The model was made from a recording of this name. If it is this one, that flatters it.")
     if result.flagged_share > _NOT_CLEAN_ABOVE:
         lines.append("This recording is out of distribution as it is, so the shares below say little.")
-    if result.damaged_frames:
-        lines.append(f"Damaged frames skipped: {result.damaged_frames}.")
-    return lines
+    return lines + [line for recording in result.recordings for line in recording.lines]
 
 
 def _fault_lines(result: Evaluation) -> list[str]:

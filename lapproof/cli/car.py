@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lapproof.cli.command import BAD_INPUT, Commands, Output, add_command
-from lapproof.cli.options import add_images, add_inference, add_view, seconds
+from lapproof.cli.options import add_frame_range, add_images, add_inference, add_view, seconds
 from lapproof.errors import InputError
 
 DEVICES = ("port", "camera", "gamepad", "deadman", "provider", "threads")
@@ -63,6 +63,7 @@ def _register_drive(commands: Commands) -> None:
     drive.add_argument("--on-incident", choices=("log", "slow", "stop"), help="the response to the monitor")
     add_images(drive)
     drive.add_argument("--seconds", type=seconds, metavar="S", help="end the drive after this long")
+    add_frame_range(drive, "a recording that is the camera")
     add_view(drive)
 
 
@@ -105,7 +106,7 @@ def _drive(arguments: argparse.Namespace) -> Output:
     result = drive_car(
         **_options(arguments, "model", "car", "out", "out_in", "manual", "shadow", "seconds", *DEVICES),
         **_options(arguments, "arm", "no_deadman", "allow_unproved", "on_incident"),
-        **_options(arguments, "record", "image_format", "view", "view_on"),
+        **_options(arguments, "record", "image_format", "view", "view_on", "first", "last"),
         on_view=lambda url: _tell(f"Live view: {url}"),
         on_status=StatusLine().show,
         on_hazard=_warn,

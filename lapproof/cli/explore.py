@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import (
+    add_frame_range,
     add_model,
     add_seed,
     add_workers,
@@ -80,6 +81,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         choices=("rgb", "donkey", "jetracer", "jetbot"),
         help="how a plain ONNX file's pictures are scaled, as for 'import' (default: rgb)",
     )
+    add_frame_range(parser)
     add_workers(parser)
 
 
@@ -148,6 +150,8 @@ def _explore(arguments: argparse.Namespace) -> Output:
             arguments.out,
             options=options,
             preset=arguments.preset,
+            first=arguments.first,
+            last=arguments.last,
             seconds=arguments.seconds,
             count=arguments.count,
             workers=workers,
@@ -199,6 +203,7 @@ def _summary(result: ExploreResult) -> list[str]:
         f"{opening}Searched {count(result.searched, 'seed')} in {result.seconds:.1f} s, "
         f"and found {count(result.found, 'failure')} on {result.failing_seeds:,} of them: {failure}."
     ]
+    lines += [line for recording in result.recordings for line in recording.lines]
     if not result.seeds and result.stopped_by == "seconds":
         lines.append("The time ran out before any seed was done. Give more --seconds.")
     if result.disagreed:
@@ -243,6 +248,8 @@ def _coverage(arguments: argparse.Namespace) -> Output:
             arguments.data,
             threshold=ExploreOptions.threshold if arguments.threshold is None else arguments.threshold,
             preset=arguments.preset,
+            first=arguments.first,
+            last=arguments.last,
             workers=workers,
             progress=progress,
         )
@@ -254,8 +261,7 @@ def _coverage_lines(result: CoverageResult) -> list[str]:
         f"Neuron coverage is {result.coverage:.1%}: {result.covered} of {result.neurons} neurons are "
         f"above {result.threshold:g} on at least one of {result.frames} inputs."
     ]
-    if result.damaged_frames:
-        lines.append(f"Damaged frames that were skipped: {result.damaged_frames}.")
+    lines += [line for recording in result.recordings for line in recording.lines]
     width = max(len(layer.name) for layer in result.layers)
     rows = [f"  {layer.name:<{width}}{layer.covered:>6} of {layer.neurons}" for layer in result.layers]
     return [*lines, "", *rows]

@@ -107,6 +107,8 @@ def _import(arguments: argparse.Namespace) -> Output:
             fit_head=arguments.fit_head,
             config=arguments.config,
             weights=arguments.weights,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             timeout_s=arguments.timeout,
             workers=None,

@@ -63,11 +63,18 @@ def add_model(parser: argparse.ArgumentParser, meaning: str = "a model's folder"
     parser.add_argument("model", type=Path, metavar="MODEL", help=meaning)
 
 
+def add_frame_range(parser: argparse.ArgumentParser, of: str = "each recording") -> None:
+    add = parser.add_argument
+    add("--first", type=whole(), default=0, metavar="FRAME", help=f"the first frame to read of {of}")
+    add("--last", type=whole(), metavar="FRAME", help="and the last, by the numbers that 'replay' prints")
+
+
 def add_new_model(parser: argparse.ArgumentParser) -> None:
     """Add the options of every command that makes a model from recordings."""
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="MODEL", help="the folder to create")
     add("--keep-outliers", action="store_true", help="learn from stretches that look like a crash too")
+    add_frame_range(parser)
 
 
 def add_training_config(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import (
+    add_frame_range,
     add_images,
     add_inference,
     add_model,
@@ -54,6 +55,7 @@ def register(commands: Commands) -> None:
         help="a tub, a JetRacer folder, a CSV file, a bag, images, a video, a log, or 'sim'",
     )
     replay.add_argument("--out", type=Path, required=True, metavar="LOG", help="a new folder for the log")
+    add_frame_range(replay, "a recording or a log")
     add_images(replay)
     replay.add_argument(
         "--from-images", action="store_true", help="for a log: use its images, not its activations"
@@ -110,6 +112,8 @@ def _replay(arguments: argparse.Namespace) -> Output:
             arguments.out,
             laps=arguments.laps,
             frames=arguments.frames,
+            first=arguments.first,
+            last=arguments.last,
             from_images=arguments.from_images,
             record=arguments.record,
             image_format=arguments.image_format,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import (
+    add_frame_range,
     add_seed,
     add_workers,
     allow_negative_lists,
@@ -35,6 +36,7 @@ _COURSE = ("track", "laps", "response")
 _GUARANTEE = ("samples", "delta", "beta", "method", "epsilon")
 _BELONGS_TO = {
     "column": ("outputs",),
+    **dict.fromkeys(("first", "last"), ("frames",)),
     **dict.fromkeys((*_DISTRIBUTIONS, "no_normalise"), ("network",)),
     **dict.fromkeys(_DISTURBANCES, ("frames", "simulate")),
     **dict.fromkeys(_COURSE, ("simulate",)),
@@ -70,6 +72,8 @@ def register(commands: Commands) -> None:
     add(
         "--samples", type=whole(1), metavar="N", help="default: all rows of a file, or the fewest that can do"
     )
+    add_frame_range(parser, "--frames")
+    parser.set_defaults(first=None)
     add_seed(parser)
     add_workers(parser)
 
@@ -198,7 +202,10 @@ def _network(arguments: argparse.Namespace) -> SampleResult:
 def _frames(arguments: argparse.Namespace) -> SampleResult:
     from lapproof.offline_verify.testing.sampling.frames import sample_frames
 
-    safe_set, options = _set(arguments), _given(arguments, *_DISTURBANCES, *_GUARANTEE, "seed")
+    safe_set, options = (
+        _set(arguments),
+        _given(arguments, *_DISTURBANCES, *_GUARANTEE, "seed", "first", "last"),
+    )
     with open_workers(arguments, fresh=True) as workers, progress_bars() as progress:
         return sample_frames(
             arguments.model, arguments.frames, safe_set, workers=workers, progress=progress, **options

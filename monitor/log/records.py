@@ -37,6 +37,7 @@ ARMED = "armed"
 HARMLESS = "generated"
 FAILURE = "generated failure"
 
+WAYPOINT_WIDTH_PX = 224  # the waypoint is (int(224 v), 75), and errors in pixels are 224 times those in v
 MAX_HEADER_DEPTH = 100  # Python's own printing and copying fail at a few hundred
 
 T = TypeVar("T")

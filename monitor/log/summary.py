@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from lapproof.files import PathName
 from lapproof.monitor.incidents import Incident
@@ -17,6 +20,7 @@ from lapproof.monitor.log.records import (
     AS_PLANNED,
     FAULT,
     STOP,
+    WAYPOINT_WIDTH_PX,
     WOULD_STOP,
     Event,
     FrameRecord,
@@ -63,6 +67,10 @@ class Summary(Serialisable):
     counts: dict[str, int]
     losses: list[Loss]
     header: dict[str, Any]  # free-form. What JSON cannot hold, such as bytes, is given as its `repr`
+    labelled_frames: int = 0
+    # The mean absolute error on those, and that of the best constant, which is their median label.
+    mae_px: float | None = field(default=None, metadata=UNLESS_NONE)
+    constant_mae_px: float | None = field(default=None, metadata=UNLESS_NONE)
     error: str | None = field(default=None, metadata=UNLESS_NONE)  # "interrupted.", if a replay was
 
 
@@ -94,6 +102,7 @@ def summarise_log(
     scan = IncidentScan(log)
     flagged, hazards, events, losses = [], [], [], []
     latencies: Counter[float] = Counter()  # a histogram, so that memory does not grow with the drive
+    labels, answers = array("d"), array("d")
     images = outside_domain = start_ns = end_ns = 0
     for item, _, _ in scan.read(images=True, progress=progress):
         if isinstance(item, FrameRecord):
@@ -106,6 +115,9 @@ def summarise_log(
                 outside_domain += item.outside_domain
                 if item.hazard:
                     hazards.append(item.number)
+            if item.label is not None and item.v is not None and math.isfinite(item.label + item.v):
+                labels.append(item.label)
+                answers.append(item.v)
             if on_frame:
                 on_frame(item)
         elif isinstance(item, Event):
@@ -131,7 +143,14 @@ def summarise_log(
         counts=log.counts,
         losses=losses,
         header=json.loads(json.dumps(log.header, default=repr, skipkeys=True)),
+        labelled_frames=len(labels),
+        mae_px=_mae_px(labels, answers) if labels else None,
+        constant_mae_px=_mae_px(labels, float(np.median(labels))) if labels else None,
     )
+
+
+def _mae_px(labels: Sequence[float], answers: Sequence[float] | float) -> float:
+    return WAYPOINT_WIDTH_PX * float(np.abs(np.subtract(labels, answers)).mean())
 
 
 def _quantile(histogram: Counter[float], fraction: float) -> float:

@@ -55,6 +55,8 @@ def calibrate_model(
     boxes: int | None = None,
     patterns: bool | None = None,
     weights: PathName | None = None,
+    first: int = 0,
+    last: int | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 120.0,
     workers: int | Workers | None = 1,
@@ -71,6 +73,7 @@ def calibrate_model(
         boxes: Make the domain a union of this many clustered boxes.
         patterns: Also flag new on/off activation patterns.
         weights: ResNet-18 as safetensors, for a model that has no cells yet; by default from Hugging Face.
+        first, last: The numbers of the first and the last frame to read of each recording.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
         workers: How many processes the proof uses; None is one a core.
@@ -92,7 +95,7 @@ def calibrate_model(
     parse_properties(old.properties, str(source / PROPERTIES))  # refuse a mistake before the long work
     settings = {**old.recipe, **changes}
     config = stored_config(settings)
-    recordings = open_recordings(paths)
+    recordings = open_recordings(paths, first, last)
     watched, notes = _with_cells(old, weights)
     dataset = extract(
         recordings,

@@ -20,7 +20,7 @@ from lapproof.progress import Progress, silent
 from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.known_frames import KnownFrames
 from lapproof.vehicle.model.model import Examples, LabelKind
-from lapproof.vehicle.recordings import Recording, open_recording
+from lapproof.vehicle.recordings import Recording, RecordingSummary, open_recording
 from lapproof.vehicle.recordings.explored import is_exploration
 
 MIN_FRAMES = 20
@@ -40,6 +40,7 @@ class DatasetSummary:
     damaged_frames: int = 0
     unlabelled_frames: int = 0
     notes: Sequence[str] = ()
+    recordings: Sequence[RecordingSummary] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +86,9 @@ def data_paths(data: PathName | Iterable[PathName]) -> list[Path]:
     return paths
 
 
-def open_recordings(paths: Sequence[Path]) -> list[Recording]:
+def open_recordings(paths: Sequence[Path], first: int = 0, last: int | None = None) -> list[Recording]:
     """The recordings at these paths. An exploration is refused, and so is a path that is given twice."""
-    recordings = [open_recording(path) for path in paths]
+    recordings = [open_recording(path, first=first, last=last) for path in paths]
     for index, recording in enumerate(recordings):
         if is_exploration(recording.path):
             raise _generated(recording)
@@ -107,7 +108,8 @@ def shared_label_kind(recordings: Sequence[Recording], kind: LabelKind | None = 
             notes = "".join(f" ({note})" for note in recording.notes)
             raise InputError(
                 f"{recording.path}: its frames have no labels{notes}. Give a Donkey tub, a JetRacer folder, "
-                "a CSV file or a log of 'drive --manual'. For a selection, run 'lapproof label' first."
+                "a CSV file, a bag with drive commands or a log of 'drive --manual'. "
+                "For a selection, run 'lapproof label' first."
             )
         if recording.label_kind != kind:
             raise InputError(
@@ -166,6 +168,7 @@ def extract(
             held_out_frames=int(is_held_out.sum()),
             damaged_frames=damaged,
             unlabelled_frames=unlabelled,
+            recordings=[recording.summary() for recording in recordings],
             notes=notes + [f"frames skipped as {why}: {count}" for why, count in skipped.items() if count],
         ),
     )

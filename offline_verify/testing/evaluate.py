@@ -21,7 +21,7 @@ from lapproof.progress import Progress, silent
 from lapproof.serialise import Serialisable
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 from lapproof.vehicle.pilot import Pilot, Step
-from lapproof.vehicle.recordings import Frame, Recording, open_recording
+from lapproof.vehicle.recordings import Frame, Recording, RecordingSummary, open_recording
 
 MAX_SAMPLES = 5000
 EQUAL_FALSE_ALARMS = 0.01
@@ -65,6 +65,7 @@ class Evaluation(Serialisable):
     frozen_after_s: float | None
     faint_detection: dict[str, float]  # of the monitor and each baseline, at equal false alarms
     errors: dict[str, WaypointErrors]  # for each set of frames; empty without labels
+    recordings: tuple[RecordingSummary, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ def evaluate_monitor(
     samples = checked_int("samples", samples, 1, MAX_SAMPLES)
     first = checked_int("first", first)
     last = None if last is None else checked_int("last", last)
-    pilot, recording = Pilot.load(model), open_recording(as_path(data))
+    pilot, recording = Pilot.load(model), open_recording(as_path(data), first=first, last=last)
     return score_trial(pilot, run_trial(pilot, recording, first, last, samples, progress), recording)
 
 
@@ -193,6 +194,7 @@ def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
         frozen_after_s=_frozen_after_s(pilot, trial.clean[0]),
         faint_detection=_faint_detection(pilot, trial),
         errors=errors if np.isfinite(labels).any() else {},
+        recordings=(recording.summary(),),
     )
 
 

@@ -18,7 +18,8 @@ from lapproof.errors import InputError
 from lapproof.vehicle.cameras.gstreamer import csi_pipeline, custom_pipeline, gstreamer_images
 from lapproof.vehicle.cameras.settings import CameraSettings
 from lapproof.vehicle.model.preprocessing import Image
-from lapproof.vehicle.recordings import Frame, open_recording
+from lapproof.vehicle.recordings import Frame, Recording, open_recording
+from lapproof.vehicle.recordings.recording import require_no_span
 
 REOPEN_S = 0.5
 OPEN_S = 15
@@ -30,8 +31,9 @@ ImageStream = Generator[Image, None, None]  # raises OSError when the device fai
 class Camera:
     """A camera or a recording, read in a thread so that it can neither block the loop nor queue frames."""
 
-    def __init__(self, settings: CameraSettings) -> None:
+    def __init__(self, settings: CameraSettings, first: int = 0, last: int | None = None) -> None:
         self.settings = settings
+        self.recording: Recording | None = None  # that is played in place of a camera
         self.problem: str | None = None  # why frames have ceased, if that is known
         self.ended = False  # the last frame of a recording has been taken
         self.dropped = 0  # frames that a newer one replaced before they were taken
@@ -40,7 +42,9 @@ class Camera:
         self._played = False
         self._change = threading.Condition()
         self._taking, self._closing = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._choose_reader(), name="camera", daemon=True)
+        self._thread = threading.Thread(target=self._choose_reader(first, last), name="camera", daemon=True)
+        if self.recording is None:
+            require_no_span(first, last, f"camera {settings.source}")
 
     def __enter__(self) -> Camera:
         self._thread.start()
@@ -78,7 +82,7 @@ class Camera:
         """Whether a newer frame than this has already come."""
         return self._arrived_s != frame.time_s
 
-    def _choose_reader(self) -> Callable[[], None]:
+    def _choose_reader(self, first: int, last: int | None) -> Callable[[], None]:
         settings, source = self.settings, self.settings.source
         if match := re.fullmatch(r"csi:(\d{1,3})", source):
             pipeline = csi_pipeline(int(match[1]), settings)
@@ -88,9 +92,10 @@ class Camera:
             device = f"/dev/video{match[1]}" if match[1] else source
             return lambda: self._capture(lambda: _usb_images(device, settings))
         else:
-            frames = iter(open_recording(Path(source)))
-            first = next(frames)
-            return lambda: self._play(first, frames)
+            self.recording = open_recording(Path(source), first=first, last=last)
+            frames = iter(self.recording)
+            opening = next(frames)
+            return lambda: self._play(opening, frames)
         return lambda: self._capture(lambda: gstreamer_images(pipeline, settings, self._closing))
 
     def _capture(self, open_device: Callable[[], ImageStream]) -> None:

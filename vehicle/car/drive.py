@@ -45,6 +45,8 @@ def drive_car(
     no_deadman: bool = False,
     allow_unproved: bool = False,
     seconds: float | None = None,
+    first: int = 0,
+    last: int | None = None,
     port: PathName | None = None,
     camera: PathName | None = None,
     gamepad: PathName | None = None,
@@ -76,6 +78,7 @@ def drive_car(
         no_deadman: Let the car move with nobody holding it.
         allow_unproved: Let a model that is not proved drive.
         seconds: End the drive after this long.
+        first, last: The numbers of the first and the last frame to play, if the camera is a recording.
         port, camera, gamepad, deadman, provider, threads, on_incident, record, image_format: Each
             replaces that setting of the car file.
         view: Serve the live page at 127.0.0.1:8765.
@@ -113,7 +116,7 @@ def drive_car(
     loaded = None if model is None else load_model(as_path(model))
     with (
         live_view(view, view_on, loaded, on_view) as page,
-        _open_loop(settings, loaded, log, options) as loop,
+        _open_loop(settings, loaded, log, options, first, last) as loop,
         _reporting(loop, on_status) if on_status else nullcontext(),
     ):
         loop.run(page)
@@ -158,14 +161,16 @@ def _log_folder(out: PathName | None, out_in: PathName | None) -> Path:
 
 
 @contextmanager
-def _open_loop(car: CarSettings, model: Model | None, out: Path, options: DriveOptions) -> Iterator[CarLoop]:
+def _open_loop(
+    car: CarSettings, model: Model | None, out: Path, options: DriveOptions, first: int, last: int | None
+) -> Iterator[CarLoop]:
     """The loop with its devices open. The log is opened last, so that a failure leaves nothing behind."""
     require_new(out)
     _require_room(car, out)
     inhibit = _arming_inhibit(car, model, options)
     if inhibit and options.arm:
         raise InputError(f"will not arm: {inhibit.detail}.")
-    camera = Camera(car.camera)
+    camera = Camera(car.camera, first, last)
     with ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(car, car.safety.timeout_s))
         pilot = Pilot(model, car.waypoint, car.inference) if model else None
@@ -181,9 +186,13 @@ def _open_loop(car: CarSettings, model: Model | None, out: Path, options: DriveO
             "deadman": controls.deadman,
             **vars(options),
         }
+        if (played := camera.recording) is not None:
+            about |= {"source_format": played.format_name, "notes": played.notes}
         recorder = stack.enter_context(Recorder(pilot, out, car.log, about))
         recorder.on_drop = lambda _: None  # the status has it; a tick must not wait for a terminal
         yield CarLoop(car, options, inhibit, pilot, camera, controls, watchdog, signals, recorder)
+        for name, count in played.summary().counts.items() if played is not None else ():
+            recorder.writer.count(name, count)
 
 
 def _require_room(car: CarSettings, out: Path) -> None:

@@ -14,12 +14,12 @@ from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import Activations, Box
 from lapproof.monitor.calibration import WEAK_BELOW
 from lapproof.monitor.detectors.cells import CellDetector
+from lapproof.monitor.log.records import WAYPOINT_WIDTH_PX as WAYPOINT_WIDTH_PX
 from lapproof.vehicle.model.known_frames import KnownFrames
 from lapproof.vehicle.model.preprocessing import Preprocessing
 
 LabelKind = Literal["waypoint", "steering"]
 
-WAYPOINT_WIDTH_PX = 224  # the waypoint is (int(224 v), 75), and errors in pixels are 224 times those in v
 WAYPOINT_ROW_PX = 75
 _BOXES = (
     "flatten.",

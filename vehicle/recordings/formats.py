@@ -12,10 +12,9 @@ from lapproof.files import require_file
 from lapproof.monitor.log.reader import is_log
 from lapproof.vehicle.recordings import clicked, donkey, explored, table, video
 from lapproof.vehicle.recordings.bags.parts import METADATA, is_bag
-from lapproof.vehicle.recordings.bags.recording import BagRecording
 from lapproof.vehicle.recordings.image_files import Entry, ImageFiles, list_files
 from lapproof.vehicle.recordings.logged import LoggedImages
-from lapproof.vehicle.recordings.recording import Recording, frame_span, no_frames_in, some_of
+from lapproof.vehicle.recordings.recording import EVERY_FRAME, Recording, frame_span, no_frames_in, some_of
 
 STILLS_FOLDERS = ("apex", "dataset_xy")  # where JetRacer's and JetBot's notebooks put the pictures
 SELECTION = "selection.json"  # the list that `export --select` puts beside its pictures
@@ -32,7 +31,7 @@ def open_recording(
     """
     span = frame_span(first, last)
     recording = _open(Path(path), keep_deleted)
-    if span != frame_span():
+    if span != EVERY_FRAME:
         recording.keep(span)
         # A video may hold more frames than it lists.
         if not span or not (len(recording) or isinstance(recording, video.VideoRecording)):
@@ -46,14 +45,20 @@ def _open(path: Path, keep_deleted: bool) -> Recording:
         if path.suffix.lower() in table.SUFFIXES:
             return table.open_table(path)
         if path.name == METADATA and is_bag(path.parent):
-            return BagRecording(path.parent)
-        return BagRecording(path) if is_bag(path) else video.VideoRecording(path)
+            return _open_bag(path.parent)
+        return _open_bag(path) if is_bag(path) else video.VideoRecording(path)
     bag, _, topics = str(path).rpartition(":")
     if bag and not path.exists() and is_bag(Path(bag)):
-        return BagRecording(Path(bag), topics)
+        return _open_bag(Path(bag), topics)
     if not path.is_dir():
         raise InputError(f"{path}: there is no such file or folder. Check the path.")
     return _open_folder(path, keep_deleted)
+
+
+def _open_bag(path: Path, topics: str = "") -> Recording:
+    from lapproof.vehicle.recordings.bags.recording import BagRecording  # a car's Python may lack sqlite3
+
+    return BagRecording(path, topics)
 
 
 def _open_folder(folder: Path, keep_deleted: bool) -> Recording:
@@ -67,8 +72,8 @@ def _open_folder(folder: Path, keep_deleted: bool) -> Recording:
         recording = donkey.open_tub_v1(folder, keep_deleted)
     else:
         recording = _open_loose_files(folder)
-    if not (len(recording) or isinstance(recording, video.VideoRecording)):
-        inside = next(iter(_videos_in(folder) or _folders_in(folder)), None)
+    if not len(recording):
+        inside = next(iter(_folders_in(folder) or _videos_in(folder)), None)
         raise InputError(
             f"{folder}: holds no frames. Give a tub, a JetRacer folder, a folder of images, "
             f"a CSV file, a ROS bag or a video{f', perhaps {inside}' if inside else ''}."
@@ -103,20 +108,16 @@ def _open_loose_files(folder: Path) -> Recording:
 
 def _bag_or_video_in(folder: Path, pictures: int) -> Recording | None:
     """The folder's bag or its one video, unless the pictures beside it are as many as its frames."""
-    videos = _videos_in(folder)
     if is_bag(folder) and (pictures <= MAX_MAPS or (folder / METADATA).is_file()):
-        return BagRecording(folder)
-    if len(videos) == 1 and not pictures and not _folders_in(folder):
-        return video.VideoRecording(videos[0])
+        return _open_bag(folder)
     with suppress(InputError):  # the pictures are then read, and the file is counted as left out
-        if is_bag(folder) and len(bag := BagRecording(folder)) > pictures:
+        if is_bag(folder) and len(bag := _open_bag(folder)) > pictures:
             return bag
-        if (
-            len(videos) == 1
-            and 0 < pictures <= MAX_MAPS
-            and len(film := video.VideoRecording(videos[0])) > pictures
-        ):
-            return film
+        videos = _videos_in(folder)
+        # Beside a folder, as in DonkeyCar's mycar/, a video is more likely made from the recording.
+        if len(videos) == 1 and pictures <= MAX_MAPS and not _folders_in(folder):
+            film = video.VideoRecording(videos[0])
+            return film if len(film) > pictures else None
     return None
 
 
@@ -132,14 +133,15 @@ def _folders_in(folder: Path) -> list[Path]:
 
 
 def _table_in(folder: Path) -> Path | None:
-    """The one CSV file in the folder that lists pictures, if there is any."""
+    """The one CSV file in the folder that lists pictures, if any. Beside a bag, one may only name a map."""
+    least = MAX_MAPS + 1 if is_bag(folder) else 1
     tables = [
         file
         for file in sorted(folder.iterdir())
         if file.suffix.lower() in table.SUFFIXES
         and file.name[0] != "."
         and file.is_file()
-        and table.lists_images(file)
+        and table.pictures_named(file) >= least
     ]
     if len(tables) > 1:
         raise InputError(f"{folder}: several files list pictures. Give one of them, such as {tables[0]}.")

@@ -13,7 +13,7 @@ from lapproof.monitor.log.reader import Item, Log, Loss
 from lapproof.monitor.log.records import TROUBLE, Event, FrameRecord, ImageRecord, stopped_by
 from lapproof.monitor.log.writer import IMAGES
 from lapproof.vehicle.recordings.decoding import decode_image
-from lapproof.vehicle.recordings.recording import Frame, Recording
+from lapproof.vehicle.recordings.recording import LOST, Frame, Recording
 
 REMEMBERED_LABELS = 1024  # an image follows its frame's record by at most an incident's lead-up
 
@@ -46,7 +46,7 @@ class LoggedImages(Recording):
         if dropped := self._log.counts.get(IMAGES.counter):
             self.notes.append(f"images that were dropped as it was recorded: {dropped}")
         self.count("frames_without_an_image", max(self._records - len(images), 0))
-        self.count("lost_stretches", self._losses)
+        self.count(LOST, self._losses)
 
     def __len__(self) -> int:
         return len(self._numbers)

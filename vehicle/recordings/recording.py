@@ -18,6 +18,8 @@ ASSUMED_PERIOD_S = 0.05  # between frames whose times are missing or run backwar
 MAX_FRAMES = 2_000_000  # that a tub or a table may list: 27 hours at 20 a second
 MAX_PIXELS = 1 << 26  # OpenCV takes its cap for images from the environment, where the command line puts it
 OUTSIDE = "frames_outside_the_range"  # the count of those that --first and --last leave out
+LOST = "lost_stretches"  # and of the damaged parts of a log that is read
+EVERY_FRAME = range(sys.maxsize)
 NAMED = 8  # of a longer list, in a message
 
 # Who drove, by a record's mode. DonkeyCar's are user, local_angle and local; the rest are of other tables.
@@ -54,6 +56,16 @@ class RecordingSummary:
     counts: dict[str, int]  # of all that was left out or is missing; empty if nothing is
     notes: Sequence[str]
 
+    def __str__(self) -> str:
+        counts = ", ".join(f"{name.replace('_', ' ')} {count}" for name, count in sorted(self.counts.items()))
+        read = f"Read {self.name} ({self.format}): {self.frames} frame{'s' * (self.frames != 1)}."
+        return f"{read} Left out: {counts}." if counts else read
+
+    @property
+    def lines(self) -> list[str]:
+        """That sentence, and then the notes."""
+        return [str(self), *(f"Note: {note}" for note in self.notes)]
+
 
 class Recording(ABC):
     """Frames in the order they were taken. It can be iterated any number of times."""
@@ -65,7 +77,7 @@ class Recording(ABC):
         self.notes: list[str] = []  # what had to be assumed, for the user to read
         self.damaged = 0  # frames that the latest pass skipped
         self.counts: dict[str, int] = {}  # of whatever else is left out or missing, named as in a log
-        self.span = frame_span()
+        self.span = EVERY_FRAME
         self._intact: int | None = None  # frames that the latest whole pass gave
 
     @abstractmethod
@@ -89,7 +101,7 @@ class Recording(ABC):
                 intact += 1
                 yield frame
         self._intact = intact
-        if not (intact or self.damaged) and self.span != frame_span():
+        if not (intact or self.damaged) and self.span != EVERY_FRAME:
             raise no_frames_in(self.span, self.path)
         if not intact:
             raise InputError(
@@ -139,6 +151,14 @@ def frame_span(first: int = 0, last: int | None = None) -> range:
         if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
             raise InputError(f"{name} is {value!r}. Give a whole number from 0.")
     return range(first, sys.maxsize if last is None else min(last + 1, sys.maxsize))
+
+
+def require_no_span(first: int, last: int | None, source: str) -> None:
+    """Refuse a range of frames for a source that is no recording."""
+    if frame_span(first, last) != EVERY_FRAME:
+        raise InputError(
+            f"--first and --last choose a recording's frames, and {source} is none. Remove them."
+        )
 
 
 def no_frames_in(span: range, path: Path) -> InputError:

@@ -39,11 +39,11 @@ _THROTTLES, _PILOT_THROTTLES = ("userthrottle", "throttle"), ("pilotthrottle",)
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 
 
-def lists_images(file: Path) -> bool:
-    """Whether the start of a file names a picture. One in UTF-16 counts, so that it is refused by name."""
+def pictures_named(file: Path) -> int:
+    """How many pictures the start of a file names. UTF-16 counts, so that such a file is refused by name."""
     with file.open("rb") as content:
         start = content.read(1 << 16).replace(b"\0", b"").lower()
-    return any(suffix.encode() in start for suffix in IMAGE_SUFFIXES)
+    return sum(start.count(suffix.encode()) for suffix in IMAGE_SUFFIXES)
 
 
 def open_table(path: Path) -> ImageFiles:

@@ -17,12 +17,19 @@ def _overview(summary: Summary) -> list[str]:
     state = "complete" if summary.complete else "INCOMPLETE"
     length = f"{summary.frames} frames in {summary.duration_s:.1f} s"
     lines = [f"{summary.log}: {length}, {summary.images} images, {state}"]
+    if source_format := summary.header.get("source_format"):
+        lines.append(f"Read {summary.header.get('source')} ({source_format})")
     if summary.header.get("backbone") == "":
         lines.append("No model watched this drive")
     elif summary.frames:
         lines.append(
             f"Flagged: {len(summary.flagged)} frames ({len(summary.flagged) / summary.frames:.1%}), "
             f"{summary.outside_domain} of them outside the proof's domain"
+        )
+    if summary.mae_px is not None:
+        lines.append(
+            f"Error on {summary.labelled_frames} labelled frames: {summary.mae_px:.1f} px; "
+            f"the best constant's is {summary.constant_mae_px:.1f} px"
         )
     if problem := summary.header.get("proof_problem"):
         lines.append(f"The model was not proved: {problem}")

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 
 def dataset_lines(dataset: DatasetSummary) -> list[str]:
-    """The notes on the recordings, and the stretches that were left out."""
-    lines = [f"Note: {note}" for note in dataset.notes]
+    """What was read, the notes on it, and the stretches that were left out."""
+    lines = [*map(str, dataset.recordings), *(f"Note: {note}" for note in dataset.notes)]
     if not dataset.left_out:
         return lines
     lines.append(

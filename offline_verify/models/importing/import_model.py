@@ -99,6 +99,8 @@ def import_model(
     fit_head: bool = False,
     config: PathName | None = None,
     weights: PathName | None = None,
+    first: int = 0,
+    last: int | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 30.0,
     workers: int | Workers | None = 1,
@@ -114,6 +116,7 @@ def import_model(
         fit_head: Replace its head by one that is trained to be provable. Needs the `train` extra.
         config: A file of settings, as in configs/training.toml.
         weights: ResNet-18 as safetensors, for the monitor's extractor; by default from Hugging Face.
+        first, last: The numbers of the first and the last frame to read of each recording.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
         workers: How many processes the proof uses; None is one a core.
@@ -134,7 +137,7 @@ def import_model(
         require_train_extra()
     settings = load_config(config)
     network = CutNetwork(path, options)
-    recordings = open_recordings(paths)
+    recordings = open_recordings(paths, first, last)
     # Whoever names the early layers, or none, has chosen what the monitor watches.
     extractor, notes = make_extractor(weights) if options.early_layers is None else (None, [])
     model, report = _model_of(

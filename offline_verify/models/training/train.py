@@ -62,6 +62,8 @@ def train_model(
     backbone: str | None = None,
     finetune_backbone: bool = False,
     seed: int = 0,
+    first: int = 0,
+    last: int | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 120.0,
     workers: int | Workers | None = 1,
@@ -78,6 +80,7 @@ def train_model(
         backbone: "resnet18" or "small", in place of the setting.
         finetune_backbone: Train the convolutions too, whatever the setting.
         seed: The same data, settings and seed give the same model on the same machine.
+        first, last: The numbers of the first and the last frame to read of each recording.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
         workers: How many processes the proof uses; None is one a core.
@@ -103,7 +106,7 @@ def train_model(
         settings = settings.model_copy(update={"backbone": backbone})
     if finetune_backbone:
         settings = settings.model_copy(update={"finetune_backbone": True})
-    recordings = open_recordings(paths)
+    recordings = open_recordings(paths, first, last)
     shared_label_kind(recordings)
     pretrained = load_weights(None if weights is None else as_path(weights))
 

@@ -45,6 +45,7 @@ from lapproof.vehicle.inference.networks import Backbone
 from lapproof.vehicle.model.folder import PROPERTIES, load_model
 from lapproof.vehicle.model.model import Examples, LabelKind, Model
 from lapproof.vehicle.recordings.explored import is_exploration
+from lapproof.vehicle.recordings.recording import require_no_span
 
 MIN_TUNING_FRAMES = 5
 
@@ -77,6 +78,8 @@ def tune_model(
     *,
     learning_rate: float = 1e-3,
     seed: int = 0,
+    first: int = 0,
+    last: int | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 120.0,
     workers: int | Workers | None = 1,
@@ -90,6 +93,7 @@ def tune_model(
         out: The folder to create, whatever the verdict.
         learning_rate: The size of a step.
         seed: The random seed.
+        first, last: The numbers of the first and the last frame to read of each recording.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's reuse, and again for its full search.
         workers: How many processes the proof uses; None is one a core.
@@ -110,18 +114,25 @@ def tune_model(
     require_new(folder)
     require_train_extra()
     old = load_model(as_path(model))
-    dataset, findings = read_tuning_data(old, paths, keep_outliers, progress)
+    dataset, findings = read_tuning_data(old, paths, keep_outliers, progress, first, last)
     new, report = tune_on(old, dataset, findings, learning_rate, seed, progress)
     proof = prove_and_save(new, folder, old, proving, progress)
     return TuneResult(**vars(report), **vars(SavedModel.of(proof, folder)), label_kind=new.label_kind)
 
 
 def read_tuning_data(
-    model: Model, paths: Sequence[Path], keep_outliers: bool = False, progress: Progress = silent
+    model: Model,
+    paths: Sequence[Path],
+    keep_outliers: bool = False,
+    progress: Progress = silent,
+    first: int = 0,
+    last: int | None = None,
 ) -> tuple[Dataset, Findings | None]:
     """The recordings and the explorations among these paths, after the model's backbone."""
     explored = open_findings([path for path in paths if is_exploration(path)], model)
-    recordings = open_recordings([path for path in paths if not is_exploration(path)])
+    recordings = open_recordings([path for path in paths if not is_exploration(path)], first, last)
+    if not recordings:
+        require_no_span(first, last, "an exploration")
     shared_label_kind(recordings, model.label_kind)
     # Refuse a mistake in the properties, or a head that cannot be tuned, before the long work.
     parse_properties(model.properties, PROPERTIES)

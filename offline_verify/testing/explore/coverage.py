@@ -17,7 +17,8 @@ from lapproof.offline_verify.testing.explore.options import ExploreOptions, chec
 from lapproof.offline_verify.workers import Workers
 from lapproof.progress import Progress, silent
 from lapproof.serialise import Serialisable
-from lapproof.vehicle.recordings import Recording, open_recording
+from lapproof.vehicle.recordings import Recording, RecordingSummary, open_recording
+from lapproof.vehicle.recordings.recording import require_no_span
 
 ITEMS_PER_TASK = 32
 
@@ -42,6 +43,7 @@ class CoverageResult(Serialisable):
     frames: int  # or rows of features
     damaged_frames: int  # that were skipped
     layers: tuple[LayerCoverage, ...]
+    recordings: tuple[RecordingSummary, ...]
 
 
 def measure_coverage(
@@ -50,6 +52,8 @@ def measure_coverage(
     *,
     threshold: float = ExploreOptions.threshold,
     preset: str | None = None,
+    first: int = 0,
+    last: int | None = None,
     workers: int | Workers | None = 1,
     cluster: str | None = None,
     progress: Progress = silent,
@@ -61,6 +65,7 @@ def measure_coverage(
         data: recordings, or CSV files for a network on features.
         threshold: a neuron is on above this, once its layer is scaled to 0..1.
         preset: the scaling of a plain file's pictures, as for `explore_models`.
+        first, last: the numbers of the first and the last frame to read of each recording.
         workers, cluster: a number of processes, None for one a core; or a Dask scheduler's address.
         progress: is called with a stage's name, the steps done and the steps in all.
 
@@ -78,10 +83,11 @@ def measure_coverage(
     recordings: list[Recording] = []
     items: Iterator[NetworkInput]
     if preprocessing := tested.preprocessing:
-        recordings = [open_recording(path) for path in paths]
+        recordings = [open_recording(path, first=first, last=last) for path in paths]
         total = sum(map(len, recordings))
         items = (preprocessing.resize(frame.image) for recording in recordings for frame in recording)
     else:
+        require_no_span(first, last, "a table of features")
         tables = [read_features(path, tested) for path in paths]
         total = sum(map(len, tables))
         items = itertools.chain.from_iterable(tables)
@@ -102,6 +108,7 @@ def measure_coverage(
         threshold=threshold,
         frames=done,
         damaged_frames=sum(recording.damaged for recording in recordings),
+        recordings=tuple(recording.summary() for recording in recordings),
         layers=tuple(
             LayerCoverage(layer.tensor, layer.size, int(part.sum()))
             for layer, part in zip(tracker.layers, by_layer, strict=True)

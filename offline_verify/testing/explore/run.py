@@ -35,7 +35,9 @@ from lapproof.offline_verify.workers import Workers
 from lapproof.progress import Progress, silent
 from lapproof.serialise import NOT_IN_JSON, Serialisable
 from lapproof.staging import require_new, staged_folder
+from lapproof.vehicle.recordings import Recording, RecordingSummary, open_recording
 from lapproof.vehicle.recordings.explored import Exploration
+from lapproof.vehicle.recordings.recording import require_no_span
 
 MAX_SEEDS = 100_000
 DEFAULT_SECONDS = 60.0
@@ -85,6 +87,7 @@ class ExploreResult(Serialisable):
     first_failure_s: float | None
     seconds: float
     out: Path
+    recordings: tuple[RecordingSummary, ...]  # the seeds', unless they are features
     limit: float = field(metadata=NOT_IN_JSON)  # an answer that moves further is a failure
 
 
@@ -95,6 +98,8 @@ def explore_models(
     *,
     options: ExploreOptions = _DEFAULT_OPTIONS,
     preset: str | None = None,
+    first: int = 0,
+    last: int | None = None,
     seconds: float | None = None,
     count: int | None = None,
     workers: int | Workers | None = 1,
@@ -114,6 +119,7 @@ def explore_models(
         out: the folder to create, in the form of docs/formats/exploration.md.
         options: what may change, what is a failure, and how to search.
         preset: the scaling of plain files' pictures: "rgb" (the default), "donkey", "jetracer" or "jetbot".
+        first, last: the numbers of the first and the last frame to read of the recording.
         seconds: stop after this long; by default 60, unless `count` is given.
         count: stop after this many seeds, so that a run repeats.
         workers, cluster: a number of processes, None for one a core; or a Dask scheduler's address.
@@ -137,20 +143,25 @@ def explore_models(
         tested = load_models(paths, preset)
         require_new(folder)
         oracle = choose_oracle(tested, options)
-        drawn, options = _open_seeds(tested[0], source, options, rule, progress)
-        first = next(drawn, None)
-        if first is None:
+        recording = None
+        if tested[0].preprocessing:
+            recording = open_recording(source, first=first, last=last)
+        else:
+            require_no_span(first, last, "a table of features")
+        drawn, options = _open_seeds(tested[0], source, recording, options, rule, progress)
+        opening = next(drawn, None)
+        if opening is None:
             cause = "no seed could be read in time" if rule.left_s < 0 else "has no frame that can be a seed"
             raise InputError(
                 f"{source}: {cause}. Give more time (--seconds), or another recording of ordinary driving."
             )
-        searcher = pool.prepare(BatchSearcher, tested, oracle, options, first.item)
+        searcher = pool.prepare(BatchSearcher, tested, oracle, options, opening.item)
         problem = None
         with staged_folder(folder) as draft:
             writer = ExplorationWriter(draft, tested, oracle)
             scheduler = BatchScheduler(writer, options, rule, progress)
             try:
-                stopped_by = scheduler.run(itertools.chain([first], drawn), pool, searcher)
+                stopped_by = scheduler.run(itertools.chain([opening], drawn), pool, searcher)
             except KeyboardInterrupt:
                 stopped_by = "interrupt"
             except InputError as error:
@@ -163,7 +174,7 @@ def explore_models(
             stored = writer.finish(source, options)
         if problem:
             raise InputError(f"{problem} What was found until then is in {folder}.")
-        return _result(stored, folder, stopped_by, scheduler, rule.elapsed_s)
+        return _result(stored, folder, stopped_by, scheduler, rule.elapsed_s, recording)
 
 
 def _stopping_rule(seconds: float | None, count: int | None, started_s: float) -> StoppingRule:
@@ -176,7 +187,12 @@ def _stopping_rule(seconds: float | None, count: int | None, started_s: float) -
 
 
 def _open_seeds(
-    tested: ModelUnderTest, source: Path, options: ExploreOptions, rule: StoppingRule, progress: Progress
+    tested: ModelUnderTest,
+    source: Path,
+    recording: Recording | None,
+    options: ExploreOptions,
+    rule: StoppingRule,
+    progress: Progress,
 ) -> tuple[Iterator[Seed], ExploreOptions]:
     """The seeds, and the options with the defaults that depend on them filled in."""
     suitable = PICTURE_CONSTRAINTS if tested.preprocessing else (FEATURE_CONSTRAINT,)
@@ -186,15 +202,20 @@ def _open_seeds(
         )
     chosen = [name for name in suitable if name in (options.constraints or suitable)]
     options = dataclasses.replace(options, constraints=chosen)
-    if tested.preprocessing:
-        return frame_seeds(source, tested, options.seed, rule.started_s + rule.seconds, progress), options
+    if recording is not None:
+        return frame_seeds(recording, tested, options.seed, rule.started_s + rule.seconds, progress), options
     rows = read_features(source, tested)
     addable = addable_columns(rows, options.addable, source)
     return row_seeds(rows, options.seed), dataclasses.replace(options, addable=addable)
 
 
 def _result(
-    stored: Exploration, out: Path, stopped_by: StoppedBy, scheduler: BatchScheduler, seconds: float
+    stored: Exploration,
+    out: Path,
+    stopped_by: StoppedBy,
+    scheduler: BatchScheduler,
+    seconds: float,
+    recording: Recording | None,
 ) -> ExploreResult:
     total = ConstraintCounts(**stored.counts())
     failing = [seed for seed in stored.seeds if seed.failures]
@@ -218,5 +239,6 @@ def _result(
         first_failure_s=scheduler.first_failure_s,
         seconds=seconds,
         out=out,
+        recordings=() if recording is None else (recording.summary(),),
         limit=stored.limit,
     )

@@ -6,14 +6,13 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.testing.explore.models import ModelUnderTest, NetworkInput
 from lapproof.progress import Progress
-from lapproof.vehicle.recordings import Frame, Recording, open_recording
+from lapproof.vehicle.recordings import Frame, Recording
 from lapproof.vehicle.recordings.image_files import ImageFiles
 
 HELD_BYTES = 256 << 20  # of a recording that can only be read from its start
@@ -35,13 +34,12 @@ def row_seeds(rows: NetworkInput, random_seed: int) -> Iterator[Seed]:
 
 
 def frame_seeds(
-    path: Path, tested: ModelUnderTest, random_seed: int, deadline: float, progress: Progress
+    recording: Recording, tested: ModelUnderTest, random_seed: int, deadline: float, progress: Progress
 ) -> Iterator[Seed]:
     """A recording's frames as seeds, but for those near a crash or a fault.
 
     Labels of another kind than the model's are left out. `deadline` is a reading of `time.monotonic`.
     """
-    recording = open_recording(path)
     count = len(recording) or sum(1 for _ in recording)
     order = np.random.default_rng(random_seed).permutation(count).tolist()
     labelled = tested.model is not None and recording.label_kind == tested.model.label_kind
@@ -51,10 +49,11 @@ def frame_seeds(
         else _in_passes(recording, order, deadline, progress)
     )
     for place, frame in frames:
+        recording.damaged += frame is None
         if frame and frame.generated:
             raise InputError(
-                f"{path}: frame {frame.number} was generated, and changes would add up past their limits. "
-                "Give a camera's frames as seeds."
+                f"{recording.path}: frame {frame.number} was generated, and changes would add up past their "
+                "limits. Give a camera's frames as seeds."
             )
         if frame and not frame.troubled:
             yield Seed(frame.number, frame.image, place, frame.label if labelled else None)

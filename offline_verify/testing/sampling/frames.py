@@ -76,6 +76,8 @@ def sample_frames(
     recording: PathName,
     safe_set: SafeSet,
     *,
+    first: int = 0,
+    last: int | None = None,
     brightness: tuple[float, float] = EVERYDAY.brightness,
     warmth: float = EVERYDAY.warmth,
     noise: float = EVERYDAY.noise,
@@ -95,6 +97,7 @@ def sample_frames(
         model: a model's folder.
         recording: the frames to draw from, in any format of docs/recordings.md.
         safe_set: where the shift should lie, in pixels to the right.
+        first, last: the numbers of the first and the last frame to draw from.
         brightness: the least and the greatest factor on every channel.
         warmth: the strongest blue or orange tint, from 0 to 1.
         noise: the standard deviation on each pixel, in grey levels.
@@ -115,15 +118,16 @@ def sample_frames(
     path, target = as_path(recording), Target(delta, beta, method, epsilon)
     count, random = target.count(samples), np.random.default_rng(checked_int("seed", seed))
     safe_set, disturbance = for_outputs(safe_set, 1), Disturbance(brightness, warmth, noise)
-    pilot, frames = Pilot.load(model, inference=ONE_CORE), open_recording(path)
+    pilot, frames = Pilot.load(model, inference=ONE_CORE), open_recording(path, first=first, last=last)
     with Workers.given(workers, cluster, fresh=True) as pool:
         shifts = draw_shifts(pilot, frames, disturbance, count, random, progress, pool)
     distances, notes = measure(safe_set, [shifts.pixels[:, None]], count, progress)
+    notes += frames.summary().lines
     notes.append(f"The monitor flagged {shifts.flagged_share:.1%} of the disturbed frames.")
     notes.append("Frames were drawn at random, so this is about that recording and not about other drives.")
     source = f"the waypoint's shift in pixels on {path}, with {disturbance}"
     result = conclude(distances, safe_set, target, source, notes, started_s)
-    return replace(result, flagged_share=shifts.flagged_share)
+    return replace(result, flagged_share=shifts.flagged_share, recordings=(frames.summary(),))
 
 
 def draw_shifts(

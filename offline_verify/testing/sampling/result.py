@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from lapproof.offline_verify.testing.sampling.guarantee import Assessment, Metho
 from lapproof.offline_verify.testing.sampling.sets import SafeSet, caveats, signed_distances
 from lapproof.progress import Progress
 from lapproof.serialise import UNLESS_NONE, Serialisable
+
+if TYPE_CHECKING:
+    from lapproof.vehicle.recordings import RecordingSummary
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class SampleResult(Assessment, Serialisable):
     notes: tuple[str, ...]
     distance_quantiles: tuple[float, ...] | None  # at every 5%; None for logs
     flagged_share: float | None = field(default=None, metadata=UNLESS_NONE)  # of frames
+    recordings: tuple[RecordingSummary, ...] | None = field(default=None, metadata=UNLESS_NONE)
     flagged_runs: int | None = field(default=None, metadata=UNLESS_NONE)  # of laps, like the next two
     stopped_runs: int | None = field(default=None, metadata=UNLESS_NONE)
     lost_runs: int | None = field(default=None, metadata=UNLESS_NONE)

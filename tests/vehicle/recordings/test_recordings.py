@@ -42,6 +42,11 @@ def test_a_tub_honours_deletions_repeats_and_its_manifest(tmp_path):
     assert (tub.label_kind, len(tub), tub.notes) == ("steering", 3, [])
     assert levels(tub) == [(0, 0), (1, 7), (3, 3)]
     assert [frame.label for frame in tub] == [0, 0.75, None]
+    (tmp_path / "images" / "4_cam_image_array_.jpg").touch()
+    assert str(open_recording(tmp_path).summary()) == (
+        f"Read {tmp_path.name} (tub v2): 3 frames. Left out: deleted records 1, images without a record 1, "
+        "repeated records 1, unlisted catalogs 1."
+    )
 
 
 def test_damaged_frames_are_counted_and_leave_gaps(tmp_path):
@@ -65,9 +70,12 @@ def test_a_broken_manifest_and_a_missing_catalog_are_survived_and_noted(tmp_path
 
 
 def test_time_never_runs_backwards(tmp_path):
-    make_tub(tmp_path, [line(index, ms=ms) for index, ms in enumerate([9000, 9003, 100, 200, 10**15])])
+    make_tub(tmp_path, [line(index, ms=ms) for index, ms in enumerate([9000, 9003, 100, 200, 10**8, 10**15])])
     times = [frame.time_s for frame in open_recording(tmp_path)]
-    assert times == pytest.approx([0, 0.003, 0.053, 0.153, 3600.153])
+    assert times == pytest.approx(
+        [0, 0.003, 0.053, 0.153, 3600.153, 3600.203]
+    )  # a pause, and a clock that is set
+    assert "over an hour" in open_recording(tmp_path).notes[0]
 
 
 def test_a_tub_cannot_name_a_file_outside_itself(tmp_path):
@@ -427,3 +435,47 @@ def test_a_tub_s_deleted_records_can_be_read_and_are_then_marked(tmp_path):
     make_tub(tmp_path, [line(index, 0, f"{index}.jpg") for index in range(3)], deleted=[1])
     assert [(frame.number, frame.deleted) for frame in open_recording(tmp_path)] == [(0, False), (2, False)]
     assert [frame.deleted for frame in open_recording(tmp_path, keep_deleted=True)] == [False, True, False]
+
+
+def test_a_tub_of_other_keys_names_them(tmp_path):
+    make_tub(tmp_path, [line(0).replace("user/angle", "joy/x")])
+    assert (
+        "'user/angle' or 'user/steering'; they have cam/image_array, joy/x"
+        in open_recording(tmp_path).notes[0]
+    )
+    (tmp_path / "catalog_0.catalog").write_text(line(0).replace("cam/", "left/"))
+    with pytest.raises(InputError, match=r"They have .*left/image_array"):
+        open_recording(tmp_path)
+
+
+def write_video(file, count):
+    writer = cv2.VideoWriter(str(file), cv2.VideoWriter.fourcc(*"MJPG"), 20, (32, 32))
+    for level in range(count):
+        writer.write(grey(10 * level, 32))
+    writer.release()
+    return file
+
+
+@pytest.mark.parametrize("kind", ["tub", "video"])
+def test_a_range_keeps_its_frames_numbers_and_times_and_counts_the_rest(tmp_path, kind):
+    path = make_tub(tmp_path, [*map(line, range(8))]) if kind == "tub" else write_video(tmp_path / "v.avi", 8)
+    part = open_recording(path, first=2, last=4)
+    assert (len(part), levels(part)) == (3, [(2, 2), (3, 3), (4, 4)])
+    assert [frame.time_s for frame in part] == pytest.approx([0.1, 0.15, 0.2])
+    assert part.summary().counts == {"frames_outside_the_range": 5}
+    assert levels(open_recording(path, first=7, last=99)) == [(7, 7)]
+    for first, last in ((8, None), (3, 2)):
+        with pytest.raises(InputError, match="has no frames from --first to --last"):
+            list(open_recording(path, first=first, last=last))
+    with pytest.raises(InputError, match="first is -1"):
+        open_recording(path, first=-1)
+
+
+def test_a_thumbnail_does_not_hide_a_video_and_an_unread_folder_is_counted(tmp_path):
+    cv2.imwrite(str(tmp_path / "thumbnail.png"), grey())
+    (tmp_path / "data").mkdir()
+    assert open_recording(tmp_path).counts == {"skipped_folders": 1}
+    (tmp_path / "data").rmdir()
+    write_video(tmp_path / "drive.avi", 6)
+    video = open_recording(tmp_path)
+    assert (video.format_name, len(video), "thumbnail.png" in video.notes[0]) == ("video", 6, True)

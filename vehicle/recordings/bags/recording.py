@@ -44,7 +44,9 @@ class BagRecording(Recording):
         if steering := steering or commands.choose_topic(self._contents.commands):
             self._label(runs, steering, lock)
         elif idle := sorted(topic.name for topic in self._contents.commands):
-            busiest = max(self._contents.commands, key=lambda t: commands.turns_in(self._contents.commands[t]))
+            busiest = max(
+                self._contents.commands, key=lambda t: commands.turns_in(self._contents.commands[t])
+            )
             self.notes.append(
                 f"no labels are taken from {some_of(idle)}, where no person is seen to steer; "
                 f"to take them, give {path}:{busiest.name}"

@@ -269,7 +269,9 @@ def test_a_video_too_long_to_hold_gives_its_seeds_in_the_same_order(tmp_path, mo
     video.release()
     monkeypatch.setattr(seeds, "HELD_BYTES", 3 * 24 * 32 * 3)
     drawn = list(
-        seeds.frame_seeds(tmp_path / "v.avi", *load_models([SHIPPED_MODEL]), 5, np.inf, lambda *_: None)
+        seeds.frame_seeds(
+            open_recording(tmp_path / "v.avi"), *load_models([SHIPPED_MODEL]), 5, np.inf, lambda *_: None
+        )
     )
     assert [round(seed.item.mean() / 10) for seed in drawn] == np.random.default_rng(5).permutation(
         20

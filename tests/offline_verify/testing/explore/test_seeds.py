@@ -11,6 +11,7 @@ from lapproof.offline_verify.testing.explore.models import Prediction, load_mode
 from lapproof.offline_verify.testing.explore.oracle import Oracle
 from lapproof.offline_verify.testing.explore.seeds import frame_seeds
 from lapproof.progress import silent
+from lapproof.vehicle.recordings import open_recording
 
 
 def test_what_tuning_would_hold_out_is_late_even_if_a_person_steered_only_at_first(tmp_path):
@@ -20,7 +21,7 @@ def test_what_tuning_would_hold_out_is_late_even_if_a_person_steered_only_at_fir
         writer.put(record(number, manual_steering=0.0 if number < 40 else None))
         writer.put(ImageRecord(number, number * PERIOD_NS, "png", picture))
     writer.close(True)
-    seeds = frame_seeds(tmp_path / "log", *load_models([SHIPPED_MODEL]), 0, math.inf, silent)
+    seeds = frame_seeds(open_recording(tmp_path / "log"), *load_models([SHIPPED_MODEL]), 0, math.inf, silent)
     places = np.array([place for _, place in sorted((seed.number, seed.place) for seed in seeds)])
     trained_on, _ = split_by_time([number * PERIOD_NS / 1e9 for number in range(40)], 0.2)
     assert (places[:40] <= 0.75).tolist() == trained_on.tolist()

@@ -1,8 +1,5 @@
 import cv2
-import numpy as np
 import pytest
-from rosbags import rosbag1, rosbag2
-from rosbags.typesys import Stores, get_typestore
 from tiny_model import grey
 
 from lapproof.errors import InputError
@@ -34,6 +31,12 @@ def table(tmp_path):
         ('Tuesday, the hall\n\n,path,v\n0,"/gone/images/2.png",0.25\n1,/gone/1.png,1e0\n', "waypoint"),
         ("sep=\t\nfile\tx\ty\n2.png\t8\t3\n1.png\t32\t3\n", "waypoint"),
         ("image,steering\npath,share\n2.png,-0.5\n1.png,1\nTotal,7\n", "steering"),
+        ("images/2.png, -0,5\nimages/1.png, 1\n", "steering"),
+        (
+            "c/2.png, l/2.png, r/2.png, -5,0E-01, 0,75, 0, 20,5\nc/1.png, l/1.png, r/1.png, 1, 1, 0, 3\n",
+            "steering",
+        ),
+        ("image, steering, brake\n2.png, -0.5, 0\n1.png, 1,0\n", "steering"),
         ("images/2.png, -0.5\nimages/1.png, 1\n", "steering"),
         ("image,label\nimages/2.png,0.25\nimage,label\nimages/1.png,1\n", "waypoint"),
     ],
@@ -172,99 +175,3 @@ def test_udacitys_log_gives_the_centre_camera_and_its_clock(tmp_path, header):
 def test_a_doubtful_table_is_refused_with_its_cause(table, text, message):
     with pytest.raises(InputError, match=rf"labels\.csv: .*{message}"):
         open_recording(table(text))
-
-
-ORANGE = np.full((4, 6, 3), (20, 120, 220), np.uint8)
-ROS1, ROS2 = get_typestore(Stores.ROS1_NOETIC), get_typestore(Stores.ROS2_HUMBLE)
-
-
-def message(store, encoding, pixels):
-    stamp = store.types["builtin_interfaces/msg/Time"](0, 0)
-    header = store.types["std_msgs/msg/Header"](*[0] * (store is ROS1), stamp, "camera")
-    if "png" in encoding:
-        content = cv2.imencode(".png", pixels)[1].ravel()
-        return store.types["sensor_msgs/msg/CompressedImage"](header, encoding, content)
-    rows = np.pad(pixels.reshape(len(pixels), -1), [(0, 0), (0, 2)])
-    fields = *pixels.shape[:2], encoding, 0, rows.shape[1], rows.ravel()
-    return store.types["sensor_msgs/msg/Image"](header, *fields)
-
-
-def write_bag(path, topics, storage="SQLITE3"):
-    """`topics` holds an encoding and the pictures for each. They are 0.1 s apart."""
-    store, serialise = (ROS1, ROS1.serialize_ros1) if path.suffix == ".bag" else (ROS2, ROS2.serialize_cdr)
-    plugin = rosbag2.StoragePlugin[storage]
-    with (
-        rosbag1.Writer(path)
-        if store is ROS1
-        else rosbag2.Writer(path, version=9, storage_plugin=plugin) as bag
-    ):
-        for topic, (encoding, pictures) in topics.items():
-            messages = [message(store, encoding, each) for each in pictures]
-            kind = messages[0].__msgtype__
-            connection = bag.add_connection(topic, kind, typestore=store)
-            for number, each in enumerate(messages):
-                bag.write(connection, 10**18 + number * 10**8, serialise(each, kind))
-    return path
-
-
-@pytest.mark.parametrize(("name", "storage"), [("a.bag", "MCAP"), ("a", "SQLITE3"), ("a", "MCAP")])
-@pytest.mark.parametrize("encoding", ["bgr8", "png"])
-def test_every_kind_of_bag_gives_its_pictures_and_times(tmp_path, name, storage, encoding):
-    bag = open_recording(write_bag(tmp_path / name, {"/cam": (encoding, [ORANGE, ORANGE // 2])}, storage))
-    assert (len(bag), bag.label_kind, bag.notes) == (2, None, [])
-    assert np.array_equal([frame.image for frame in bag], [ORANGE, ORANGE // 2])
-    assert [frame.time_s for frame in bag] == pytest.approx([0, 0.1], abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("encoding", "pixels"),
-    [
-        ("rgb8", ORANGE[..., ::-1]),
-        ("rgba8", np.full((4, 6, 4), (220, 120, 20, 255))),
-        ("bayer_rggb8", np.tile([[220, 120], [120, 20]], (2, 3))),
-        ("bayer_grbg8", np.tile([[120, 220], [20, 120]], (2, 3))),
-        ("yuyv", np.tile([135, 69, 135, 179], (4, 3)).reshape(4, 6, 2)),
-        ("yuv422", np.tile([69, 135, 179, 135], (4, 3)).reshape(4, 6, 2)),
-        ("rgb8; png compressed bgr8", ORANGE),
-        ("rgb8; png compressed rgb8", ORANGE[..., ::-1]),
-    ],
-)
-def test_each_encoding_comes_out_blue_first(tmp_path, encoding, pixels):
-    (frame,) = open_recording(write_bag(tmp_path / "a.bag", {"/cam": (encoding, [pixels.astype(np.uint8)])}))
-    assert np.abs(frame.image.astype(int) - ORANGE).max() <= 2
-
-
-def test_the_colour_camera_is_chosen_and_another_topic_can_be(tmp_path):
-    topics = {
-        "/depth": ("16UC1", [ORANGE] * 3),
-        "/front": ("bgr8", [ORANGE] * 2),
-        "/rear": ("bgr8", [ORANGE]),
-    }
-    path = write_bag(tmp_path / "a.bag", topics)
-    assert "reading /front and not /depth, /rear" in open_recording(path).notes[0]
-    assert len(list(open_recording(f"{path}:/rear"))) == 1
-    with pytest.raises(InputError, match="encoded as '16UC1'"):
-        list(open_recording(f"{path}:/depth"))
-    with pytest.raises(InputError, match="has no images on /side"):
-        open_recording(f"{path}:/side")
-
-
-@pytest.mark.parametrize("storage", ["SQLITE3", "MCAP"])
-def test_a_ros_2_bag_without_its_metadata_is_read(tmp_path, storage):
-    path = write_bag(tmp_path / "a", {"/cam": ("bgr8", [ORANGE] * 2)}, storage)
-    (path / "metadata.yaml").unlink()
-    assert len(list(open_recording(path))) == len(open_recording(next(path.iterdir()))) == 2
-
-
-@pytest.mark.parametrize("name", ["map.pgm", "map.png"])
-def test_a_map_beside_a_bag_is_not_taken_for_the_drive(tmp_path, name):
-    path = write_bag(tmp_path / "a", {"/cam": ("bgr8", [ORANGE] * 2)})
-    cv2.imwrite(str(path / name), grey()[..., 0])
-    assert len(list(open_recording(path))) == 2
-
-
-def test_a_bag_that_was_cut_short_says_how_to_mend_it(tmp_path):
-    path = write_bag(tmp_path / "a.bag", {"/cam": ("bgr8", [ORANGE] * 2)})
-    path.write_bytes(path.read_bytes()[:-900])
-    with pytest.raises(InputError, match="rosbag reindex"):
-        list(open_recording(path))
