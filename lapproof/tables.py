@@ -110,7 +110,7 @@ def _blocks_of_lines(
 
 def _with_decimal_points(line: str) -> str:
     """`a, -0.5, 1` for `a, -0,5, 1`. A line with any other comma that no space follows stays as it is."""
-    cells = [cell.replace(",", ".") if is_number(cell) else cell for cell in line.split(", ")]
+    cells = [cell.replace(",", ".") if is_number(cell) else cell for cell in line.rstrip(",\r\n").split(", ")]
     return line if len(cells) < 2 or any("," in cell for cell in cells) else ", ".join(cells)
 
 

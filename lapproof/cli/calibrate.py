@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_model, add_new_model, add_timeout, add_weights, finite, positive, whole
+from lapproof.cli.options import (
+    add_frame_range,
+    add_model,
+    add_new_model,
+    add_timeout,
+    add_weights,
+    finite,
+    positive,
+    whole,
+)
 from lapproof.cli.terminal import progress_bars
 from lapproof.cli.text.models import dataset_lines, monitor_lines
 from lapproof.cli.text.verdicts import describe
@@ -72,8 +81,7 @@ def _register_evaluate(commands: Commands) -> None:
     add = evaluate.add_argument
     add_model(evaluate)
     add("data", type=Path, metavar="DATA", help="ordinary driving that the model has not seen")
-    add("--first", type=whole(), default=0, metavar="FRAME", help="leave out the frames before this one")
-    add("--last", type=whole(), metavar="FRAME", help="and those after this one")
+    add_frame_range(evaluate, "the recording")
     add("--samples", type=whole(1), default=100, metavar="N", help="frames for each fault (default: 100)")
 
 

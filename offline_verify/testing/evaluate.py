@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.detector import Observations, layers_of
@@ -21,7 +20,7 @@ from lapproof.progress import Progress, silent
 from lapproof.serialise import Serialisable
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 from lapproof.vehicle.pilot import Pilot, Step
-from lapproof.vehicle.recordings import Frame, Recording, RecordingSummary, open_recording
+from lapproof.vehicle.recordings import Recording, RecordingSummary, open_recording
 
 MAX_SAMPLES = 5000
 EQUAL_FALSE_ALARMS = 0.01
@@ -116,33 +115,17 @@ def evaluate_monitor(
     first = checked_int("first", first)
     last = None if last is None else checked_int("last", last)
     pilot, recording = Pilot.load(model), open_recording(as_path(data), first=first, last=last)
-    return score_trial(pilot, run_trial(pilot, recording, first, last, samples, progress), recording)
+    return score_trial(pilot, run_trial(pilot, recording, samples, progress), recording)
 
 
-def run_trial(
-    pilot: Pilot,
-    recording: Recording,
-    first: int,
-    last: int | None,
-    samples: int,
-    progress: Progress = silent,
-) -> Trial:
-    """The pilot's steps on the frames from `first` to `last`, and on `samples` of them under each fault."""
-
-    def chosen(frame: Frame) -> bool:
-        return first <= frame.number and (last is None or frame.number <= last)
-
-    count = sum(map(chosen, recording))
-    if not count:
-        wanted = f"{first} to {'the end' if last is None else last}"
-        raise InputError(
-            f"{recording.path}: has no frames from --first to --last ({wanted}). Widen that range."
-        )
+def run_trial(pilot: Pilot, recording: Recording, samples: int, progress: Progress = silent) -> Trial:
+    """The pilot's steps on the recording's frames, and on `samples` of them under each fault."""
+    count = sum(1 for _ in recording)
     rows = set(np.linspace(0, count - 1, min(samples, count)).astype(int).tolist())
     trial = Trial([], [], [], [], [], {name: [] for name in FAULTS}, {name: [] for name in FAULTS})
     comparable = recording.label_kind == pilot.model.label_kind
     pictures = []
-    for row, frame in enumerate(filter(chosen, recording)):
+    for row, frame in enumerate(recording):
         step = pilot.step(frame.image, frame.time_s, colours="bgr")
         trial.numbers.append(frame.number)
         trial.times_s.append(frame.time_s)

@@ -165,8 +165,9 @@ def main():
     outputs, times_s = zip(
         *((every(f.image), f.time_s) for f in open_recording(arguments.training)), strict=True
     )
-    trial = run_trial(pilot, clean, arguments.first, arguments.last, arguments.samples)
-    result = score_trial(pilot, trial, clean)
+    part = open_recording(arguments.clean, first=arguments.first, last=arguments.last)
+    trial = run_trial(pilot, part, arguments.samples)
+    result = score_trial(pilot, trial, part)
     print(f"Clean: {len(result.flagged)} of {result.frames} frames flagged, {result.incidents} incidents")
     print("Flagged:", ", ".join(f"{name} {found.flagged:.1%}" for name, found in result.faults.items()))
     print(f"Frozen camera: an incident after {result.frozen_after_s:g} s")

@@ -4,14 +4,14 @@ import json
 
 import cv2
 import pytest
-from tiny_drives import log_of
+from tiny_drives import log_of, proved_model
 from tiny_model import grey, tiny_model
 
 import lapproof
 from lapproof.cli.main import build_parser
+from lapproof.offline_verify.continuous.demo import SHIPPED_MODEL
 from lapproof.vehicle.cameras.camera import Camera
 from lapproof.vehicle.cameras.settings import CameraSettings
-from lapproof.vehicle.model.folder import save_model
 from lapproof.vehicle.recordings import open_recording
 
 READ = "Read drive.csv (CSV): 29 frames. Left out: damaged frames 1, frames outside the range 10."
@@ -20,7 +20,7 @@ READ = "Read drive.csv (CSV): 29 frames. Left out: damaged frames 1, frames outs
 @pytest.fixture(autouse=True)
 def _a_model_and_40_frames_less_number_7(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save_model(tiny_model(), tmp_path / "m")
+    proved_model(tmp_path / "m")
     for number in set(range(40)) - {7}:
         cv2.imwrite(f"{number}.png", grey(110 + number % 9))
     rows = "".join(f"{number}.png,{0.75 if number < 30 else 0.25}\n" for number in range(40))
@@ -36,7 +36,7 @@ def run(line):
     "line",
     [
         "evaluate m drive.csv --samples 1",
-        "coverage m drive.csv --workers 1",
+        f"coverage {SHIPPED_MODEL} drive.csv --workers 1",
         "sample --model m --frames drive.csv --ball 0 9 --samples 3 --workers 1",
         "calibrate m drive.csv --out n --keep-outliers",
     ],

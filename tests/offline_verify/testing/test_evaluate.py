@@ -30,7 +30,7 @@ class Spotted(Recording):
 
 def evaluate(label_kind, samples):
     pilot, recording = Pilot(tiny_model()), Spotted(Path("spotted"), "made", label_kind)
-    return score_trial(pilot, run_trial(pilot, recording, 0, None, samples), recording)
+    return score_trial(pilot, run_trial(pilot, recording, samples), recording)
 
 
 def test_alarms_and_errors_equal_a_hand_count():
