@@ -84,9 +84,8 @@ class Recording(ABC):
     def __len__(self) -> int:
         """How many frames the recording lists. Some may turn out to be damaged."""
 
-    @abstractmethod
-    def _keep(self, span: range) -> None:
-        """List only the frames whose numbers are in the span."""
+    def _keep(self, span: range) -> None:  # noqa: B027
+        """List only the frames that are numbered in the span. With no list, `_read` goes by `self.span`."""
 
     @abstractmethod
     def _read(self) -> Iterator[Frame | None]:

@@ -60,9 +60,6 @@ class VideoRecording(Recording):
     def __len__(self) -> int:
         return len(range(self._listed)[self.span.start : self.span.stop])
 
-    def _keep(self, span: range) -> None:
-        """Nothing is listed: `_read` passes over the other frames."""
-
     def _open(self) -> cv2.VideoCapture:
         os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # damage is counted, not printed
         # An absolute path cannot be taken for a URL or a pipeline.
