@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lapproof.cli.command import BAD_INPUT, Output, run_and_print
+from lapproof.cli.command import Output, run_and_print
 from lapproof.cli.signals import unwinding_on_signals
 from lapproof.cli.terminal import guard_streams
 from lapproof.errors import InputError
@@ -131,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parser.parse_args(words)
         if "run" not in arguments:
             parser.print_help(sys.stderr)
-            raise SystemExit(BAD_INPUT)
+            raise InputError("give one of these commands.")
         with unwinding_on_signals():
             output: Output = arguments.run(arguments)
         return output

@@ -125,11 +125,11 @@ def unplug_camera(rig):
     return not rig.device.moving
 
 
-def test_a_lasting_incident_slows_and_then_stops(model, tmp_path):
+def test_a_lasting_hazard_slows_and_then_stops(model, tmp_path):
     dark = save_video(tmp_path / "dark.mp4", [grey()] * 30 + [grey(10)] * 3000)
     changes = PATIENT | {"safety.ramp_s": 0.01, "safety.stop_after_s": 0.5}
     with Rig(tmp_path, "f1tenth", [model, "--camera", dark, *UNATTENDED], changes) as rig:
-        rig.wait_for(lambda: "STOPPED: an incident lasted" in rig.said and not rig.device.moving)
+        rig.wait_for(lambda: "STOPPED: a hazard lasted" in rig.said and not rig.device.moving)
         speeds = [outputs.throttle for outputs in rig.device.history if outputs.moving]
     assert (max(speeds), speeds[-1]) == (4650, 2325)
 
