@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from lapproof.vehicle.model.preprocessing import Preprocessing
@@ -56,16 +56,13 @@ class GraphBuilder:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 
-    def constant(self, value: ArrayLike, name: str | None = None) -> str:
+    def constant(self, value: ArrayLike, name: str | None = None, element: DTypeLike = np.float32) -> str:
         name = name or f"constant{len(self._constants)}"
-        self._constants.append(numpy_helper.from_array(np.asarray(value, dtype=np.float32), name))
+        self._constants.append(numpy_helper.from_array(np.asarray(value, dtype=element), name))
         return name
 
     def integers(self, values: Sequence[int]) -> str:
-        self._constants.append(
-            numpy_helper.from_array(np.array(values, np.int64), f"constant{len(self._constants)}")
-        )
-        return str(self._constants[-1].name)
+        return self.constant(values, element=np.int64)
 
     def include(self, nodes: Iterable[onnx.NodeProto], constants: Iterable[onnx.TensorProto]) -> None:
         """Take over part of another graph."""
@@ -91,10 +88,11 @@ class GraphBuilder:
         outputs: Mapping[str, Sequence[int | str]],
         opsets: Iterable[onnx.OperatorSetIdProto] = (),
         ir_version: int = IR_VERSION,
+        name: str = "lapproof",
     ) -> bytes:
         """The finished file, given the shape of each float32 output."""
         ends = [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in outputs.items()]
-        graph = helper.make_graph(self._nodes, "lapproof", [self._input], ends, self._constants)
+        graph = helper.make_graph(self._nodes, name, [self._input], ends, self._constants)
         model = helper.make_model(
             graph, ir_version=ir_version, opset_imports=list(opsets) or [helper.make_opsetid("", OPSET)]
         )

@@ -26,6 +26,7 @@ from lapproof.vehicle.inference.providers import InferenceSettings
 from lapproof.vehicle.inference.sessions import usable_cores
 from lapproof.vehicle.loop import run_loop
 from lapproof.vehicle.model.folder import load_model
+from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.pilot import Pilot
 from lapproof.vehicle.recorder import Recorder
 from lapproof.vehicle.recordings import Frame, open_recording
@@ -81,7 +82,7 @@ def normed(before, after, size, stride):
     return nn.Conv2d(before, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after)
 
 
-def eager_torch(model, channels):
+def eager_torch(preprocessing, channels):
     """JetRacer's way, up to the stage with `channels`. The weights are random, which costs the same."""
     widths = [width for width in (64, 64, 64, 128, 128, 256, 256, 512, 512) if width <= channels]
     network = nn.Sequential(
@@ -94,12 +95,12 @@ def eager_torch(model, channels):
         nn.Linear(widths[-1], 2),
     ).eval()
     mean, std = (
-        torch.tensor(values)[:, None, None] for values in (model.preprocessing.mean, model.preprocessing.std)
+        torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std)
     )
 
     @torch.inference_mode()
     def infer(image):
-        planes = torch.from_numpy(model.preprocessing.resize(image)).permute(2, 0, 1).contiguous()
+        planes = torch.from_numpy(preprocessing.resize(image)).permute(2, 0, 1).contiguous()
         return network(planes.float().div_(255).sub_(mean).div_(std)[None])[0, 0].item()
 
     return infer
@@ -172,7 +173,7 @@ def monitor_share(pilot, block, threads):
     whole = session_for(
         export_backbone(load_weights(None), ResNetLayout("layer4", None)), threads, NOT_SPINNING
     )
-    frames = [{"frame": pilot.model.preprocessing.resize(image)[None]} for image in block]
+    frames = [{"frame": Preprocessing().resize(image)[None]} for image in block]
     inference_s = np.median([timed(whole.run, None, frame) for frame in frames])
     checks_s = []
     for image in block:
@@ -205,8 +206,8 @@ def main():
     }
     flat_out = resting | {
         "onnxruntime, its defaults": bare_onnxruntime(model, threads, {}),
-        "torch, ResNet-18": eager_torch(model, 512),
-        "torch, the same backbone": eager_torch(model, model.bounds.flatten.size),
+        "torch, ResNet-18": eager_torch(Preprocessing(), 512),
+        "torch, the same backbone": eager_torch(model.preprocessing, model.bounds.flatten.size),
     }
     for infer, image in itertools.product((paced | flat_out).values(), block[:5]):
         infer(image)

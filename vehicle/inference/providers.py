@@ -30,6 +30,8 @@ from lapproof.vehicle.model.preprocessing import Image
 
 Provider = Literal["cpu", "cuda", "tensorrt"]
 
+INT8_GRAPH = "lapproof int8"  # the name of a graph that `train --backbone small` has quantised
+
 # Convolutions and matrix products, in their fused and quantised forms too: nearly all of a network's work.
 _HEAVY = re.compile("Conv|Gemm|MatMul|Einsum|Attention|LSTM|GRU|RNN")
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")  # onnxruntime adds these between devices

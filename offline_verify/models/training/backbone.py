@@ -12,6 +12,7 @@ from lapproof.offline_verify.models.dataset import Dataset, extract
 from lapproof.offline_verify.models.training.finetuning import TrainingImages, finetune
 from lapproof.offline_verify.models.training.head import Dense
 from lapproof.offline_verify.models.training.probe import standardisation
+from lapproof.offline_verify.models.training.quantisation import quantise
 from lapproof.offline_verify.models.training.resnet import ResNetLayout, Weights, export_backbone, export_grid
 from lapproof.progress import Progress
 from lapproof.vehicle.inference.networks import Backbone
@@ -19,11 +20,12 @@ from lapproof.vehicle.model.model import Examples
 from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.recordings import Recording
 
-SIZES = {"resnet18": {}, "small": {"blocks": 1, "side_px": 112}}
+SIDES_PX = {"resnet18": 224, "small": 128}
 # This finds the same crashes as 224 px, in a quarter of the time.
 SCREENING = ResNetLayout("layer3", "layer2", side_px=112)
 MAX_FOR_POSITION = 1500  # frames; the fit's time grows with the cube of this
 MAX_FOR_FINETUNING = 5000  # frames, which are held in memory
+MAX_FOR_RANGES = 64  # frames, on which the ranges of int8 are measured
 # With a lower penalty the position neuron learns the frames by heart, and the head learns nothing.
 POSITION_PENALTIES = (0.3, 1.0, 3.0, 10.0, 30.0)
 POSITION_FOLDS = 10
@@ -58,18 +60,26 @@ def make_backbone(
     progress: Progress,
 ) -> tuple[bytes, Preprocessing]:
     """The backbone and its preprocessing, fitted to the training frames of `screened` alone."""
-    layout = ResNetLayout(preset.flatten, preset.early, **SIZES[config.backbone])
+    layout = ResNetLayout(preset.flatten, preset.early, side_px=SIDES_PX[config.backbone])
     preprocessing = layout.preprocessing
     has_position = config.position_neuron and preset.head == "probe"
-    if not (has_position or config.finetune_backbone):
+    is_fitted, is_int8 = has_position or config.finetune_backbone, config.backbone == "small"
+    if not (is_fitted or is_int8):
         return export_backbone(weights, layout), preprocessing
     most = MAX_FOR_FINETUNING if config.finetune_backbone else MAX_FOR_POSITION
     frames = training_images(recordings, screened, preprocessing, most)
+
+    def as_driven(graph: bytes) -> bytes:
+        return quantise(graph, frames.images[_evenly(len(frames.images), MAX_FOR_RANGES)]) if is_int8 else graph
+
+    if not is_fitted:
+        return as_driven(export_backbone(weights, layout)), preprocessing
     export = export_grid if has_position else export_backbone
-    readout = fit_position(_examples(Backbone(export(weights, layout), preprocessing), frames, progress))
+    pooled = Backbone(as_driven(export(weights, layout)), preprocessing)
+    readout = fit_position(_examples(pooled, frames, progress))
     if config.finetune_backbone:
         weights, readout = finetune(weights, layout, readout, frames, config, seed, progress)
-    return export_backbone(weights, layout, readout if has_position else None), preprocessing
+    return as_driven(export_backbone(weights, layout, readout if has_position else None)), preprocessing
 
 
 def training_images(
