@@ -54,7 +54,7 @@ def register(commands: Commands) -> None:
     add_training_config(train)
     add_weights(train)
     train.add_argument(
-        "--backbone", choices=("resnet18", "small"), help="small: a cut-down ResNet, for a slow computer"
+        "--backbone", choices=("resnet18", "small"), help="small: 128 px and int8, for a slow CPU"
     )
     train.add_argument(
         "--finetune-backbone",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.detector import LAYERS
-from lapproof.vehicle.inference.providers import InferenceSettings, open_backbone, refusal
+from lapproof.vehicle.inference.providers import INT8_GRAPH, InferenceSettings, open_backbone, refusal
 from lapproof.vehicle.inference.sessions import Session, cause_of, open_head
 from lapproof.vehicle.model.model import Extractor, Model
 from lapproof.vehicle.model.preprocessing import Image, Preprocessing
@@ -95,6 +95,12 @@ class _Graph:
         if settings.provider != "cpu":
             # The CPU goes first, so that the GPU is not blamed for a file that runs nowhere.
             reference = _Graph(onnx_bytes, size, InferenceSettings(threads=settings.threads), wanted)
+            if reference._session.get_modelmeta().graph_name == INT8_GRAPH:
+                raise refusal(
+                    settings,
+                    "the small backbone is in int8, for a CPU",
+                    "Ask for 'cpu', in precision 'fp32', or train again with '--backbone resnet18'",
+                )
             on_cpu = [reference(frame) for frame in frames]
         self._session, self.placement = open_backbone(onnx_bytes, settings, frames[0])
         offered = {"features", *(output.name for output in self._session.get_outputs())}

@@ -186,6 +186,25 @@ def _cast(given: Attributes, x: Tensor) -> Tensor:
     )
 
 
+def _along(given: Attributes, x: Tensor, values: Tensor) -> Tensor:
+    """A scale or a zero point, of the whole tensor or of each channel, in a shape that broadcasts."""
+    if values.numel() == 1:
+        return values.float().reshape(())
+    return values.float().reshape(-1, *[1] * (x.dim() - 1 - given.get("axis", 1) % x.dim()))
+
+
+def _quantise(given: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    """The integers, as floats, with the gradient that they had before rounding (straight-through)."""
+    zero = scale.new_zeros((), dtype=torch.uint8) if zero is None else zero
+    limits, steps = torch.iinfo(zero.dtype), x / _along(given, x, scale)
+    rounded = steps.detach().round() + (steps - steps.detach())
+    return (rounded + _along(given, x, zero)).clamp(limits.min, limits.max)
+
+
+def _dequantise(given: Attributes, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    return (x if zero is None else x - _along(given, x, zero)) * _along(given, x, scale)
+
+
 def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
@@ -200,6 +219,7 @@ OPERATORS: dict[str, Any] = {
     "Clip": _clip,
     "Concat": lambda given, *parts: torch.cat(parts, given["axis"]),
     "Conv": _convolve,
+    "DequantizeLinear": _dequantise,
     "Div": _plain(_divide),
     "Dropout": lambda given, x, *unused: x,
     "Elu": lambda given, x: functional.elu(x, given.get("alpha", 1.0)),
@@ -220,6 +240,7 @@ OPERATORS: dict[str, Any] = {
     "Min": lambda given, *parts: reduce(torch.minimum, parts),
     "Pad": _pad,
     "PRelu": lambda given, x, slope: torch.where(x < 0, slope * x, x),
+    "QuantizeLinear": _quantise,
     "ReduceMax": _reduce(torch.amax),
     "ReduceMean": _reduce(mean),
     "ReduceSum": _reduce(torch.sum),

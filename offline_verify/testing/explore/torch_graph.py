@@ -16,6 +16,8 @@ from lapproof.offline_verify.models.onnx_graph import opset_of, upstream
 from lapproof.offline_verify.testing.explore.models import input_of
 from lapproof.offline_verify.testing.explore.operators import OPERATORS
 
+_QUANTISED = (np.int8, np.uint8)  # these keep their type, which is a zero point's range
+
 
 class TorchGraph:
     """A function from one input of the graph's own shape to the `wanted` tensors. `torch.vmap` batches it."""
@@ -57,5 +59,5 @@ def _name(node: onnx.NodeProto) -> str:
 def _tensor(stored: Any, device: torch.device) -> Tensor:
     array = numpy_helper.to_array(stored) if isinstance(stored, onnx.TensorProto) else np.array(stored)
     element = np.float32 if array.dtype.kind == "f" else np.bool_ if array.dtype.kind == "b" else np.int64
-    tensor = torch.from_numpy(array.astype(element)).to(device)
+    tensor = torch.from_numpy(array.astype(array.dtype if array.dtype in _QUANTISED else element)).to(device)
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor

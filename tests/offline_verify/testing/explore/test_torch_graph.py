@@ -19,6 +19,10 @@ def positive(b):
     return b("Add", b("Abs", "x"), 0.5)
 
 
+def rounded(b, *parameters, **axis):
+    return b("DequantizeLinear", b("QuantizeLinear", "x", *parameters, **axis), *parameters, **axis)
+
+
 UNARY = "Abs Atan Dropout Elu Erf Exp Flatten GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity"
 UNARY += " LeakyRelu LogSoftmax Neg Relu Selu Sigmoid Softmax Softplus Squeeze Tanh Transpose"
 CASES = {
@@ -71,6 +75,9 @@ CASES = {
     "Expand": lambda b: b("Expand", "x", [2, 1, 1, 1]),
     "Where": lambda b: b("Where", normal(7, 6) > 0, "x", 1.5),
     "Shape": lambda b: b("Reshape", "x", b("Concat", b("Div", b("Shape", "x", start=3), [2]), [-1], axis=0)),
+    "QDQ with no zero point": lambda b: rounded(b, 0.007),
+    "QDQ unsigned": lambda b: rounded(b, 0.007, np.uint8(100)),
+    "QDQ by channel": lambda b: rounded(b, [0.007, 0.1, 0.3, 0.02], np.int8([0, -9, 5, 90]), axis=-3),
     "Constant": lambda b: b("Mul", "x", b("Constant", value_float=3.0)),
 }
 
