@@ -94,9 +94,7 @@ def eager_torch(preprocessing, channels):
         nn.Flatten(),
         nn.Linear(widths[-1], 2),
     ).eval()
-    mean, std = (
-        torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std)
-    )
+    mean, std = (torch.tensor(values)[:, None, None] for values in (preprocessing.mean, preprocessing.std))
 
     @torch.inference_mode()
     def infer(image):

@@ -70,7 +70,9 @@ def make_backbone(
     frames = training_images(recordings, screened, preprocessing, most)
 
     def as_driven(graph: bytes) -> bytes:
-        return quantise(graph, frames.images[_evenly(len(frames.images), MAX_FOR_RANGES)]) if is_int8 else graph
+        return (
+            quantise(graph, frames.images[_evenly(len(frames.images), MAX_FOR_RANGES)]) if is_int8 else graph
+        )
 
     if not is_fitted:
         return as_driven(export_backbone(weights, layout)), preprocessing

@@ -11,6 +11,7 @@ onnxruntime's own quantiser offers the first and not the second.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -32,40 +33,47 @@ MIN_SCALE = 2.0**-30  # for a channel or a map that is all zeros
 _TRUNK = ("Add", "Conv", "Identity", "MaxPool", "Relu")
 
 
+class _Kernel(NamedTuple):
+    """A convolution in integers, with a scale for each output channel."""
+
+    weight: Array
+    bias: Array  # in units of that scale times the input's
+    scale: Array
+
+
 def quantise(backbone: bytes, frames: Image) -> bytes:
     """A graph from `resnet` with its stem and stages in int8, in ranges that hold these frames' activations.
 
     What is pooled from the stages stays in float32.
     """
     model = onnx.load_from_string(backbone)
-    _, _, scaling, *nodes = model.graph.node  # as `start_backbone` writes them
+    _, _, scaling, stem, relu, *nodes = model.graph.node  # as `start_backbone` and `add_stages` write them
     constants = {c.name: numpy_helper.to_array(c).astype(np.float64) for c in model.graph.initializer}
-    trunk = _trunk(nodes, scaling.output[0], constants)
-    into_relu = {node.input[0] for node in nodes if node.op_type == "Relu"}
-    ranges = _ranges(model, [name for name in trunk if name not in into_relu], frames)
+    start = relu.output[0]
+    trunk = _trunk(nodes, start, constants)
+    cut = {node.input[0] for node in nodes if node.op_type == "Relu"}
+    ranges = _ranges(model, [name for name in trunk if name not in cut], frames)
 
     graph = GraphBuilder("frame", onnx.TensorProto.UINT8, (1, *frames.shape[1:]))
-    grey = _fold_scaling(constants, scaling, nodes[0])
-    # onnxruntime's direct convolution takes channels in fours, and is twice as fast as its other one.
-    padded = graph.add("Pad", "frame", graph.integers([0] * 7 + [1]), name="four_channels")
-    planes = graph.add("Transpose", padded, name="planes", perm=[0, 3, 1, 2])
-    graph.add("DequantizeLinear", planes, *_parameters(graph, 1.0, grey), name=scaling.output[0])
-    scales = {scaling.output[0]: 1.0}
+    scales = {start: float(_power_of_two(ranges[start] / MAX_ACTIVATION))}
+    folded = _fold_scaling(*(constants[name] for node in (scaling, stem) for name in node.input[1:]))
+    _add_stem(graph, frames.shape[1:3], *folded, scales[start], name=start)
     for node in nodes:
-        name, inputs = node.output[0], list(node.input)
+        name, (source, *others) = node.output[0], node.input
         if name in trunk and node.op_type == "Conv":
-            inputs[1:] = _kernel(graph, name, *(constants[each] for each in inputs[1:]), scales[inputs[0]])
+            kernel = _kernel(constants[others[0]], constants[others[1]], scales[source])
+            others = _add_kernel(graph, name, kernel, scales[source])
         else:
-            inputs = [graph.constant(constants[each]) if each in constants else each for each in inputs]
+            others = [graph.constant(constants[each]) if each in constants else each for each in others]
         attributes = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
         if name not in ranges or node.op_type == "Identity":
-            graph.add(node.op_type, *inputs, name=name, **attributes)
-            scales[name] = scales.get(inputs[0], np.nan)
+            graph.add(node.op_type, source, *others, name=name, **attributes)
+            scales[name] = scales.get(source, np.nan)
             continue
         zero = SIGNED_ZERO if node.op_type == "Conv" else 0
         scales[name] = float(_power_of_two(ranges[name] / (MAX_ACTIVATION - zero)))
         parameters = _parameters(graph, scales[name], zero)
-        exact = graph.add(node.op_type, *inputs, name=f"{name}_exact", **attributes)
+        exact = graph.add(node.op_type, source, *others, name=f"{name}_exact", **attributes)
         rounded = graph.add("QuantizeLinear", exact, *parameters, name=f"{name}_uint8")
         graph.add("DequantizeLinear", rounded, *parameters, name=name)
     shapes = {end.name: [d.dim_value for d in end.type.tensor_type.shape.dim] for end in model.graph.output}
@@ -78,7 +86,7 @@ def _trunk(nodes: Sequence[onnx.NodeProto], start: str, constants: Mapping[str, 
     for node in nodes:
         if node.op_type in _TRUNK and all(name in names or name in constants for name in node.input):
             names.append(node.output[0])
-    return names[1:]
+    return names
 
 
 def _ranges(model: onnx.ModelProto, names: Sequence[str], frames: Image) -> dict[str, float]:
@@ -91,33 +99,60 @@ def _ranges(model: onnx.ModelProto, names: Sequence[str], frames: Image) -> dict
     return dict(zip(names, np.max(peaks, axis=0).tolist(), strict=True))
 
 
-def _fold_scaling(constants: dict[str, Array], scaling: onnx.NodeProto, stem: onnx.NodeProto) -> int:
-    """Make the stem take a frame's own bytes less a grey level, and a fourth channel that it ignores.
-
-    Returns that level, which takes the mean colour's place around the frame.
-    """
-    (mixing, shift), (weight, bias) = ([constants[n] for n in node.input[1:]] for node in (scaling, stem))
+def _fold_scaling(mixing: Array, shift: Array, weight: Array, bias: Array) -> tuple[_Kernel, int]:
+    """The stem for a frame's own bytes less a grey level, and that level, which pads the frame."""
     mixing = mixing[..., 0, 0]
-    grey = round(-shift.sum() / mixing.sum())
-    constants[stem.input[1]] = np.einsum("ochw,ci->oihw", weight, np.pad(mixing, ((0, 0), (0, 1))))
-    constants[stem.input[2]] = bias + weight.sum(axis=(2, 3)) @ (shift + grey * mixing.sum(axis=1))
-    return int(grey)
+    grey = round(float(-shift.sum() / mixing.sum()))
+    bias = bias + weight.sum(axis=(2, 3)) @ (shift + grey * mixing.sum(axis=1))
+    return _kernel(np.einsum("ochw,ci->oihw", weight, mixing), bias, 1.0), grey
 
 
-def _kernel(graph: GraphBuilder, name: str, weight: Array, bias: Array, input_scale: float) -> list[str]:
-    """A convolution's weight and bias, stored as integers."""
+def _add_stem(
+    graph: GraphBuilder, size: Sequence[int], kernel: _Kernel, grey: int, scale: float, name: str
+) -> None:
+    """Add the 7 x 7 convolution of stride 2, and its ReLU.
+
+    onnxruntime's fast convolution takes channels in fours. So four pixels side by side are read as one of 12
+    channels, which gives two outputs side by side. The sums are the same, and nothing is copied.
+    """
+    (height, width), channels = size, len(kernel.weight)
+    # Each of the two outputs sees 7 of the 12 pixels in three groups of four.
+    both = np.concatenate([np.pad(kernel.weight, [(0, 0)] * 3 + [(left, 5 - left)]) for left in (1, 3)])
+    weight = both.reshape(-1, 3, 7, 3, 4).transpose(0, 4, 1, 2, 3).reshape(-1, 12, 7, 3)
+    doubled = _Kernel(weight, np.tile(kernel.bias, 2), np.tile(kernel.scale, 2))
+
+    def planes(pixels: str, *shape: int) -> str:
+        reshaped = graph.add("Reshape", pixels, graph.integers([1, *shape]))
+        return graph.add("Transpose", reshaped, name=f"{reshaped}_planes", perm=[0, 3, 1, 2])
+
+    value = planes("frame", height, width // 4, 12)
+    value = graph.add("DequantizeLinear", value, *_parameters(graph, 1.0, grey))
+    operands = _add_kernel(graph, "stem", doubled, 1.0)
+    value = graph.add("Conv", value, *operands, name="stem", strides=[2, 1], pads=[3, 1, 3, 1])
+    parameters = _parameters(graph, scale, 0)
+    value = graph.add("QuantizeLinear", graph.add("Relu", value, name="stem_relu"), *parameters)
+    value = graph.add("Transpose", value, name="stem_pixels", perm=[0, 2, 3, 1])
+    graph.add("DequantizeLinear", planes(value, height // 2, width // 2, channels), *parameters, name=name)
+
+
+def _kernel(weight: Array, bias: Array, input_scale: float) -> _Kernel:
     sizes = np.abs(weight).reshape(len(weight), -1)
     largest_sum = MAX_ACTIVATION * sizes.sum(axis=1) + np.abs(bias) / input_scale
     scale = _power_of_two(np.maximum(sizes.max(axis=1) / MAX_WEIGHT, largest_sum / MAX_SUM))
-    stored = []
-    for part, values, step, element in (
-        ("weight", weight, scale, np.int8),
-        ("bias", bias, scale * input_scale, np.int32),
+    return _Kernel(_diffused(weight / scale[:, None, None, None]), np.rint(bias / scale / input_scale), scale)
+
+
+def _add_kernel(graph: GraphBuilder, name: str, kernel: _Kernel, input_scale: float) -> list[str]:
+    """Store a convolution's integers. Returns the names of its weight and its bias."""
+    names = []
+    for part, values, scale, element in (
+        ("weight", kernel.weight, kernel.scale, np.int8),
+        ("bias", kernel.bias, kernel.scale * input_scale, np.int32),
     ):
-        integers = graph.constant(_diffused((values.T / step).T), element=element)
-        parameters = graph.constant(step), graph.constant(np.zeros_like(step), element=element)
-        stored.append(graph.add("DequantizeLinear", integers, *parameters, name=f"{name}_{part}", axis=0))
-    return stored
+        integers, zeros = (graph.constant(each, element=element) for each in (values, np.zeros_like(scale)))
+        operands = integers, graph.constant(scale), zeros
+        names.append(graph.add("DequantizeLinear", *operands, name=f"{name}_{part}", axis=0))
+    return names
 
 
 def _diffused(values: Array) -> Array:

@@ -33,7 +33,6 @@ class ResNetLayout:
 
     flatten: str
     early: str | None  # the early layer has every stage up to this one
-    blocks: int = 2  # of each stage
     side_px: int = 224
 
     @property
@@ -43,7 +42,7 @@ class ResNetLayout:
     @property
     def stages(self) -> Stages:
         used = [stage for stage in CHANNELS if stage <= self.flatten]
-        return {stage: [f"{stage}.{block}" for block in range(self.blocks)] for stage in used}
+        return {stage: [f"{stage}.0", f"{stage}.1"] for stage in used}
 
     @property
     def grid(self) -> int:

@@ -29,11 +29,12 @@ from lapproof.vehicle.simulator import Simulation
 
 
 @pytest.mark.parametrize(
-    "layout", [ResNetLayout("layer3", "layer2"), ResNetLayout("layer3", "layer2", 1, 112)]
+    "layout", [ResNetLayout("layer3", "layer2"), ResNetLayout("layer3", "layer2", side_px=128)]
 )
 def test_the_position_neuron_is_its_readout_of_the_grid_and_changes_no_other(layout):
     weights, image, random = load_weights(None), Simulation().frame(), np.random.default_rng(0)
-    readout = fit_position(Examples(random.random((9, 256 * 7**2), np.float32), random.random(9, np.float32)))
+    grids = random.random((9, 256 * layout.grid**2), np.float32)
+    readout = fit_position(Examples(grids, random.random(9, np.float32)))
     grid, bare, whole = (
         Backbone(each, layout.preprocessing)(image).features
         for each in (
@@ -83,7 +84,7 @@ def test_the_backbone_is_fitted_to_the_training_frames_alone(tmp_path):
     recordings = [open_recording(save_bars(tmp_path / name, count)) for name, count in (("a", 30), ("b", 20))]
     preprocessing = Preprocessing(112, 112)
     backbone = Backbone(
-        export_backbone(load_weights(None), ResNetLayout("layer1", None, 1, 112)), preprocessing
+        export_backbone(load_weights(None), ResNetLayout("layer1", None, side_px=112)), preprocessing
     )
     data = extract(recordings, backbone, 0.2, left_out=[LeftOut(str(tmp_path / "a"), 3, 9, 7, [])])
     frames, training = training_images(recordings, data, preprocessing, 1000), data.training
