@@ -17,6 +17,7 @@ from lapproof.offline_verify.models.config import TrainingConfig
 from lapproof.offline_verify.models.training.head import Dense
 from lapproof.offline_verify.models.training.resnet import (
     BATCH_NORM_EPSILON,
+    CHANNELS,
     ResNetLayout,
     Stages,
     Weights,
@@ -62,7 +63,7 @@ def finetune(
     trained = [weights[name].requires_grad_() for name in weights if _is_trained(name, layout)]
     readout_weight = torch.tensor(readout.weight, dtype=torch.float32, device=device)
     readout_bias = torch.tensor(readout.bias, dtype=torch.float32, device=device)
-    cells = layout.grid if readout_weight.shape[1] % layout.grid**2 == 0 else 1
+    cells = 1 if readout_weight.shape[1] == CHANNELS[layout.flatten] else layout.grid
     rates = [config.finetune_rate, READOUT_RATE * float(readout_weight.std())]
     optimiser = torch.optim.Adam([{"params": trained}, {"params": [readout_weight.requires_grad_()]}])
     epochs = [random.permutation(len(frames.labels)) for _ in range(config.finetune_epochs)]

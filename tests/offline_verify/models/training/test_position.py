@@ -98,7 +98,7 @@ def test_the_backbone_is_fitted_to_the_training_frames_alone(tmp_path):
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_finetuning_changes_flatten_and_leaves_the_early_layer(tmp_path, preset):
-    recordings = [open_recording(save_bars(tmp_path / "bars", 40))]
+    recordings = [open_recording(save_bars(tmp_path / "bars", 24))]
     configs = (
         TrainingConfig(backbone="small", position_neuron=True, finetune_backbone=on, finetune_epochs=2)
         for on in (False, True)
