@@ -86,6 +86,8 @@ class _Graph:
     On a GPU it is refused unless that provider does the work and agrees with the CPU on two frames.
     """
 
+    _session: Session
+
     def __init__(
         self, onnx_bytes: bytes, size: Preprocessing, settings: InferenceSettings, wanted: Sequence[str]
     ) -> None:

@@ -161,7 +161,7 @@ def _diffused(values: Array) -> Array:
     That halves the error of rounding each to the nearest.
     """
     sums = np.rint(values.reshape(len(values), -1).cumsum(axis=1))
-    return np.diff(sums, prepend=0).reshape(values.shape)
+    return np.reshape(np.diff(sums, prepend=0), values.shape)
 
 
 def _parameters(graph: GraphBuilder, scale: float, zero: int) -> tuple[str, str]:
