@@ -84,9 +84,9 @@ class MahalanobisDetector(Detector):
             found = _fit(points, faults, None, budget)
             fitted = cls(found.shape, found.centre[None], np.ones(1, np.float32))
         else:
-            changed = SyntheticFault(harmless.frames, _root(harmless.early), harmless=True)
-            rooted = [replace(fault, early=_root(fault.early)) for fault in faults]
-            found = _fit(_root(points), rooted, changed, budget)
+            changed = SyntheticFault(harmless.frames, signed_root(harmless.early), harmless=True)
+            rooted = [replace(fault, early=signed_root(fault.early)) for fault in faults]
+            found = _fit(signed_root(points), rooted, changed, budget)
             found.shape[points.shape[1] :] *= HAZARD_RATIO  # to cross a discriminant's limit is a hazard
             fitted = cls(found.shape, found.centre[None], np.ones(1, np.float32), HAZARD_RATIO, found.faults)
         faulty = [fault.early for fault in faults if not fault.harmless]
@@ -190,7 +190,7 @@ class MahalanobisDetector(Detector):
 
     def _prepared(self, points: Activations) -> Activations:
         """The points in the space of the centres. The methods below take these."""
-        return points if self.hazard_ratio is None else _root(points)
+        return points if self.hazard_ratio is None else signed_root(points)
 
     def _from_centre(self, point: Activations, centre: int) -> Scores:
         return np.asarray(self._whiten(point[None])[0] - self._whitened_centres[0][centre])
@@ -245,7 +245,7 @@ class _Fit(NamedTuple):
     outliers: int  # frames that had no part in the rest
 
 
-def _root(points: Activations) -> Activations:
+def signed_root(points: Activations) -> Activations:
     """The square root, with the sign kept."""
     return np.asarray(np.copysign(np.sqrt(np.abs(points)), points))
 

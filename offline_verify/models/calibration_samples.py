@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.detector import HarmlessChanges, Observations, SyntheticFault
+from lapproof.monitor.detectors.mahalanobis import signed_root
 from lapproof.offline_verify.corruptions import (
     JPEG_QUALITIES,
     Fault,
@@ -36,6 +37,7 @@ T = TypeVar("T")
 # About how many frames each sample has.
 FAULTY_FRAMES = 500  # of all faults together
 HARMLESS_FRAMES = 300
+UNCOMPRESSED_EVERY = 3  # of those
 CELL_FRAMES = 4000
 KNOWN_FRAMES = 200
 THUMBNAIL_PX = 112  # the longer side
@@ -85,8 +87,10 @@ class CalibrationSamples:
         if (turn := self._turn(FAULTY_FRAMES)) is not None:
             _, fault = FAULTS[turn % len(FAULTS)]
             self._faulty[turn % len(FAULTS)][row] = self._backbone(fault(image, self._random)).early
-        if self._turn(HARMLESS_FRAMES) is not None:
+        if (turn := self._turn(HARMLESS_FRAMES)) is not None:
             changed = self._backbone(harmless_change(image, self._random))
+            if turn % UNCOMPRESSED_EVERY == 0:
+                changed = self._as_if_raw(changed, image)
             if changed.cells is not None and layers.cells is not None:
                 changed = replace(changed, cells=changed.cells - layers.cells)
             self._harmless[row] = changed
@@ -123,6 +127,22 @@ class CalibrationSamples:
         qualities, jpegs = zip(*known, strict=True)
         ends = np.cumsum([len(jpeg) for jpeg in jpegs], dtype=np.int64)
         return KnownFrames(seen.early[rows], np.array(qualities, np.float32), np.concatenate(jpegs), ends)
+
+    def _as_if_raw(self, layers: LayerOutputs, image: Image) -> LayerOutputs:
+        """The activations, less what a first JPEG does to them.
+
+        Compressing a JPEG again changes little. A shrunken copy has lost the blocks, so it stands for raw.
+        """
+        shrunken = turned(image, 0, zoom=self._random.uniform(0.5, 0.8))
+        raw = self._backbone(shrunken)
+        jpeg = self._backbone(compressed(shrunken, int(self._random.integers(*JPEG_QUALITIES))))
+        early = cells = None
+        if not (layers.early is None or raw.early is None or jpeg.early is None):
+            root = signed_root(layers.early) + signed_root(raw.early) - signed_root(jpeg.early)
+            early = root * np.abs(root)
+        if not (layers.cells is None or raw.cells is None or jpeg.cells is None):
+            cells = layers.cells + raw.cells - jpeg.cells
+        return LayerOutputs(layers.features, early, cells)
 
     def _turn(self, wanted: int) -> int | None:
         """This frame's place in a sample of that size, or None if it is not in it."""
