@@ -61,7 +61,8 @@ def _live_line(status: DriveStatus) -> str:
         parts.append("LOG INCOMPLETE")
     if status.alarms:
         parts.append(graded_cause(status.alarms, status.cause))
-    return ", ".join(parts)[: _columns() - 1]  # a line that wraps cannot be wiped
+    line, room = ", ".join(parts), _columns() - 1  # a line that wraps cannot be wiped
+    return line if len(line) <= room else ", ".join(parts[1:])[:room]
 
 
 def _columns() -> int:

@@ -88,7 +88,7 @@ def test_mcap_pairs_each_image_with_its_waypoint_at_the_frame_s_time(logs, tmp_p
     assert images[60]["timestamp"] == circle["timestamp"] == {"sec": 3, "nsec": 500_000_000}
     assert decode_image(base64.b64decode(images[60]["data"]))[2, 2, 0] > 240
     assert circle["position"] == {"x": int(32 * SPOTTED_V), "y": 10}
-    assert text["text"].startswith("OUTSIDE")
+    assert text["text"] == "NOTICE: outside the proof's domain"
     assert [line["message"][:8] for line in topics["foxglove.Log"]] == ["incident", "@note a,"]
     assert topics["lapproof.Frame.v1"][-1]["telemetry"] == {"erpm": 900}
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from graded_model import extractor
 from onnx import TensorProto, helper
 from tiny_model import floats, grey, serialised, tiny_model
 
@@ -58,3 +59,11 @@ def test_neurons_with_no_place_in_the_image_get_no_map():
         ClassActivationMap(mixed)(green_cell(255), [NeuronExcursion("features", 1, 1.0, 0.5, None)], SIZE)
         is None
     )
+
+
+def test_an_early_neuron_of_the_extractor_is_not_sought_in_the_backbone():
+    image = grey()
+    image[:8, :8, 0], image[24:, 24:, 2] = 255, 255  # neuron 0 is blue in the backbone, red in the extractor
+    neurons = [NeuronExcursion("early", 0, 0.55, 0.02, None)]
+    found = ClassActivationMap(tiny_model(extractor=extractor()))(image, neurons, SIZE)
+    assert np.argwhere(found.reshape(4, 8, 4, 8).mean(axis=(1, 3)) > 0.25).tolist() == [[3, 3]]
