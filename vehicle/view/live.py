@@ -131,7 +131,7 @@ class LiveView:
 
     def _monitor_state(self, step: Step, monitor: Monitor) -> dict[str, Any]:
         score = monitor.explain(*layers_of(step.taps)).score
-        state = {
+        state: dict[str, Any] = {
             "score": score if math.isfinite(score) else None,
             "alarms": step.alarms,
             "grade": grade_of(step.alarms),
