@@ -76,7 +76,7 @@ def test_a_replay_does_not_make_a_broken_log_look_sound(place, cli, tmp_path):
     recorder.close(complete=False)
     assert cli("inspect", tmp_path / "cut", "--json").data["complete"] is False
     text = cli("replay", place / "model", "cut", "--out", "log", cwd=tmp_path).stdout
-    assert "fault, flatten, mark" in text
+    assert "notice: outside the proof's domain; a device failed; the operator marked it" in text
     assert "\x1b" not in text
 
 

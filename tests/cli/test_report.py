@@ -53,7 +53,7 @@ def test_ticking_builds_a_command_that_accepts_just_those_incidents(day, browser
     with visit(browser, (folder / "r.html").as_uri()) as page:
         plain = page.inner_text("#command")
         assert page.locator(".accept input").count() == 1  # all of the dark is within 3 s of its mark
-        overrule = page.locator(".story p code").inner_text()
+        overrule = page.locator(".story p.small code").inner_text()
         page.check(f"input[value='{glare}']")
         page.uncheck(f"input[value='{glare}']")
         assert page.inner_text("#command") == plain
