@@ -17,6 +17,7 @@ from pathlib import Path
 
 from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
+from lapproof.monitor.detectors.cells import CellDetector
 from lapproof.monitor.log.reader import Item, Log, Loss, Pictures, is_log
 from lapproof.monitor.log.records import FAULT, STOP, TROUBLE, WOULD_STOP, Event, FrameRecord, ImageRecord
 from lapproof.monitor.log.summary import Summary, summarise
@@ -41,6 +42,9 @@ SIMULATOR_THROTTLE = 0.15
 OFF_LANE_S = 2.0  # after this long outside its lane, the simulated car has crashed
 STAGE = "Replaying"
 AFTER_STOP = "frames_after_the_stop"  # the count of those that were not replayed
+ONLY_LOGGED_CELLS = (
+    "obstacles were sought only where the model that drove found one. --from-images checks the whole pictures"
+)
 
 
 def replay(
@@ -215,7 +219,9 @@ def replay_log(
         if image is not None:
             observers.show(Frame(frame.number, image, frame.time_ns / 1e9), step, sent)
 
-    with _recorder(pilot, out, settings, observers, f"log {log.id}") as recorder:
+    blind = pilot.model.bounds.find(CellDetector) and log.header.get("model") != pilot.model.digest
+    notes = [ONLY_LOGGED_CELLS] if blind else []
+    with _recorder(pilot, out, settings, observers, f"log {log.id}", notes) as recorder:
         _run(frames(recorder), pilot, as_logged, recorder, observers, show)
         for name, count in _original_counts(log).items():
             recorder.writer.count(name, count)

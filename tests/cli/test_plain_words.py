@@ -68,6 +68,14 @@ def test_a_replay_says_when_the_car_would_have_driven_on(day, tmp_path):
     )
 
 
+def test_a_replay_of_another_model_s_log_says_that_it_can_find_no_new_obstacle(day, tmp_path):
+    log_of(replace(graded_model(), bounds=proved_model().bounds), tmp_path / "log", 1, {0: obstacle()})
+    other = run("replay", day / "graded", tmp_path / "log", "--out", tmp_path / "a")
+    assert (other.result.hazards, "--from-images" in other.text) == ([], True)
+    again = run("replay", day / "graded", tmp_path / "log", "--out", tmp_path / "b", "--from-images")
+    assert (again.result.hazards, "Note" in again.text) == ([0], False)
+
+
 def test_a_released_log_gets_words_and_is_marked_as_weakly_monitored():
     summary = summarise(STORED_0_2 / "log")
     assert summary.monitor_weakness == WEAKNESS
