@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.box import neuron_scale
 from lapproof.monitor.detectors.boxes import BoxDetector
 from lapproof.monitor.detectors.detector import layers_of
@@ -17,7 +18,7 @@ from lapproof.monitor.log.scan import IncidentScan, frame_cause
 from lapproof.monitor.monitor import NON_FINITE, STATELESS_ALARMS, Monitor, is_hazard
 from lapproof.offline_verify.review.drive_table import DriveTable
 from lapproof.offline_verify.review.report.dry_run import DryRun
-from lapproof.vehicle.model.model import Model
+from lapproof.vehicle.model.known_frames import KnownFrames
 
 GROUPS = ("held", "open", "trouble", "taken", "known")  # of incidents, in the order that they deserve a look
 NEURON_LAYERS = ("features", "early")  # of the monitored layers; the cells are shown on the picture
@@ -66,10 +67,11 @@ class _ScoredFrame:
     by_model: bool  # the score is from the given model's monitor, not from the log
 
 
-def review(drive: DriveTable, model: Model | None) -> tuple[list[ReviewedIncident], list[int]]:
+def review(
+    drive: DriveTable, bounds: Bounds | None, known_frames: KnownFrames | None = None
+) -> tuple[list[ReviewedIncident], list[int]]:
     """The incidents, and the numbers of the frames that have an image."""
     log = Log(drive.folder)
-    bounds, known_frames = (model.bounds, model.known_frames) if model else (None, None)
     scan = IncidentScan(log, bounds)
     pictures = Pictures(log)
     monitor = Monitor(bounds) if bounds else None

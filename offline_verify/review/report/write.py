@@ -82,11 +82,12 @@ def write_report(
     steps = len(folders) + 2
     progress("Reporting", 0, steps)
     dry_run = None if model is None else run_verify_dry(as_path(model), folders, timeout_s)
+    bounds, known_frames = (dry_run.model.bounds, dry_run.model.known_frames) if dry_run else (None, None)
     incidents, with_image = [], {}
     for done, folder in enumerate(folders, 1):
         progress("Reporting", done, steps)
         drive = read_table(folder)
-        found, with_image[drive] = review(drive, dry_run.model if dry_run else None)
+        found, with_image[drive] = review(drive, bounds, known_frames)
         incidents += found
     drives = list(with_image)
     groups = {reviewed: group_of(reviewed, dry_run) for reviewed in incidents}

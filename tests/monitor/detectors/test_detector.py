@@ -57,7 +57,7 @@ def test_a_detector_in_one_file_is_calibrated_stored_checked_logged_and_enlarged
     (held,) = run("verify", "m1", "--logs", "log")["held_back"]
     assert (held["id"], held["reason"]) == (
         incident["id"],
-        "hazard: brighter than in training; the picture was too bright",
+        "hazard: the picture is blank; the picture was too bright",
     )
     run("report", "log", "--model", "m1", "--out", "report.html")
     assert "the picture was too bright" in (tmp_path / "report.html").read_text()

@@ -91,7 +91,7 @@ def test_an_incident_names_its_worst_frame_and_the_neurons_that_were_out(tmp_pat
     model, faint = proved_model(), grey()
     faint[:8, :8] = 200
     name = log_of(model, tmp_path / "log", 20, {5: faint, 6: spotted(), 7: faint})
-    (reviewed,), _ = review(read_table(tmp_path / "log"), model)
+    (reviewed,), _ = review(read_table(tmp_path / "log"), model.bounds)
     assert (reviewed.incident.id, reviewed.incident.last, reviewed.frame) == (f"{name}-5", 7, 6)
     assert [neuron.index for neuron in reviewed.neurons] == [0, 16, 32]
     assert [neuron.widths for neuron in reviewed.neurons] == pytest.approx([0.3 / 0.4] * 3)
