@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_model, add_new_model, add_timeout, add_weights, finite, positive, whole
+from lapproof.cli.options import (
+    add_frame_range,
+    add_model,
+    add_new_model,
+    add_timeout,
+    add_weights,
+    finite,
+    positive,
+    whole,
+)
 from lapproof.cli.terminal import progress_bars
 from lapproof.cli.text.models import dataset_lines, monitor_lines, watching_lines
 from lapproof.cli.text.verdicts import describe
@@ -72,8 +81,7 @@ def _register_evaluate(commands: Commands) -> None:
     add = evaluate.add_argument
     add_model(evaluate)
     add("data", type=Path, metavar="DATA", help="ordinary driving that the model has not seen")
-    add("--first", type=whole(), default=0, metavar="FRAME", help="leave out the frames before this one")
-    add("--last", type=whole(), metavar="FRAME", help="and those after this one")
+    add_frame_range(evaluate, "the recording")
     add("--samples", type=whole(1), default=100, metavar="N", help="frames for each fault (default: 100)")
 
 
@@ -90,6 +98,8 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
             boxes=arguments.boxes,
             patterns=arguments.patterns,
             weights=arguments.weights,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             timeout_s=arguments.timeout,
             workers=None,
@@ -132,9 +142,7 @@ def _clean_lines(result: Evaluation) -> list[str]:
         lines.append("The model was made from a recording of this name. If it is this one, that flatters it.")
     if result.flagged_share > _NOT_CLEAN_ABOVE:
         lines.append("This recording is out of distribution as it is, so the shares below say little.")
-    if result.damaged_frames:
-        lines.append(f"Damaged frames skipped: {result.damaged_frames}.")
-    return lines
+    return lines + [line for recording in result.recordings for line in recording.lines]
 
 
 def _fault_lines(result: Evaluation) -> list[str]:

@@ -54,7 +54,7 @@ def register(commands: Commands) -> None:
     add_training_config(train)
     add_weights(train)
     train.add_argument(
-        "--backbone", choices=("resnet18", "small"), help="small: a cut-down ResNet, for a slow computer"
+        "--backbone", choices=("resnet18", "small"), help="small: 128 px and int8, for a slow CPU"
     )
     train.add_argument(
         "--finetune-backbone",
@@ -83,6 +83,8 @@ def _train(arguments: argparse.Namespace) -> Output:
             backbone=arguments.backbone,
             finetune_backbone=arguments.finetune_backbone,
             seed=arguments.seed,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             workers=None,
             progress=progress,
@@ -101,6 +103,8 @@ def _tune(arguments: argparse.Namespace) -> Output:
             arguments.out,
             learning_rate=arguments.learning_rate,
             seed=arguments.seed,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             workers=None,
             progress=progress,
