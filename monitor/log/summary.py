@@ -6,7 +6,7 @@ import json
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ from lapproof.monitor.log.records import (
 )
 from lapproof.monitor.log.scan import IncidentScan
 from lapproof.monitor.log.writer import IMAGES, ORDINARY
+from lapproof.monitor.weakness import NO_OBSTACLE_CHECK, ONLY_THE_DOMAIN
 from lapproof.progress import Progress
 from lapproof.serialise import UNLESS_NONE, Serialisable
 
@@ -67,6 +68,7 @@ class Summary(Serialisable):
     counts: dict[str, int]
     losses: list[Loss]
     header: dict[str, Any]  # free-form. What JSON cannot hold, such as bytes, is given as its `repr`
+    monitor_weakness: str | None  # why the model that drove was weakly monitored, if it was
     labelled_frames: int = 0
     # The mean absolute error on those, and that of the best constant, which is their median label.
     mae_px: float | None = field(default=None, metadata=UNLESS_NONE)
@@ -104,10 +106,11 @@ def summarise_log(
     latencies: Counter[float] = Counter()  # a histogram, so that memory does not grow with the drive
     labels, answers = array("d"), array("d")
     images = outside_domain = start_ns = end_ns = 0
+    had_early = True
     for item, _, _ in scan.read(images=True, progress=progress):
         if isinstance(item, FrameRecord):
             if not latencies:
-                start_ns = item.time_ns
+                start_ns, had_early = item.time_ns, item.early is not None
             end_ns = item.time_ns
             latencies[float(f"{item.latency_ns / 1e6:.3g}")] += 1
             if item.alarms:
@@ -143,6 +146,7 @@ def summarise_log(
         counts=log.counts,
         losses=losses,
         header=json.loads(json.dumps(log.header, default=repr, skipkeys=True)),
+        monitor_weakness=_monitor_weakness(log.header, had_early),
         labelled_frames=len(labels),
         mae_px=_mae_px(labels, answers) if labels else None,
         constant_mae_px=_mae_px(labels, float(np.median(labels))) if labels else None,
@@ -151,6 +155,14 @@ def summarise_log(
 
 def _mae_px(labels: Sequence[float], answers: Sequence[float] | float) -> float:
     return WAYPOINT_WIDTH_PX * float(np.abs(np.subtract(labels, answers)).mean())
+
+
+def _monitor_weakness(header: Mapping[str, Any], had_early: bool) -> str | None:
+    """What the header says. One that names no detectors is older than the check for obstacles."""
+    if header.get("model") and "detectors" not in header:
+        return NO_OBSTACLE_CHECK if had_early else ONLY_THE_DOMAIN
+    weakness = header.get("monitor_weakness")
+    return weakness if isinstance(weakness, str) else None
 
 
 def _quantile(histogram: Counter[float], fraction: float) -> float:
