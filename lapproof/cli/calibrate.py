@@ -6,7 +6,15 @@ import argparse
 from pathlib import Path
 
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_model, add_new_model, add_timeout, add_weights, finite, positive, whole
+from lapproof.cli.options import (
+    add_model,
+    add_new_model,
+    add_timeout,
+    add_weights,
+    finite,
+    positive,
+    whole,
+)
 from lapproof.cli.terminal import progress_bars
 from lapproof.cli.text.models import dataset_lines, monitor_lines, watching_lines
 from lapproof.cli.text.verdicts import describe
@@ -57,6 +65,8 @@ def _calibrate(arguments: argparse.Namespace) -> Output:
             patterns=arguments.patterns,
             limit_factor=arguments.limit_factor,
             weights=arguments.weights,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             timeout_s=arguments.timeout,
             workers=None,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
-from lapproof.cli.options import add_model, whole
+from lapproof.cli.options import add_frame_range, add_model, whole
 from lapproof.cli.terminal import progress_bars
 
 if TYPE_CHECKING:
@@ -50,8 +50,7 @@ def register(commands: Commands) -> None:
     add = evaluate.add_argument
     add_model(evaluate)
     add("data", type=Path, metavar="DATA", help="ordinary driving that the model has not seen")
-    add("--first", type=whole(), default=0, metavar="FRAME", help="leave out the frames before this one")
-    add("--last", type=whole(), metavar="FRAME", help="and those after this one")
+    add_frame_range(evaluate, "the ordinary driving")
     add("--samples", type=whole(1), default=100, metavar="N", help="frames for each fault (default: 100)")
     add = evaluate.add_argument_group("real examples of what to stop for").add_argument
     meaning = "recordings, each of which is one example"
@@ -108,9 +107,7 @@ def _clean_lines(result: Evaluation) -> list[str]:
         lines.append("The model was made from a recording of this name. If it is this one, that flatters it.")
     if result.flagged_share > _NOT_CLEAN_ABOVE:
         lines.append("This recording is out of distribution as it is, so the shares below say little.")
-    if result.damaged_frames:
-        lines.append(f"Damaged frames skipped: {result.damaged_frames}.")
-    return lines
+    return lines + [line for recording in result.recordings for line in recording.lines]
 
 
 def _harmless_lines(result: Evaluation) -> list[str]:

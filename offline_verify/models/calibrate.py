@@ -62,6 +62,8 @@ def calibrate_model(
     patterns: bool | None = None,
     limit_factor: float | None = None,
     weights: PathName | None = None,
+    first: int = 0,
+    last: int | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 120.0,
     workers: int | Workers | None = 1,
@@ -80,6 +82,7 @@ def calibrate_model(
         patterns: Also flag new on/off activation patterns.
         limit_factor: Multiply the fitted limits by this, from 0.5 to 1.5, as in `evaluate_monitor`'s table.
         weights: ResNet-18 as safetensors, for a model that has no cells yet; by default from Hugging Face.
+        first, last: The numbers of the first and the last frame to read of each recording.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
         workers: How many processes the proof uses; None is one a core.
@@ -95,7 +98,8 @@ def calibrate_model(
     """
     source, paths, folder = as_path(model), as_paths(data), as_path(out)
     changes = _changed_settings(incidents_per_minute, flagged_share, boxes, patterns, limit_factor)
-    if not paths and (set(changes) != {"limit_factor"} or weights is not None or keep_outliers):
+    about_data = weights is not None or keep_outliers or first or last is not None
+    if not paths and (set(changes) != {"limit_factor"} or about_data):
         raise InputError("there is no recording. Give at least one, or --limit-factor and no other setting.")
     proving = proof_options(timeout_s, workers)
     require_new(folder)
@@ -106,7 +110,7 @@ def calibrate_model(
     if limit_factor is not None and not (old.bounds.scalable or (paths and old.bounds.early is not None)):
         raise InputError(f"{source}: its monitor has only boxes, which --limit-factor does not move.")
     if paths:
-        recordings = open_recordings(paths)
+        recordings = open_recordings(paths, first, last)
         watched, notes = _with_cells(old, weights)
         dataset = extract(
             recordings,

@@ -11,7 +11,8 @@ import numpy as np
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.testing.option_checks import checked_int
-from lapproof.vehicle.recordings import Recording
+from lapproof.vehicle.recordings import Recording, RecordingSummary
+from lapproof.vehicle.recordings.recording import frame_span, no_frames_in
 
 MARGIN_S = 1.0  # frames this near to a bad example are not ordinary, and a stop in those before it counts
 
@@ -29,7 +30,7 @@ class FrameChoice:
 
     ordinary: frozenset[int]
     bad: Sequence[Stretch]
-    damaged: int  # frames of the whole recording that could not be read
+    read: RecordingSummary  # of the whole pass; later ones end early
 
     @property
     def rows(self) -> frozenset[int]:
@@ -80,10 +81,7 @@ def choose_frames(
         runs += [range(run[0], run[-1] + 1) for run in groups if given.isdisjoint(run)]
     ordinary = (first <= numbers) & (last is None or numbers <= last)
     if not ordinary.any():
-        wanted = f"{first} to {'the end' if last is None else last}"
-        raise InputError(
-            f"{recording.path}: has no frames from --first to --last ({wanted}). Widen that range."
-        )
+        raise no_frames_in(frame_span(first, last), recording.path)
     ordinary &= ~deleted
     stretches = []
     for run in sorted(runs, key=lambda run: run.start):
@@ -95,4 +93,4 @@ def choose_frames(
             f"{recording.path}: has no ordinary frames beside the bad examples. Give a recording that has, "
             "and this one with --bad."
         )
-    return FrameChoice(frozenset(np.flatnonzero(ordinary).tolist()), stretches, recording.damaged)
+    return FrameChoice(frozenset(np.flatnonzero(ordinary).tolist()), stretches, recording.summary())

@@ -42,7 +42,7 @@ from lapproof.serialise import Serialisable
 from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
 from lapproof.vehicle.model.preprocessing import Image
 from lapproof.vehicle.pilot import Pilot, Step
-from lapproof.vehicle.recordings import Frame, Recording, open_recording
+from lapproof.vehicle.recordings import Frame, Recording, RecordingSummary, open_recording
 
 MAX_SAMPLES = 5000
 EQUAL_FALSE_ALARMS = 0.01
@@ -95,6 +95,7 @@ class Evaluation(Serialisable):
     errors: dict[str, WaypointErrors]  # for each set of frames; empty without labels
     bad: list[BadExample]
     limits: list[LimitRow]
+    recordings: tuple[RecordingSummary, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +110,7 @@ class Trial:
     harmless: dict[str, AlarmShares]
     rectangle: RectangleShares
     bad: list[BadRun]
-    damaged: int
+    recordings: tuple[RecordingSummary, ...]  # the ordinary one first
 
     @cached_property
     def clean(self) -> list[Step]:
@@ -157,7 +158,10 @@ def evaluate_monitor(
     first = checked_int("first", first)
     last = None if last is None else checked_int("last", last)
     ranges, pilot = checked_ranges(bad_frames), Pilot.load(model)
-    recording = open_recording(as_path(data), keep_deleted=bool(ranges or bad_deleted))
+    if ranges or bad_deleted:  # they may lie outside the ordinary frames
+        recording = open_recording(as_path(data), keep_deleted=True)
+    else:
+        recording = open_recording(as_path(data), first=first, last=last)
     others = [open_recording(path) for path in dict.fromkeys(as_paths(bad))]
     if any(other.path.samefile(recording.path) and other.path.is_dir() for other in others):
         raise InputError(
@@ -222,7 +226,8 @@ def run_trial(
     harmless = measure_harmless(pilot, pictures("Harmless changes"))
     rectangle = measure_rectangles(pilot, pictures("Rectangles"))
     clean = [judged[row] for row in ordinary]
-    return Trial(clean, labels, sampled, full, blended, harmless, rectangle, runs, choice.damaged)
+    read = choice.read, *(other.summary() for other in bad)
+    return Trial(clean, labels, sampled, full, blended, harmless, rectangle, runs, read)
 
 
 def _at_rows(recording: Recording, rows: Set[int]) -> Iterator[tuple[int, Frame]]:
@@ -248,7 +253,7 @@ def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
     }
     return Evaluation(
         frames=len(trial.clean),
-        damaged_frames=trial.damaged,
+        damaged_frames=trial.recordings[0].counts.get("damaged_frames", 0),
         known_frames=sum(step.taps.features.tobytes() in known for step in trial.clean),
         known_name=any(recording.path.resolve().name in step.get("data", ()) for step in model.history),
         minutes=minutes_of(times_s),
@@ -267,6 +272,7 @@ def score_trial(pilot: Pilot, trial: Trial, recording: Recording) -> Evaluation:
         errors=errors if np.isfinite(labels).any() else {},
         bad=list(map(score_example, trial.bad)),
         limits=sweep_limits(model, trial.frames, trial.bad, faulty),
+        recordings=trial.recordings,
     )
 
 
