@@ -22,6 +22,7 @@ from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.monitor import Monitor
 from lapproof.monitor.thresholds import FalseAlarmTarget
 from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
+from lapproof.offline_verify.testing.bad_examples import choose_frames
 from lapproof.offline_verify.testing.evaluate import mean_detection, run_trial, score_trial
 from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
 from lapproof.vehicle.model.folder import load_model
@@ -62,16 +63,20 @@ class EveryLayer:
         return np.array([self.rows[outputs.features.tobytes()] for outputs in many])
 
 
+def steps_of(sets):
+    return [[frame.step for frame in frames] for frames in sets.values()]
+
+
 def row(name, monitor, trial):
     """Print the fractions of frames that `monitor` flags."""
 
     def flagged(steps):
         return np.mean([bool(monitor.alarms(*layers_of(step.taps))) for step in steps])
 
-    full, faint = ([flagged(steps) for steps in sets.values()] for sets in (trial.faulty, trial.faint))
+    full, faint = ([flagged(steps) for steps in steps_of(sets)] for sets in (trial.faulty, trial.faint))
     clean, *faults = (
         np.array([monitor.explain(*layers_of(step.taps)).score for step in steps])
-        for steps in (trial.clean, *trial.faint.values())
+        for steps in (trial.clean, *steps_of(trial.faint))
     )
     print(
         f"  {name:<26}{flagged(trial.clean):>7.1%}{np.mean(full):>8.1%}{min(full):>8.1%}"
@@ -99,7 +104,7 @@ def fitted(baseline, points):
 
 
 def peers(every, known, trial):
-    sets = [every.of(step.taps for step in steps) for steps in (trial.clean, *trial.faint.values())]
+    sets = [every.of(step.taps for step in steps) for steps in (trial.clean, *steps_of(trial.faint))]
     print(f"Faint faults at equal false alarms{'Mahalanobis':>12}{'kNN, best k':>13}")
     for name, columns in COLUMNS.items():
         found = []
@@ -166,7 +171,7 @@ def main():
         *((every(f.image), f.time_s) for f in open_recording(arguments.training)), strict=True
     )
     part = open_recording(arguments.clean, first=arguments.first, last=arguments.last)
-    trial = run_trial(pilot, part, arguments.samples)
+    trial = run_trial(pilot, part, choose_frames(part), arguments.samples)
     result = score_trial(pilot, trial, part)
     print(f"Clean: {len(result.flagged)} of {result.frames} frames flagged, {result.incidents} incidents")
     print("Flagged:", ", ".join(f"{name} {found.flagged:.1%}" for name, found in result.faults.items()))
