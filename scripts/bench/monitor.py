@@ -21,8 +21,8 @@ from lapproof.monitor.detectors.detector import Observations, layers_of
 from lapproof.monitor.enlargement.enlarge import enlarge
 from lapproof.monitor.monitor import Monitor
 from lapproof.monitor.thresholds import FalseAlarmTarget
-from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
 from lapproof.offline_verify.testing.bad_examples import choose_frames
+from lapproof.offline_verify.testing.baselines import KnnBaseline, MahalanobisBaseline
 from lapproof.offline_verify.testing.evaluate import mean_detection, run_trial, score_trial
 from lapproof.vehicle.inference.networks import Backbone, LayerOutputs
 from lapproof.vehicle.model.folder import load_model

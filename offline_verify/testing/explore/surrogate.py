@@ -98,7 +98,9 @@ class Surrogate:
             leaf = interpolate(leaf[None].movedim(3, 1), exact.shape[1:3], mode="bilinear").movedim(1, 3)
         return exact + (leaf - leaf.detach()).reshape(exact.shape)
 
-    def _one(self, value: Tensor, frame: Tensor | None = None) -> tuple[Tensor | dict[str, Tensor], ...]:
+    def _one(
+        self, value: Tensor, frame: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
         tensors = []
         for graph, stage in zip(self._graphs, self._subject.stages, strict=True):
             tensors.append(graph(value))
