@@ -27,8 +27,8 @@ CENTRES = 64  # in each row, for its most unusual cells: a start line, a kerb
 UNUSUAL = 0.025  # the fraction of a row's cells that those are
 MIN_MEMBERS = 2
 TAIL_WEIGHT = 0.35  # of a cell's 99th percentile in its limit, beside its row's median
-EDGE_FACTOR = 1.1  # on the limits of the outer columns, which see past the track
-MARGIN = 1.07  # on every limit: a start line passes the quantile for some frames in a row
+EDGE_FACTOR = 1.1  # on the outer columns, which see past the track, and the last row, where marks rush by
+MARGIN = 1.06  # on every limit: a start line passes the quantile for some frames in a row
 MEAN_MARGIN = 1.12  # on the limit of the cells' mean, for compression and noise, which raise them all
 OUTLIER_ABOVE = 2.0  # medians, in most of a frame's cells; nothing is learnt from such a frame
 MIN_LIMIT = 1.0  # a standard deviation, for frames that are all alike
@@ -285,6 +285,7 @@ def _limits(distances: Activations, rate: float) -> Activations:
     medians, tails = np.median(distances, axis=(0, 2))[:, None], np.quantile(distances, 0.99, axis=0)
     scales = np.maximum(medians ** (1 - TAIL_WEIGHT) * tails**TAIL_WEIGHT, MIN_LIMIT)
     scales[:, [0, -1]] *= EDGE_FACTOR
+    scales[-1, 1:-1] *= EDGE_FACTOR
     quantile = np.quantile((distances / scales).max(axis=(1, 2)), 1 - rate)
     return np.asarray(scales * MARGIN * max(quantile, 1.0))
 

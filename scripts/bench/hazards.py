@@ -20,7 +20,8 @@ from patch_peers import SIDE, Maps, Padim, PatchCore
 from lapproof import Pilot, calibrate_model
 from lapproof.monitor.detectors.cells import CellDetector
 from lapproof.monitor.detectors.mahalanobis import MahalanobisDetector
-from lapproof.offline_verify.corruptions import FAULTS, compressed, faint
+from lapproof.offline_verify.corruptions import FAULTS, HARMLESS, faint, with_rectangle
+from lapproof.offline_verify.testing.changes import overlap
 from lapproof.vehicle.recordings import open_recording
 from lapproof.vehicle.safety.replay_controller import ReplayController
 
@@ -55,36 +56,11 @@ def shadow(image, random):
     return pixels(image * (1 - 0.3 * cv2.GaussianBlur(mask, (0, 0), width / 20))[..., None])
 
 
-HARMLESS = {
-    "JPEG 50": lambda image, random: compressed(image, 50),
-    "JPEG 85": lambda image, random: compressed(image, 85),
-    "exposure": lambda image, random: pixels(image * random.choice([0.85, 1.15])),
-    "white balance": lambda image, random: pixels(
-        image * (1 + random.choice([-0.1, 0.1]) * np.array([1, 0, -1]))
-    ),
-    "noise": lambda image, random: pixels(image + 3 * random.standard_normal(image.shape)),
-}
 NOT_CALIBRATED_FOR = {
     "gamma": lambda image, random: pixels(255 * (image / 255) ** random.choice([0.8, 1.25])),
     "shadow": shadow,
     "denoising": lambda image, random: cv2.bilateralFilter(image, 5, 25, 3),
 }
-
-
-def with_rectangle(image, random):
-    """The image with 2% of it in one random colour, on the ground, and where that is."""
-    height, width = image.shape[:2]
-    aspect = random.uniform(0.6, 1.6)
-    down, across = round(height * (0.02 * aspect) ** 0.5), round(width * (0.02 / aspect) ** 0.5)
-    top = random.integers(int(0.45 * height), height - down)
-    left = random.integers(int(0.15 * width), int(0.85 * width) - across)
-    covered = image.copy()
-    covered[top : top + down, left : left + across] = random.integers(0, 256, 3)
-    return covered, (left / width, top / height, (left + across) / width, (top + down) / height)
-
-
-def overlap(one, other):
-    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
 
 
 def evenly(items, most):
@@ -222,12 +198,13 @@ def main():
         print(
             f"{name}: contact at {contact}, stops at {stops(frames, steps)}; armed 1 s before it, at {late}"
         )
-    if arguments.raw:
+    for quality in (75, 60) if arguments.raw else ():  # DonkeyCar records at 75
         with tempfile.TemporaryDirectory() as folder:
-            write_training(drives, track, Path(folder) / "jpegs", quality=60)
+            write_training(drives, track, Path(folder) / "jpegs", quality)
             again = calibrate_model(arguments.model, Path(folder) / "jpegs", Path(folder) / "model")
             report(
-                "raw frames after JPEG 60", steps_of(Pilot.load(again.model), images_of(evenly(clean, 300)))
+                f"raw frames after JPEG {quality}",
+                steps_of(Pilot.load(again.model), images_of(evenly(clean, 300))),
             )
     if arguments.peers:
         ordinary = {"clean": images_of(evenly(clean, 400)), "other": images_of(evenly(other, 200))}

@@ -19,7 +19,8 @@ _SETTINGS = watching_settings(timeout_s=math.inf)
 class ReplayController:
     """A controller with the default safety settings, which starts armed and is armed again after an incident.
 
-    An incident ends here as it does in a log's summary, so each one listed there gives one stop at most.
+    An incident ends here as it does in a log's summary, but a notice that only slows the car counts as clean.
+    Or on a new day, when notices never cease, the first stop would hide all the others.
     """
 
     def __init__(self) -> None:
@@ -37,8 +38,8 @@ class ReplayController:
         self._previous_ns = time_ns
         if self._quiet and self._flagged_ns is not None and time_ns - self._flagged_ns > QUIET_NS:
             self._controller, self._flagged_ns = _armed(), None
-        self._quiet = not step.flagged
-        if step.flagged:
+        self._quiet = not (step.hazard if step.graded else step.flagged)
+        if not self._quiet:
             self._flagged_ns = time_ns
         if not self._controller.state.armed:
             return None

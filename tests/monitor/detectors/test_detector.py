@@ -1,6 +1,7 @@
 """What a new detector gets from the shape that all have."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,8 @@ def save_drive(folder, levels):
 def test_a_detector_in_one_file_is_calibrated_stored_checked_logged_and_enlarged(tmp_path):
     def run(*words):
         command = [sys.executable, Path(__file__).with_name("toy_detector.py"), *words, "--json"]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
+        offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}  # so, no extractor
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=offline, check=False)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ STEPS = {
     "b": Pilot(tiny_model()).step(grey(0)),  # a camera fault
     "n": Pilot(tiny_model(gain=math.nan)).step(grey()),
 }
+STEPS["o"] = replace(STEPS["f"], graded=True)  # only a notice
 LASTED, BLIND = (
     "an incident lasted 2 s: outside the proof's domain",
     "a hazard lasted 0.2 s: the picture is blank",
@@ -37,6 +39,8 @@ def stops(script, period_s=1 / 16):
         ("f" * 200, {32: LASTED}),
         ("..bbbb..", {}),
         ("..bbbbb.", {6: BLIND}),
+        ("o" * 200, {}),
+        ("b" * 5 + "o" * 30 + "b" * 5, {4: BLIND, 39: BLIND}),
         ("nnnn", {0: NAN}),
         ("n" + "." * 15 + "n", {0: NAN}),  # a second apart, so one incident
         ("n" + "." * 16 + "n", {0: NAN, 17: NAN}),
