@@ -152,6 +152,13 @@ class CellDetector(Detector):
         )
 
     def contains(self, point: Activations) -> bool:
+        if point.ndim == 3:
+            # The distances from the means are at least those from the nearest centres. They often suffice.
+            whitened = self._whiten(point[self.first_row :])
+            self.__dict__["_whitened"] = point, whitened
+            squared = (np.einsum("rcn,rcn->rc", whitened, whitened) * self._inverse_squares).ravel().tolist()
+            if sum(squared) <= len(squared) * self.mean_limit**2 and max(squared) <= 1:
+                return True
         return self._judge(point).worst <= 1
 
     def explain(self, point: Activations) -> tuple[float, Excursion | None]:
@@ -214,9 +221,11 @@ class CellDetector(Detector):
         """One frame's ratios. The latest is remembered, since the log asks again after the command."""
         latest: _Judged | None = self.__dict__.get("_latest")
         if latest is None or latest.point is not point:
-            ratios = (
-                self._ratios_of_cells(point) if point.ndim == 2 else self._ratios(point[self.first_row :])
-            )
+            seen, whitened = self.__dict__.get("_whitened", (None, None))
+            if point.ndim == 2:
+                ratios = self._ratios_of_cells(point)
+            else:
+                ratios = self._ratios(point[self.first_row :], whitened if seen is point else None)
             # A log has all of a frame's cells if their mean was over. Any that it lacks count as 0.
             mean = float(np.minimum(ratios, 1).sum()) / self.limits.size / self.mean_limit
             worst = max(mean, float(ratios.max(initial=0)))  # NaN stays NaN
@@ -227,12 +236,21 @@ class CellDetector(Detector):
     def _usual_within(self) -> float:
         return ACCEPT_WITHIN * min(self.mean_limit, 1.0)
 
-    def _ratios(self, grids: Activations) -> Activations:
+    def _ratios(self, grids: Activations, whitened: Activations | None = None) -> Activations:
         """Each cell's distance over its limit, for the checked rows of one grid or of a stack."""
-        offsets = grids - self.means
+        whitened = self._whiten(grids) if whitened is None else whitened
         with np.errstate(all="ignore"):
-            whitened = np.concatenate([offsets @ block for block in self._whitening_blocks], axis=-1)
             return _distances(whitened, *self.centre_table) / self.limits
+
+    def _whiten(self, grids: Activations) -> Activations:
+        with np.errstate(all="ignore"):
+            offsets = grids - self.means
+            parts = [offsets @ block for block in self._whitening_blocks]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+    @cached_property
+    def _inverse_squares(self) -> Activations:
+        return np.asarray(self.limits**-2)
 
     def _ratios_of_cells(self, cells: Activations) -> Activations:
         """The same for logged cells. One in a row that is not checked has 0."""

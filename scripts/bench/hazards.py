@@ -202,10 +202,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             write_training(drives, track, Path(folder) / "jpegs", quality)
             again = calibrate_model(arguments.model, Path(folder) / "jpegs", Path(folder) / "model")
-            report(
-                f"raw frames after JPEG {quality}",
-                steps_of(Pilot.load(again.model), images_of(evenly(clean, 300))),
-            )
+            steps = steps_of(Pilot.load(again.model), images_of(evenly(clean, 300)))
+            report(f"raw frames after JPEG {quality}", steps)
     if arguments.peers:
         ordinary = {"clean": images_of(evenly(clean, 400)), "other": images_of(evenly(other, 200))}
         ordinary["changed"] = changed["harmless changes"][::2]
