@@ -2,7 +2,7 @@
 
 This is CROWN's back-substitution (Zhang et al., 2018), with the slopes of alpha-CROWN and the multipliers of
 beta-CROWN read from a certificate. It is written apart from the search's bounds on purpose, so that a mistake
-there is not made here too. Only the relaxation of tanh is the same formula in both.
+there is not made here too. Only the relaxations of tanh and ELU are the same formulas in both.
 
 Every bound is rounded outwards. It is computed in float64 and then moved by a bound on its own rounding
 error: a sum of n products, in any order, is off by at most about `n * 2**-53` times the sum of their sizes.
@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.offline_verify.spec.cancellation import checkpoint
-from lapproof.offline_verify.spec.network import Indices, Network
+from lapproof.offline_verify.spec.network import ELU, TANH, Indices, Network, elu
 
 Numbers = NDArray[Any]  # of float64, or of Fraction
 
@@ -94,8 +94,9 @@ class Bounder:
         return NeuronBounds(lower[None], upper[None], -far, far, zero)
 
     def activate(self, index: int, z: Numbers) -> Numbers:
-        is_tanh, bent = self.layers[index].is_tanh, np.maximum(z, self.negative_slopes[index] * z)
-        return np.where(is_tanh, np.tanh(z), bent) if is_tanh.any() else bent
+        if self.layers[index].is_smooth.any():  # and so not exact
+            return self.layers[index].activate(z)
+        return np.asarray(np.maximum(z, self.negative_slopes[index] * z))
 
     def inputs_of(self, index: int, state: NeuronBounds) -> tuple[Numbers, Numbers]:
         if not index:
@@ -104,11 +105,11 @@ class Bounder:
         return self.activate(index - 1, state.lower[:, span]), self.activate(index - 1, state.upper[:, span])
 
     def unstable(self, index: int, state: NeuronBounds) -> NDArray[np.bool_]:
-        """The neurons of a layer that need a relaxation: unstable ReLUs, and every tanh."""
+        """The neurons of a layer that need a relaxation: unstable ReLUs, and every curve."""
         layer, span = self.layers[index], self.spans[index]
         return np.asarray(
             ((state.lower[:, span] < 0) & (state.upper[:, span] > 0) & (layer.negative_slope < 1))
-            | layer.is_tanh
+            | layer.is_smooth
         )
 
     def refresh(self, index: int, state: NeuronBounds, lines: list[Numbers]) -> None:
@@ -164,15 +165,21 @@ class Bounder:
             np.maximum((32 * share - 15) / 2, 0), 1
         )  # any would be sound
         top = np.where(crossing, (negative_slope - chord) * lower, 0)
-        lines = np.stack([ramp, 0 * top, chord, top, crossing & ~layer.is_tanh])
-        if layer.is_tanh.any():
+        lines = np.stack([ramp, 0 * top, chord, top, crossing & ~layer.is_smooth])
+        if (layer.curve == ELU).any():
+            slope = np.clip((elu(upper + 1e-6) - elu(lower - 1e-6)) / (np.abs(upper - lower) + 2e-6), 0, 1)
+            turn = np.log(np.maximum(slope, 1e-300))  # where ELU, which is convex, has that slope
+            z = np.stack([lower, upper, np.clip(turn, lower, upper)])
+            rest = elu(z) - slope * z
+            lines[:4] = np.where(layer.curve == ELU, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4])
+        if (layer.curve == TANH).any():
             slope = np.clip(
                 (np.tanh(upper + 1e-6) - np.tanh(lower - 1e-6)) / (np.abs(upper - lower) + 2e-6), 0, 1
             )
             turn = np.arctanh(np.minimum(np.sqrt(1 - slope), 1 - 2.0**-53))  # where tanh has that slope
             z = np.stack([lower, upper, np.clip(turn, lower, upper), np.clip(-turn, lower, upper)])
             rest = np.tanh(z) - slope * z
-            lines[:4] = np.where(layer.is_tanh, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4])
+            lines[:4] = np.where(layer.curve == TANH, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4])
         lines[1] -= slack
         lines[3] += slack
         return np.asarray(lines)

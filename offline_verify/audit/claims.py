@@ -21,7 +21,7 @@ def check_claim(network: Network, claim: Claim, float32: bool) -> None:
     rows = check_form(network, claim)
     if claim.exact:
         work = len(claim.tree.variable) * sum(layer.weight.size for layer in network.layers)
-        rational = all(layer.exact and not layer.is_tanh.any() for layer in network.layers)
+        rational = all(layer.exact and not layer.is_smooth.any() for layer in network.layers)
         require(rational and not float32 and work <= MAX_EXACT_WORK, "it cannot be checked exactly")
     bounder = Bounder(network, float32, claim.exact, rows)
     with np.errstate(all="ignore"):

@@ -86,7 +86,7 @@ def _really_met(network: Network, cases: tuple[Disjunct, ...], x: Array) -> tupl
 def is_rational(network: Network, most_weights: int) -> bool:
     """Whether the network can be run exactly, and is small enough for that."""
     small = sum(layer.weight.size for layer in network.layers) <= most_weights
-    return small and all(layer.exact and not layer.is_tanh.any() for layer in network.layers)
+    return small and all(layer.exact and not layer.is_smooth.any() for layer in network.layers)
 
 
 def _meets(case: Disjunct, x: Array, y: Array) -> bool:

@@ -109,8 +109,8 @@ def _steepest(bounder: Bounder, state: NeuronBounds, row: Array, directions: Arr
     for layer, span in with_checkpoints(zip(bounder.layers[::-1], bounder.spans[::-1], strict=True)):
         # The gradient in this layer's outputs is from low to high, and each neuron's slope from flat to
         # steep.
-        flat = np.where(layer.is_tanh, 0, np.where(state.lower[0, span] >= 0, 1, layer.negative_slope))
-        steep = np.where((state.upper[0, span] > 0) | layer.is_tanh, 1, layer.negative_slope)
+        flat = np.where(layer.is_smooth, 0, np.where(state.lower[0, span] >= 0, 1, layer.negative_slope))
+        steep = np.where((state.upper[0, span] > 0) | layer.is_smooth, 1, layer.negative_slope)
         known.insert(0, (low, high, size, flat, steep))
         low, high = np.minimum(low * flat, low * steep), np.maximum(high * flat, high * steep)
         noise += np.maximum(-low, high) @ state.slack[0, span]
@@ -159,7 +159,7 @@ def _merged(network: Network, region: Region, argument: Argument, float32: bool)
             mine = np.flatnonzero(stands_for >= 0)
             theirs = stands_for[mine]
             same = (layer.negative_slope[mine] == fake.negative_slope[theirs]) & (
-                layer.is_tanh[mine] == fake.is_tanh[theirs]
+                layer.curve[mine] == fake.curve[theirs]
             )
             require(same, "it merges neurons with different activations")
             weight = sign * layer.weight[mine]

@@ -96,8 +96,10 @@ def export_model(model: PathName, out: PathName, *, progress: Progress = silent)
 
 def _write_property(folder: Path, number: int, name: str, problem: Problem, head: ParsedHead) -> str:
     outputs = "Y_0 is v before its clamp" if head.clipped else "Y_0 is v"
-    if len(head.tensors) > 1:
-        outputs += ", Y_1 the probe"
+    if head.bins:
+        outputs = f"Y_0 to Y_{len(head.bins.values) - 1} are the scores of the steering bins"
+    if head.has_probe:
+        outputs += f", Y_{head.network.outputs - 1} the probe"
     comment = f"{name!a} holds if this is unsat. X is the Flatten layer; {outputs}."
     file = f"{_stem('property', number, name)}.vnnlib"
     first, *others = problem.regions

@@ -36,7 +36,7 @@ from lapproof.offline_verify.spec.obligations import (
     stored_records,
     try_head,
 )
-from lapproof.offline_verify.spec.outcome import BY_CONSTRUCTION, Proved
+from lapproof.offline_verify.spec.outcome import BY_CONSTRUCTION, Proved, Violated
 from lapproof.offline_verify.spec.problem import Problem
 from lapproof.offline_verify.spec.proof_file import ProofRecord, network_digest, write_records
 from lapproof.offline_verify.spec.properties import Robustness
@@ -98,7 +98,7 @@ def prove_model(
             solved, problem, notes = _solve(obligation, earlier.get(obligation.name), options, budget)
             solve_s += time.perf_counter() - started - solved.audit_s
             search_s = _full_search_s(solved, earlier.get(obligation.name))
-            properties.append(_property_proof(model, obligation, solved, problem, search_s))
+            properties.append(_property_proof(model, head, obligation, solved, problem, search_s))
             if problem:
                 records[obligation.name] = ProofRecord.of(solved.outcome, digest, search_s=search_s, **notes)
             if isinstance(solved.outcome, Proved):
@@ -140,9 +140,11 @@ def _full_search_s(solved: SolveResult, previous: PreviousProof | None) -> float
 
 
 def _property_proof(
-    model: Model, obligation: Obligation, solved: SolveResult, problem: Problem | None, search_s: float | None
+    model: Model, head: ParsedHead, obligation: Obligation, solved: SolveResult, problem: Problem | None, search_s: float | None
 ) -> PropertyProof:
     table, outcome = obligation.table, solved.outcome
+    if head.bins and obligation.drives and isinstance(outcome, Violated):
+        outcome = dataclasses.replace(outcome, outputs=head.v_and_probe(outcome.outputs[None])[0])
     headroom = (
         headroom_left(problem, outcome.certificate) if problem and isinstance(outcome, Proved) else None
     )

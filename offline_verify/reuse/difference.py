@@ -41,7 +41,7 @@ def bound_difference(
         return None
     same_activations = all(
         np.array_equal(before.negative_slope, after.negative_slope)
-        and np.array_equal(before.is_tanh, after.is_tanh)
+        and np.array_equal(before.curve, after.curve)
         for before, after in zip(old.layers, new.layers, strict=True)
     )
     claims: dict[str, Claim] = {}

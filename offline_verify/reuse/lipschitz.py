@@ -73,8 +73,8 @@ def gradient_bounds(
     rounding = layout.roundoff * (np.abs(limits) + np.abs(on_x) @ np.maximum(-lower, upper)) + 1e-240
     # The auditor's bounds differ in the last digits, so a ReLU only counts as stable if it clearly is.
     tolerance = 1e-9 * (root.upper[0] - root.lower[0])
-    flattest = np.where(layout.is_tanh, 0, np.where(root.lower[0] > tolerance, 1, layout.negative_slope))
-    steepest = np.where(layout.is_tanh | (root.upper[0] > -tolerance), 1, layout.negative_slope)
+    flattest = np.where(layout.is_smooth, 0, np.where(root.lower[0] > tolerance, 1, layout.negative_slope))
+    steepest = np.where(layout.is_smooth | (root.upper[0] > -tolerance), 1, layout.negative_slope)
     ones = np.ones(network.outputs)
     slopes = [*((flattest[span], steepest[span]) for span in layout.spans), (ones, ones)]
     errors = root.rounding_errors_by_layer(layout)

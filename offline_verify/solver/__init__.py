@@ -2,7 +2,7 @@
 
 Bounds
     ibp               interval bound propagation (IBP), and ReluVal's symbolic intervals
-    relaxation        pre-activation bounds, and the linear relaxations of ReLU and tanh
+    relaxation        pre-activation bounds, and the linear relaxations of ReLU, tanh and ELU
     crown             CROWN (DeepPoly): back-substitution through those relaxations
     alpha_beta_crown  alpha-CROWN and beta-CROWN: the duals, their bound and their optimiser
     root              the pre-activation bounds of a whole box, by CROWN or alpha-CROWN

@@ -128,7 +128,7 @@ def _with_alpha(layout: Layout, bounds: PreActivationBounds, alpha: Single) -> L
     if relaxation.lower_slope.shape != alpha.shape:
         slopes = np.repeat(relaxation.lower_slope, len(alpha), axis=0)
         relaxation = dataclasses.replace(relaxation, lower_slope=slopes)
-    chosen = np.flatnonzero((bounds.lower < 0) & (bounds.upper > 0) & ~layout.is_tanh & ~np.isnan(alpha))
+    chosen = np.flatnonzero((bounds.lower < 0) & (bounds.upper > 0) & ~layout.is_smooth & ~np.isnan(alpha))
     least = layout.negative_slope[chosen % max(layout.hidden, 1)]
     relaxation.lower_slope.put(chosen, np.clip(alpha.take(chosen), least, 1))
     return relaxation
@@ -243,12 +243,12 @@ class _DualObjective:
     ) -> None:
         self.spans, self.lower, self.upper = layout.spans, _single(bounds.lower), _single(bounds.upper)
         self.has_beta = signs != 0
-        self.has_alpha = layout.unstable_relus(bounds.lower, bounds.upper) & ~layout.is_tanh & ~self.has_beta
-        self.lines = relax(self.lower, self.upper, _single(layout.negative_slope), layout.is_tanh)
+        self.has_alpha = layout.unstable_relus(bounds.lower, bounds.upper) & ~layout.is_smooth & ~self.has_beta
+        self.lines = relax(self.lower, self.upper, _single(layout.negative_slope), layout.curve)
         # By how much the lower slope exceeds the upper one, alpha apart.
         self.fixed_gain = self.lines.lower_slope * ~self.has_alpha - self.lines.upper_slope
-        # beta pulls towards the bound that a split has set. A tanh may have been split from both sides.
-        self.two_sided = self.has_beta & layout.is_tanh
+        # beta pulls towards the bound that a split has set. A curve may have been split from both sides.
+        self.two_sided = self.has_beta & layout.is_smooth
         self.anchor = np.where(signs > 0, self.lower, self.upper) * self.has_beta
         least_beta = np.where((signs > 0) | self.two_sided, -np.inf, 0)
         most_beta = np.where((signs < 0) | self.two_sided, np.inf, 0)

@@ -13,7 +13,7 @@ from lapproof.offline_verify.solver.alpha_beta_crown import DualBound
 from lapproof.offline_verify.solver.deadline import check_deadline
 from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.relaxation import PreActivationBounds
-from lapproof.offline_verify.spec.network import Array, Indices, Mask
+from lapproof.offline_verify.spec.network import ELU, Array, Indices, Mask
 
 
 class Branch(NamedTuple):
@@ -30,17 +30,19 @@ def relaxation_cost(layout: Layout, bounds: PreActivationBounds, bound: DualBoun
 
 
 def choose_neuron(layout: Layout, bounds: PreActivationBounds, bound: DualBound) -> Branch:
-    """The unstable neuron to split in each subproblem: a ReLU at 0, or a tanh in the middle."""
+    """The unstable neuron to split in each subproblem: a ReLU at 0, or a curve in the middle."""
     count = len(bound.value)
     if not layout.hidden:
         return Branch(np.zeros(count, np.intp), np.zeros(count), np.zeros(count, np.bool_))
     rows, scores = np.arange(count), _neuron_scores(layout, bounds, bound)
     neuron = scores.argmax(axis=1)
     lower, upper = bounds.lower[rows, neuron], bounds.upper[rows, neuron]
-    # A tanh is halved by its output, so that its flat tails are not cut up for nothing.
+    # A curve is halved by its output, so that its flat tails are not cut up for nothing.
     middle = np.arctanh((np.tanh(lower) + np.tanh(upper)) / 2)
+    of_elu = np.logaddexp(lower, np.minimum(upper, 0)) - np.log(2)  # of the part that is not straight
+    middle = np.where(layout.curve[neuron] == ELU, of_elu, middle)
     middle = np.where((lower < middle) & (middle < upper), middle, (lower + upper) / 2)
-    return Branch(neuron, np.where(layout.is_tanh[neuron], middle, 0.0), scores[rows, neuron] > 0)
+    return Branch(neuron, np.where(layout.is_smooth[neuron], middle, 0.0), scores[rows, neuron] > 0)
 
 
 def choose_input(layout: Layout, bounds: PreActivationBounds, bound: DualBound, deadline: float) -> Branch:
@@ -53,7 +55,7 @@ def choose_input(layout: Layout, bounds: PreActivationBounds, bound: DualBound, 
 
 def _neuron_scores(layout: Layout, bounds: PreActivationBounds, bound: DualBound) -> Array:
     # Where the coefficient is positive the lower line is in use, and alpha does much of what a split would.
-    discount = np.where((bound.on_neurons > 0) & ~layout.is_tanh, 0.1, 1.0)
+    discount = np.where((bound.on_neurons > 0) & ~layout.is_smooth, 0.1, 1.0)
     wide_enough = bounds.upper - bounds.lower > 8 * bounds.rounding_error
     scores = np.nan_to_num(discount * relaxation_cost(layout, bounds, bound)) + 1e-300
     return np.where(layout.unstable(bounds.lower, bounds.upper) & wide_enough, scores, 0.0)

@@ -105,7 +105,7 @@ def _packed_relaxation(layout: Layout, index: int, bounds: PreActivationBounds) 
         bounds.lower[:, span],
         bounds.upper[:, span],
         layer.negative_slope,
-        layer.is_tanh,
+        layer.curve,
         bounds.rounding_error[:, span],
     )
     steeper = lines.upper_slope - lines.lower_slope

@@ -39,7 +39,7 @@ def symbolic_bounds(
     """
     layout = Layout.of(network.layers, float32)
     centre, radius = np.r_[(lower + upper) / 2, 1], np.r_[(upper - lower) / 2, 0]
-    below = above = np.eye(len(lower), len(centre))  # a row for each neuron: coefficients, then a constant
+    below = above = np.empty(0)  # a row for each neuron: coefficients, then a constant
     unit = np.r_[np.zeros(len(lower)), 1]
 
     def over_box(rows: Array) -> Interval:
@@ -48,17 +48,21 @@ def symbolic_bounds(
 
     for index, layer in enumerate(network.layers):
         check_deadline(deadline)
-        reach = np.maximum(np.abs(below), np.abs(above)) @ (np.abs(centre) + radius)
-        error = layout.rounding_error(index, reach)
-        positive, negative = np.maximum(layer.weight, 0), np.minimum(layer.weight, 0)
-        next_below = positive @ below + negative @ above + np.outer(layer.bias - error, unit)
-        check_deadline(deadline)
-        above = positive @ above + negative @ below + np.outer(layer.bias + error, unit)
-        below = next_below
+        reach = np.abs(centre) + radius
+        if index:
+            error = layout.rounding_error(index, np.maximum(np.abs(below), np.abs(above)) @ reach)
+            positive, negative = np.maximum(layer.weight, 0), np.minimum(layer.weight, 0)
+            next_below = positive @ below + negative @ above
+            check_deadline(deadline)
+            below, above = next_below, positive @ above + negative @ below
+        else:  # the inputs' own rows would be a square matrix, too large for a wide Flatten layer
+            error = layout.rounding_error(index, reach[:-1])
+            below = above = np.c_[layer.weight, np.zeros(layer.size)]
+        below, above = below + np.outer(layer.bias - error, unit), above + np.outer(layer.bias + error, unit)
         of_below, of_above = over_box(below), over_box(above)
         lower, upper = layer.activate(of_below[0] - error), layer.activate(of_above[1] + error)
         for rows, (least, most), constant in ((below, of_below, lower), (above, of_above, upper)):
-            unstable = layer.is_tanh | ((least < error) & (most > -error) & (layer.negative_slope < 1))
+            unstable = layer.is_smooth | ((least < error) & (most > -error) & (layer.negative_slope < 1))
             rows *= np.where(most < 0, layer.negative_slope, 1)[:, None]
             rows[unstable] = np.outer(constant[unstable], unit)
     return lower, upper

@@ -161,12 +161,13 @@ def _zonotope(layout: Layout, root: PreActivationBounds, deadline: float) -> tup
     lines = root.relaxation(layout, sound=False)
     slope, half_gap = lines.upper_slope[0], lines.gap[0] / 2
     shift = lines.lower_offset[0] + half_gap
-    centre, generators = root.box_centre[0], np.diag(root.box_radius[0])
+    centre, generators = root.box_centre[0], None
     width = layout.inputs + np.count_nonzero(half_gap[: layout.spans[-1].start])
     centres, rows = np.zeros(layout.hidden), np.zeros((layout.hidden, width), np.float32)
     for layer, span in layout.hidden_layers:
         check_deadline(deadline)
-        centre, generators = layer.weight @ centre + layer.bias, layer.weight @ generators
+        centre = layer.weight @ centre + layer.bias
+        generators = layer.weight * root.box_radius[0] if generators is None else layer.weight @ generators
         centres[span], rows[span, : generators.shape[1]] = centre, generators
         centre = slope[span] * centre + shift[span]
         new_generators = np.diag(half_gap[span])[:, half_gap[span] != 0]

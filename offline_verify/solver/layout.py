@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from lapproof.offline_verify.spec.cancellation import with_checkpoints
-from lapproof.offline_verify.spec.network import Array, Indices, Layer, Mask, Network
+from lapproof.offline_verify.spec.network import NO_CURVE, Curves, Array, Indices, Layer, Mask, Network
 from lapproof.offline_verify.spec.problem import Disjunct
 from lapproof.offline_verify.spec.transforms import sliced
 
@@ -64,12 +64,16 @@ class Layout:
 
     @cached_property
     def negative_slope(self) -> Array:
-        """Each hidden neuron's slope below 0: 0 for a ReLU, and 1 for one that is linear or a tanh."""
+        """Each hidden neuron's slope below 0: 0 for a ReLU, and 1 for one that is linear or a curve."""
         return np.concatenate([np.empty(0), *(layer.negative_slope for layer in self.layers[:-1])])
 
     @cached_property
-    def is_tanh(self) -> Mask:
-        return np.concatenate([np.empty(0, np.bool_), *(layer.is_tanh for layer in self.layers[:-1])])
+    def curve(self) -> Curves:
+        return np.concatenate([np.empty(0, np.int8), *(layer.curve for layer in self.layers[:-1])])
+
+    @cached_property
+    def is_smooth(self) -> Mask:
+        return np.asarray(self.curve != NO_CURVE)
 
     @cached_property
     def pass_cost_ns(self) -> int:
@@ -94,9 +98,9 @@ class Layout:
         return (lower < 0) & (upper > 0) & (self.negative_slope[span] < 1)
 
     def unstable(self, lower: Array, upper: Array, span: slice = slice(None)) -> Mask:
-        """Which neurons need a relaxation between these bounds: the unstable ReLUs, and every tanh."""
+        """Which neurons need a relaxation between these bounds: the unstable ReLUs, and every curve."""
         relus = self.unstable_relus(lower, upper, span)
-        return relus | self.is_tanh[span] if self.is_tanh.any() else relus
+        return relus | self.is_smooth[span] if self.is_smooth.any() else relus
 
     def __reduce__(self) -> tuple[type[Layout], tuple[tuple[Layer, ...], bool, int]]:
         return Layout, (self.layers, self.float32, self.terms)  # workers rebuild the cached values

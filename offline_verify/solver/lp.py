@@ -81,13 +81,13 @@ def _constraints(layout: Layout, spec: PaddedSpec, bounds: PreActivationBounds) 
     lines = bounds.relaxation(layout, sound=False)
     slope, top, bottom = lines.upper_slope[0], lines.upper_offset[0], lines.lower_offset[0]
     unstable = layout.unstable(bounds.lower, bounds.upper)[0]
-    unstable_relus, nonlinear = unstable & ~layout.is_tanh, (layout.negative_slope < 1) | layout.is_tanh
+    unstable_relus, nonlinear = unstable & ~layout.is_smooth, (layout.negative_slope < 1) | layout.is_smooth
     give = np.minimum(1.0, np.abs(bounds.lower[0]) + np.abs(bounds.upper[0]))  # for each unit of t
     return [
         *blocks,
         # The upper line, which a stable neuron lies on.
         per_neuron(np.ones_like(unstable), 1, -slope, -give * unstable, np.where(unstable, -np.inf, 0), top),
-        # The lower line of a tanh, and the two lower sides of a ReLU's triangle.
+        # The lower line of a curve, and the two lower sides of a ReLU's triangle.
         per_neuron(unstable, 1, -np.where(unstable_relus, 1, slope), 0, bottom, np.inf),
         per_neuron(unstable_relus, 1, -layout.negative_slope, 0, 0, np.inf),
         # The pre-activation bounds, which hold the splits.
@@ -110,7 +110,7 @@ def _duals(
     following = [*(on_z[span] for span in layout.spans[1:]), weights @ spec.outputs[0]]
     for span, layer, rows in zip(layout.spans, layout.layers[1:], following, strict=False):
         on_h[span] = rows @ layer.weight
-    has_alpha = layout.unstable_relus(bounds.lower, bounds.upper)[0] & ~layout.is_tanh & (on_h > 0)
+    has_alpha = layout.unstable_relus(bounds.lower, bounds.upper)[0] & ~layout.is_smooth & (on_h > 0)
     alpha = np.clip(on_z / np.where(has_alpha, on_h, 1), layout.negative_slope, 1)
     upper_slope = bounds.relaxation(layout, sound=False).upper_slope[0]
     beta = on_z - on_h * np.where(has_alpha, alpha, upper_slope)

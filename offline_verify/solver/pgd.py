@@ -9,7 +9,7 @@ import numpy as np
 
 from lapproof.offline_verify.solver.deadline import is_past
 from lapproof.offline_verify.solver.layout import Layout, PaddedSpec
-from lapproof.offline_verify.spec.network import Array, Network
+from lapproof.offline_verify.spec.network import ELU, TANH, Array, Network
 
 _SAMPLING_NS = 3_000_000  # for the random points from which the attack's starts are chosen
 _RESTARTS = 32
@@ -87,5 +87,7 @@ def _forward(network: Network, x: Array) -> tuple[Array, list[Array]]:
         z = h @ layer.weight.T + layer.bias
         h = layer.activate(z)
         slope = np.maximum(z > 0, layer.negative_slope)
-        derivatives.append(np.where(layer.is_tanh, 1 - h * h, slope) if layer.is_tanh.any() else slope)
+        if layer.is_smooth.any():
+            slope = np.select([layer.curve == TANH, layer.curve == ELU], [1 - h * h, np.minimum(h + 1, 1)], slope)
+        derivatives.append(slope)
     return h, derivatives

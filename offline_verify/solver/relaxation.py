@@ -1,6 +1,6 @@
 """Linear relaxations: a line below and a line above each activation, between its pre-activation bounds.
 
-A ReLU's is that of CROWN (Zhang et al., 2018). A tanh lies between two parallel lines.
+A ReLU's is that of CROWN (Zhang et al., 2018). A tanh or an ELU lies between two parallel lines.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lapproof.offline_verify.solver.layout import Layout
-from lapproof.offline_verify.spec.network import Array, Indices, Mask
+from lapproof.offline_verify.spec.network import ELU, TANH, Array, Curves, Indices, elu
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class PreActivationBounds:
     def relaxation(self, layout: Layout, *, sound: bool) -> LinearRelaxation:
         """Every hidden neuron's relaxation. Only a `sound` one covers rounding; the other guides choices."""
         error = self.rounding_error if sound else 0.0
-        return relax(self.lower, self.upper, layout.negative_slope, layout.is_tanh, error)
+        return relax(self.lower, self.upper, layout.negative_slope, layout.curve, error)
 
     def rounding_errors_by_layer(self, layout: Layout) -> list[Array]:
         """The first subproblem's rounding errors in each layer, the output layer included."""
@@ -66,7 +66,7 @@ class LinearRelaxation:
 
 
 def relax(
-    lower: Array, upper: Array, negative_slope: Array, is_tanh: Mask, rounding_error: Array | float = 0.0
+    lower: Array, upper: Array, negative_slope: Array, curve: Curves, rounding_error: Array | float = 0.0
 ) -> LinearRelaxation:
     """The relaxation of each neuron between its bounds, which are (subproblems, neurons).
 
@@ -87,11 +87,13 @@ def relax(
         intercept = kink * intercept
     lower_offset = np.negative(np.broadcast_to(rounding_error, chord.shape), dtype=chord.dtype)
     relaxation = LinearRelaxation(ramp, chord, lower_offset, rounding_error - intercept)
-    if is_tanh.any():
-        slope, least, most = _relax_tanh(lower[:, is_tanh], upper[:, is_tanh])
-        relaxation.lower_slope[:, is_tanh] = relaxation.upper_slope[:, is_tanh] = slope
-        relaxation.lower_offset[:, is_tanh] += least
-        relaxation.upper_offset[:, is_tanh] += most
+    for code, relax_curve in ((TANH, _relax_tanh), (ELU, _relax_elu)) if curve.any() else ():
+        if not (these := curve == code).any():
+            continue
+        slope, least, most = relax_curve(lower[:, these], upper[:, these])
+        relaxation.lower_slope[:, these] = relaxation.upper_slope[:, these] = slope
+        relaxation.lower_offset[:, these] += least
+        relaxation.upper_offset[:, these] += most
     return relaxation
 
 
@@ -107,6 +109,15 @@ def _relax_tanh(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
     tangent = np.arctanh(np.minimum(np.sqrt(1 - slope), 1 - 2.0**-53))
     points = np.stack([lower, upper, np.clip(tangent, lower, upper), np.clip(-tangent, lower, upper)])
     rest = np.tanh(points) - slope * points
+    return slope, rest.min(axis=0), rest.max(axis=0)
+
+
+def _relax_elu(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+    """The same for ELU, which is convex: its chord, and the tangent beside that."""
+    slope = np.clip((elu(upper + 1e-6) - elu(lower - 1e-6)) / (np.abs(upper - lower) + 2e-6), 0, 1)
+    tangent = np.log(np.maximum(slope, np.finfo(slope.dtype).tiny))
+    points = np.stack([lower, upper, np.clip(tangent, lower, upper)])
+    rest = elu(points) - slope * points
     return slope, rest.min(axis=0), rest.max(axis=0)
 
 

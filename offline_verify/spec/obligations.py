@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.formats.onnx_file import decode_graph
-from lapproof.offline_verify.spec.formats.onnx_reader import final_clamp, read_onnx
+from lapproof.offline_verify.spec.formats.onnx_reader import final_bins, final_clamp, read_onnx
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.spec.network import Array, Mask, Network
 from lapproof.offline_verify.spec.problem import Disjunct, Problem, Region
@@ -38,27 +38,40 @@ _Row = tuple[int, float, float, bool]  # output, sign, value, strict: `sign * y[
 
 
 class ParsedHead:
-    """The head as the verifier sees it: v, before any clamp, and then the probe if it has one."""
+    """The head as the verifier sees it: v, before any clamp, and then the probe if it has one.
+
+    If v is that of the likeliest of some `bins`, the network gives their scores in its place.
+    """
 
     def __init__(self, content: bytes) -> None:
         with reading(HEAD):
-            has_probe = "probe" in decode_graph(content, None).outputs
+            graph = decode_graph(content, None)
+            bins = final_bins(graph, "v")
+        self.bins = bins if bins and bins.scores in graph.outputs else None  # `run` has to fetch them
+        self.has_probe = "probe" in graph.outputs
         self.content, self.clamp = content, final_clamp(content, "v", HEAD)
         self.clipped = self.clamp is not None and self.clamp.is_clip
         v = self.clamp.tensor if self.clamp and self.clipped else "v"
-        self.tensors = [v, "probe"] if has_probe else [v]
+        self.tensors = [self.bins.scores if self.bins else v] + ["probe"] * self.has_probe
         self.network: Network = read_onnx(content, HEAD, self.tensors)
         self.range = (self.clamp.low, self.clamp.high) if self.clamp else (-math.inf, math.inf)
 
     def run(self, x: Array) -> Array:
         """The outputs of the file that drives. A clamped v meets a limit just when its input does."""
-        names = ["v", *self.tensors[1:]]
+        names = self.tensors if self.bins else ["v", *self.tensors[1:]]
         results = self._session.run(names, {"features": x.astype(np.float32)[None]})
         return np.concatenate([np.ravel(result) for result in results]).astype(np.float64)
 
+    def v_and_probe(self, outputs: Array) -> Array:
+        """v and any probe, for each row of the network's outputs."""
+        if self.bins is None:
+            return np.c_[np.clip(outputs[:, 0], *self.range), outputs[:, 1:]]
+        scores, probe = np.split(outputs, [len(self.bins.values)], axis=1)
+        return np.asarray(np.c_[self.bins.values[scores.argmax(axis=1)], probe])
+
     def has_clamp_of(self, other: ParsedHead) -> bool:
         """Whether the clamps are equal. Then a bound on the heads' difference before them holds after."""
-        return (self.range, self.clipped) == (other.range, other.clipped)
+        return not (self.bins or other.bins) and (self.range, self.clipped) == (other.range, other.clipped)
 
     @cached_property
     def _session(self) -> Session:
@@ -166,6 +179,11 @@ def robustness_question(
     lower, upper = domain_of(model)
     radius = table.eps * (upper - lower)
     if table.pixels is not None:
+        if head.bins:
+            raise InputError(
+                "this head steers by its likeliest bin, so v jumps, and no change of it in pixels can be "
+                "proved. Ask for a confidence, or import the network again with --fit-head."
+            )
         wanted = SmallChange(table.pixels / WAYPOINT_WIDTH_PX, head.range)
         return Question(head.network, lower, upper, radius, wanted, True, head.run)
     assert table.confidence is not None
@@ -199,8 +217,7 @@ def _safety_obligations(model: Model, head: ParsedHead, tables: list[Property]) 
     boxes = [(box.lower.astype(np.float64), box.upper.astype(np.float64)) for box in model.bounds.domain]
     features, labels = model.held_out.features, model.held_out.labels
     inside = np.any([box.holds(features) for box in model.bounds.domain], axis=0)
-    outputs = head.network(features.astype(np.float64))
-    outputs[:, 0] = np.clip(outputs[:, 0], *head.range)
+    outputs = head.v_and_probe(head.network(features.astype(np.float64)))
     found = []
     for table in tables:
         cases = _unsafe_cases(table, head)
@@ -214,12 +231,15 @@ def _safety_obligations(model: Model, head: ParsedHead, tables: list[Property]) 
 
 def _unsafe_cases(table: Property, head: ParsedHead) -> tuple[Disjunct, ...]:
     """A case for each limit of `require` that could be broken while `when` holds."""
-    if len(head.tensors) == 1 and "probe" in (table.require.output, table.when and table.when.output):
+    if not head.has_probe and "probe" in (table.require.output, table.when and table.when.output):
         raise InputError(
             f"{PROPERTIES}: '{table.name}' names the probe, and this head has none. Remove the property."
         )
     breaches = [(output, -sign, value, not strict) for output, sign, value, strict in _rows(table.require)]
-    return tuple(filter(None, (_case([*_rows(table.when), breach], head) for breach in breaches)))
+    unsafe = [[*_rows(table.when), breach] for breach in breaches]
+    if head.bins:
+        return tuple(case for rows in unsafe for case in _bin_cases(rows, head.bins.values, head))
+    return tuple(filter(None, (_case(rows, head) for rows in unsafe)))
 
 
 def _rows(limits: Limits | None) -> list[_Row]:
@@ -243,6 +263,26 @@ def _case(rows: list[_Row], head: ParsedHead) -> Disjunct | None:
     return Disjunct(outputs, None, limits, np.array([strict for *_, strict in kept], np.bool_))
 
 
+def _bin_cases(rows: list[_Row], values: Array, head: ParsedHead) -> Iterator[Disjunct]:
+    """A case for each bin whose v meets the rows: it beats every bin whose v does not.
+
+    The winner meets the rows exactly when one of these holds. Of equal scores, the first wins.
+    """
+    meeting = _meet_rows([row for row in rows if not row[0]], values[:, None])
+    of_probe = _case([row for row in rows if row[0]], head)
+    if of_probe is None:
+        return
+    unit, rivals = np.eye(head.network.outputs), np.flatnonzero(~meeting)
+    on_probe = of_probe.outputs[:, -1:] * unit[-1]
+    for winner in np.flatnonzero(meeting) if len(rivals) else [0]:
+        yield Disjunct(
+            np.r_[on_probe, unit[rivals] - unit[winner]],
+            None,
+            np.r_[of_probe.limits, np.zeros(len(rivals))],
+            np.r_[of_probe.strict, rivals < winner],
+        )
+
+
 def _always(row: _Row, reach: tuple[float, float]) -> bool:
     _, sign, value, strict = row
     most = max(sign * end for end in reach)
@@ -250,7 +290,11 @@ def _always(row: _Row, reach: tuple[float, float]) -> bool:
 
 
 def _meets(limits: Limits | None, outputs: NDArray[np.floating]) -> Mask:
+    return _meet_rows(_rows(limits), outputs)
+
+
+def _meet_rows(rows: list[_Row], outputs: NDArray[np.floating]) -> Mask:
     met = np.ones(len(outputs), np.bool_)
-    for output, sign, value, strict in _rows(limits):
+    for output, sign, value, strict in rows:
         met &= (np.less if strict else np.less_equal)(sign * outputs[:, output], sign * value)
     return met

@@ -65,7 +65,7 @@ def network_digest(network: Network) -> str:
             layer.weight,
             layer.bias,
             layer.negative_slope,
-            layer.is_tanh,
+            layer.curve,
         ):
             digest.update(array.tobytes())
     return digest.hexdigest()

@@ -32,7 +32,7 @@ def summed(network: Network, region: Region) -> tuple[Network, Region]:
         weight=signed @ last.weight,
         bias=signed @ last.bias - [limits.sum() for _, limits in rows],
         negative_slope=np.ones(len(rows)),
-        is_tanh=np.zeros(len(rows), np.bool_),
+        curve=np.zeros(len(rows), np.int8),
         weight_magnitude=size @ last.weight_magnitude,
         bias_magnitude=size @ last.bias_magnitude + [np.abs(limits).sum() for _, limits in rows],
         roundings=last.roundings + last.size + max([0, *(len(limits) for _, limits in rows)]) + 4,
@@ -51,7 +51,7 @@ def sliced(network: Network, start: int, stop: int) -> Network:
     """Layers `start` up to `stop`, the last without its activation."""
     last = network.layers[stop - 1]
     affine = dataclasses.replace(
-        last, negative_slope=np.ones(last.size), is_tanh=np.zeros(last.size, np.bool_)
+        last, negative_slope=np.ones(last.size), curve=np.zeros(last.size, np.int8)
     )
     return Network((*network.layers[start : stop - 1], affine))
 
@@ -60,14 +60,14 @@ def merged_network(network: Network, layers: Sequence[MergedLayer]) -> Network:
     """The network of a `merged` argument. A merged neuron has the activation of one that it stands for."""
     built = []
     for real, merged in zip(network.layers, layers, strict=True):
-        negative_slope, is_tanh = np.ones(len(merged.bias)), np.zeros(len(merged.bias), np.bool_)
+        negative_slope, curve = np.ones(len(merged.bias)), np.zeros(len(merged.bias), np.int8)
         for stands_for in (merged.above, merged.below):
             mapped = stands_for >= 0
-            negative_slope[stands_for[mapped]], is_tanh[stands_for[mapped]] = (
+            negative_slope[stands_for[mapped]], curve[stands_for[mapped]] = (
                 real.negative_slope[mapped],
-                real.is_tanh[mapped],
+                real.curve[mapped],
             )
-        built.append(dense(merged.weight, merged.bias, negative_slope, is_tanh))
+        built.append(dense(merged.weight, merged.bias, negative_slope, curve))
     return Network(tuple(built))
 
 
@@ -95,7 +95,7 @@ def _difference_network(old: Network, new: Network) -> Network:
     """
     layers = []
     for index, (a, b) in enumerate(zip(old.layers, new.layers, strict=True)):
-        if not (np.array_equal(a.negative_slope, b.negative_slope) and np.array_equal(a.is_tanh, b.is_tanh)):
+        if not (np.array_equal(a.negative_slope, b.negative_slope) and np.array_equal(a.curve, b.curve)):
             raise ValueError("the networks differ in shape")
         change, none = b.weight - a.weight, 0 * a.weight
         up, down = np.maximum(b.weight, 0), np.maximum(-b.weight, 0)
@@ -103,13 +103,13 @@ def _difference_network(old: Network, new: Network) -> Network:
         both = [a.weight_magnitude + b.weight_magnitude, b.weight_magnitude, b.weight_magnitude]
         magnitude = np.block([[a.weight_magnitude, none, none], both, both])
         columns = slice(None) if index else slice(old.inputs)
-        negative_slope = np.where(a.is_tanh, 0.0, a.negative_slope)
+        negative_slope = np.where(a.is_smooth, 0.0, a.negative_slope)
         layers.append(
             Layer(
                 weight=weight[:, columns],
                 bias=np.r_[a.bias, b.bias - a.bias, a.bias - b.bias],
                 negative_slope=np.r_[a.negative_slope, negative_slope, negative_slope],
-                is_tanh=np.r_[a.is_tanh, np.zeros(2 * a.size, np.bool_)],
+                curve=np.r_[a.curve, np.zeros(2 * a.size, np.int8)],
                 weight_magnitude=magnitude[:, columns],
                 bias_magnitude=np.r_[a.bias_magnitude, np.tile(a.bias_magnitude + b.bias_magnitude, 2)],
                 roundings=max(a.roundings, b.roundings) + 1,
@@ -128,7 +128,7 @@ def side_by_side(first: Network, second: Network) -> Network:
                 weight=join((a.weight, b.weight)),
                 bias=np.r_[a.bias, b.bias],
                 negative_slope=np.r_[a.negative_slope, b.negative_slope],
-                is_tanh=np.r_[a.is_tanh, b.is_tanh],
+                curve=np.r_[a.curve, b.curve],
                 weight_magnitude=join((a.weight_magnitude, b.weight_magnitude)),
                 bias_magnitude=np.r_[a.bias_magnitude, b.bias_magnitude],
                 roundings=max(a.roundings, b.roundings),

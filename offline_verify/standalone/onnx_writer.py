@@ -14,7 +14,7 @@ from lapproof.offline_verify.spec.formats.affine import is_float32
 from lapproof.offline_verify.spec.formats.onnx_file import OnnxGraph, decode_graph
 from lapproof.offline_verify.spec.formats.onnx_reader import fold_graph
 from lapproof.offline_verify.spec.formats.reading import reading
-from lapproof.offline_verify.spec.network import Array, Layer, Network
+from lapproof.offline_verify.spec.network import ELU, TANH, Array, Layer, Network
 
 
 def head_for_export(content: bytes, outputs: Sequence[str], source: str = "the head") -> bytes:
@@ -63,7 +63,7 @@ def _relu_layers(network: Network) -> list[tuple[Array, Array]] | None:
     layers = []
     carried = np.zeros(network.inputs, bool)
     for layer in network.layers:
-        plain = layer.exact and not layer.is_tanh.any() and np.isin(layer.negative_slope, (0, 1)).all()
+        plain = layer.exact and not layer.is_smooth.any() and np.isin(layer.negative_slope, (0, 1)).all()
         if not (plain and is_float32(layer.weight) and is_float32(layer.bias)):
             return None
         weight = np.hstack([layer.weight, -layer.weight[:, carried]])
@@ -88,12 +88,13 @@ class _Writer:
         self._add("Relu", self._last)
 
     def activate(self, layer: Layer) -> None:
-        """Add the layer's activation. Each neuron takes its own share of z, of relu(z) and of tanh(z)."""
-        z, bent = self._last, ~layer.is_tanh
+        """Add the layer's activation. Each neuron takes its own share of z, of relu(z) and of each curve."""
+        z, bent = self._last, ~layer.is_smooth
         shares = {
             "Identity": bent * layer.negative_slope,
             "Relu": bent * (1 - layer.negative_slope),
-            "Tanh": layer.is_tanh,
+            "Tanh": layer.curve == TANH,
+            "Elu": layer.curve == ELU,
         }
         terms = [self._add("Mul", self._add(kind, z), share) for kind, share in shares.items() if share.any()]
         functools.reduce(functools.partial(self._add, "Add"), terms)

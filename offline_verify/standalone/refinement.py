@@ -76,7 +76,7 @@ def prove_question(
         previous = PreviousProof(stored, stored.notes.get(_DIGEST) == network_digest(problem.network))
     layers = question.network.layers
     relus = sum(np.count_nonzero(layer.negative_slope < 1) for layer in layers)
-    if relus <= _FEW_NEURONS and not any(layer.is_tanh.any() for layer in layers):
+    if relus <= _FEW_NEURONS and not any(layer.is_smooth.any() for layer in layers):
         budget = dataclasses.replace(budget, splits="neurons")
     hasty = budget.within(_FIRST_FORM_SHARE * (budget.deadline - time.monotonic()))
     while True:

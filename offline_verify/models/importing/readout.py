@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.options import ImportOptions
 from lapproof.offline_verify.models.importing.trace import PREFIX, Trace
-from lapproof.offline_verify.spec.network import Network
+from lapproof.offline_verify.spec.network import TANH, Network
 
 MIN_BINS = 3
 _MOVERS = (
@@ -97,7 +97,7 @@ def built_in_range(network: Network) -> tuple[float, float]:
     weight, offset = network.layers[-1].weight[0], float(network.layers[-1].bias[0])
     for layer in reversed(network.layers[:-1]):
         used = np.flatnonzero(weight)
-        if len(used) == 1 and layer.is_tanh[used[0]]:
+        if len(used) == 1 and layer.curve[used[0]] == TANH:
             return offset - abs(float(weight[used[0]])), offset + abs(float(weight[used[0]]))
         if len(used) == 2 and not layer.negative_slope[used].any() and weight[used].sum() == 0:
             if not np.array_equal(*layer.weight[used]):
@@ -105,7 +105,7 @@ def built_in_range(network: Network) -> tuple[float, float]:
             # A clip is the difference of two ReLUs that differ in their bias alone.
             far = offset + float(weight[used] @ layer.bias[used])
             return min(offset, far), max(offset, far)
-        if layer.is_tanh[used].any() or (layer.negative_slope[used] != 1).any():
+        if layer.is_smooth[used].any() or (layer.negative_slope[used] != 1).any():
             break
         weight, offset = weight @ layer.weight, offset + float(weight @ layer.bias)  # neurons that only carry
     return UNBOUNDED

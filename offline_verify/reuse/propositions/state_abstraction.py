@@ -81,7 +81,7 @@ def next_box(
     low, high = low - room, high + room
     is_relu = (
         layer.negative_slope == 0
-    ) & ~layer.is_tanh  # below 0 its z makes no difference, so needs no limit
+    ) & ~layer.is_smooth  # below 0 its z makes no difference, so needs no limit
     high = np.where(is_relu, np.maximum(high, 0), high)
     rows, neurons = np.eye(layer.size), range(layer.size)
     outside = [at_most(-rows[k], -high[k]) for k in neurons]

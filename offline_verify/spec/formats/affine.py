@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.spec.network import UNDERFLOW, Array, Indices, Layer, Mask
+from lapproof.offline_verify.spec.network import UNDERFLOW, Array, Curves, Indices, Layer
 
 MAX_MATRIX = 25_000_000  # numbers
 
@@ -37,7 +37,7 @@ class Affine:
     weight_magnitude: Array
     bias: Array
     bias_magnitude: Array
-    noise: Array  # the absolute error from an inexact tanh, in units of u
+    noise: Array  # the absolute error from an inexact tanh or ELU, in units of u
     running: int = 0  # roundings when the operators run, neighbouring sums and scalings fused or not
     folding: int = 0  # roundings in an entry of `weight` or `bias`
     scalings: int = 0  # those of `running` that a runtime could put off until after a later operator
@@ -166,7 +166,7 @@ class Affine:
             exact=all(part.exact for part in parts),
         )
 
-    def layer(self, negative_slope: Array, is_tanh: Mask) -> Layer:
+    def layer(self, negative_slope: Array, curve: Curves) -> Layer:
         full = self.dense()
         multiplied_out = self.folding + _most_terms(full.weight_magnitude) + 1
         roundings = max(self.running, multiplied_out) + 1  # one more, as the magnitudes were rounded too
@@ -176,7 +176,7 @@ class Affine:
         magnitudes = full.weight_magnitude, self.bias_magnitude + allowances
         if not all(np.isfinite(magnitude).all() for magnitude in magnitudes):
             raise InputError("its weights overflow when they are multiplied out. Rescale them")
-        return Layer(full.weight, self.bias, negative_slope, is_tanh, *magnitudes, roundings, self.exact)
+        return Layer(full.weight, self.bias, negative_slope, curve, *magnitudes, roundings, self.exact)
 
     def _multiplies_exactly(self, factors: Array) -> bool:
         """True only if no product of a factor and an entry is rounded. Two float32s fit in a double."""

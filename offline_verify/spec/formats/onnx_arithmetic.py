@@ -27,6 +27,7 @@ from lapproof.offline_verify.spec.formats.symbolic import SymbolicTensor
 
 # The defaults of attributes are float32 too.
 _LEAK, _EPSILON = float(np.float32(0.01)), float(np.float32(1e-5))
+_SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 
 def _whole(first: Value, second: Value) -> bool:
@@ -157,12 +158,17 @@ def _maximum(first: Value, second: Value) -> SymbolicTensor:
     return symbolic.shift(symbolic.relu(symbolic.shift(as_symbolic(tensor), -floor)), floor)
 
 
+def _selu(x: Value, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> SymbolicTensor:
+    return symbolic.scale(symbolic.elu(as_symbolic(x), alpha), gamma)
+
+
 OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
     "Abs": lambda x: symbolic.relu(as_symbolic(x), -1.0),
     "Add": _add,
     "BatchNormalization": _batch_normalization,
     "Clip": lambda x, *ends, **named: symbolic.clip(as_symbolic(x), *clip_limits(*ends, **named)),
     "Div": _divide,
+    "Elu": lambda x, *, alpha=1.0: symbolic.elu(as_symbolic(x), alpha),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: _reduce_mean(x, range(2, len(x.shape)), noop_with_empty_axes=1),
     "LeakyRelu": lambda x, *, alpha=_LEAK: symbolic.relu(as_symbolic(x), alpha),
@@ -175,6 +181,7 @@ OPERATORS: dict[str, Callable[..., Value | list[Value]]] = {
     "ReduceMean": _reduce_mean,
     "ReduceSum": _reduce_sum,
     "Relu": lambda x: symbolic.relu(as_symbolic(x)),
+    "Selu": _selu,
     "Sigmoid": lambda x: symbolic.sigmoid(as_symbolic(x)),
     "Sub": lambda first, second: _add(first, _negate(second)),
     "Sum": lambda *terms: functools.reduce(_add, terms),

@@ -17,10 +17,12 @@ from lapproof.offline_verify.spec.formats.onnx_file import OnnxGraph, OnnxNode, 
 from lapproof.offline_verify.spec.formats.onnx_shapes import Value, as_symbolic
 from lapproof.offline_verify.spec.formats.reading import reading
 from lapproof.offline_verify.spec.formats.symbolic import MAX_NUMBERS, SymbolicTensor, chain
-from lapproof.offline_verify.spec.network import Network
+from lapproof.offline_verify.spec.network import Array, Network
 
 OPERATORS = onnx_arithmetic.OPERATORS | onnx_shapes.OPERATORS | onnx_windows.OPERATORS
 _MATRICES = ("Gemm", "MatMul", "GlobalAveragePool", "ReduceMean", "ReduceSum", *onnx_windows.OPERATORS)
+MAX_BINS = 256
+_FIRST_IN_ROW = {"axis": 1, "keepdims": 1, "select_last_index": 0}
 _RANGES = {"Sigmoid": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
 
 
@@ -31,6 +33,13 @@ class Clamp(NamedTuple):
     low: float
     high: float
     is_clip: bool  # false for a Sigmoid or Tanh, which also changes the values inside its range
+
+
+class Bins(NamedTuple):
+    """An output that is one of some values: that of the greatest score, and of the first such in a tie."""
+
+    scores: str  # a tensor
+    values: Array
 
 
 def read_onnx(content: bytes, source: str, outputs: Sequence[str] | None = None) -> Network:
@@ -69,6 +78,30 @@ def final_clamp(content: bytes, output: str, source: str = "the network") -> Cla
             return None
         with _applying(last):
             return Clamp(last.inputs[0], *onnx_arithmetic.clip_limits(*ends, **last.attributes), is_clip=True)
+
+
+def final_bins(graph: OnnxGraph, output: str) -> Bins | None:
+    """The bins of `output`, if it is `(ArgMax(scores) - a) / b` in float32, for one row of scores."""
+    nodes, name = [], output
+    for kind in ("Div", "Sub", "Cast", "ArgMax"):
+        node = graph.producers.get(name)
+        if node is None or node.kind != kind or len(node.inputs) != 1 + (kind in ("Div", "Sub")):
+            return None
+        nodes.append(node)
+        name = node.inputs[0]
+    divide, subtract, cast, choose = nodes
+    offset, width = (graph.constants.get(node.inputs[1], np.empty(0)) for node in (subtract, divide))
+    if (
+        any(number.shape != () or number.dtype != np.float32 for number in (offset, width))
+        or cast.attributes.get("to") != 1
+        or {"keepdims": 1, "select_last_index": 0} | choose.attributes != _FIRST_IN_ROW
+    ):
+        return None
+    shape = _interpret(graph, [name])[name].shape
+    if len(shape) != 2 or shape[0] != 1 or shape[1] > MAX_BINS:
+        return None
+    values = (np.arange(shape[1], dtype=np.float32) - offset) / width
+    return Bins(name, values.astype(np.float64)) if np.isfinite(values).all() else None
 
 
 def _interpret(graph: OnnxGraph, names: Sequence[str]) -> dict[str, Value]:

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.cancellation import checkpoint, with_checkpoints
 from lapproof.offline_verify.spec.formats.affine import MAX_MATRIX, Affine, check_size
-from lapproof.offline_verify.spec.network import Array, Indices, Layer, Network
+from lapproof.offline_verify.spec.network import ELU, NO_CURVE, TANH, Array, Indices, Layer, Network
 
-TANH_NOISE = 34.0  # times float32's unit roundoff, over 2e-6: what a runtime's tanh or sigmoid may be off by
+CURVE_NOISE = 34.0  # times float32's unit roundoff, over 2e-6: a runtime's error in tanh, sigmoid or ELU
 NO_LIMIT = 3.4e38  # exporters write the largest float32 for a clip's open end
 CONSTANT = -1  # the depth of what does not depend on the input
 
@@ -39,7 +39,8 @@ class Neurons:
     depth: int
     parents: tuple[Node, ...]
     negative_slope: Array
-    noise: float = 0.0  # above 0 for a tanh
+    curve: int = NO_CURVE
+    noise: float = 0.0  # a runtime's error in that curve
 
 
 Node = AffineNode | Neurons
@@ -138,10 +139,10 @@ def concatenate(tensors: Sequence[SymbolicTensor], axis: int) -> SymbolicTensor:
     return replace(stacked, index=np.concatenate(shaped, axis))
 
 
-def _neurons(tensor: SymbolicTensor, negative_slope: ArrayLike, noise: float = 0.0) -> SymbolicTensor:
+def _neurons(tensor: SymbolicTensor, negative_slope: ArrayLike, curve: int = NO_CURVE, noise: float = 0.0) -> SymbolicTensor:
     parent, negative_slopes = tensor.flat(), _finite(negative_slope, tensor.shape).ravel()
     return _shaped(
-        Neurons(parent.size, max(parent.depth, 0) + 1, (parent,), negative_slopes, noise), tensor.shape
+        Neurons(parent.size, max(parent.depth, 0) + 1, (parent,), negative_slopes, curve, noise), tensor.shape
     )
 
 
@@ -154,11 +155,17 @@ def relu(tensor: SymbolicTensor, negative_slope: ArrayLike = 0.0) -> SymbolicTen
 
 
 def tanh(tensor: SymbolicTensor) -> SymbolicTensor:
-    return _neurons(tensor, 1.0, TANH_NOISE)
+    return _neurons(tensor, 1.0, TANH, CURVE_NOISE)
 
 
 def sigmoid(tensor: SymbolicTensor) -> SymbolicTensor:
-    return shift(scale(_neurons(scale(tensor, 0.5), 1.0, 2 * TANH_NOISE), 0.5), 0.5)
+    return shift(scale(_neurons(scale(tensor, 0.5), 1.0, TANH, 2 * CURVE_NOISE), 0.5), 0.5)
+
+
+def elu(tensor: SymbolicTensor, alpha: float = 1.0) -> SymbolicTensor:
+    """z where it is positive, and `alpha * (exp(z) - 1)` elsewhere."""
+    unit = _neurons(tensor, 1.0, ELU, CURVE_NOISE)
+    return unit if alpha == 1 else add(scale(unit, alpha), scale(relu(tensor), 1 - alpha, inexact=1))
 
 
 def clip(tensor: SymbolicTensor, low: float, high: float) -> SymbolicTensor:
@@ -193,11 +200,11 @@ def chain(entry: SymbolicTensor, result: SymbolicTensor) -> Network:
         forms = fold([*(node.parents[0] for node in neurons), *carried], known)
         passing = sum(node.size for node in carried)
         negative_slope = np.concatenate([*(node.negative_slope for node in neurons), np.ones(passing)])
-        is_tanh = np.concatenate([*(np.full(n.size, n.noise > 0) for n in neurons), np.zeros(passing, bool)])
-        layers.append(Affine.stack(forms).layer(negative_slope, is_tanh))
+        curves = np.concatenate([*(np.full(n.size, n.curve) for n in neurons), np.zeros(passing)])
+        layers.append(Affine.stack(forms).layer(negative_slope, curves.astype(np.int8)))
         carries.append([node not in known for node in carried])
         known = _read_back(neurons, dict(zip(carried, forms[len(neurons) :], strict=True)))
-    layers.append(fold([output], known)[0].layer(np.ones(output.size), np.zeros(output.size, bool)))
+    layers.append(fold([output], known)[0].layer(np.ones(output.size), np.zeros(output.size, np.int8)))
     return Network(_allow_for_fusion(layers, carries))
 
 

@@ -16,7 +16,7 @@ from lapproof.offline_verify.audit.model import audit_proofs
 from lapproof.offline_verify.continuous.prove_model import prove_model
 from lapproof.offline_verify.continuous.robust import robust_model
 from lapproof.offline_verify.solver.bab import Budget, solve
-from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.network import TANH, Network, dense
 from lapproof.offline_verify.spec.outcome import Violated
 from lapproof.offline_verify.spec.robustness import Question, Relaxation, SmallChange
 from lapproof.vehicle.model.folder import save_model
@@ -84,7 +84,7 @@ def test_the_auditors_relaxation_of_tanh_holds_at_dense_samples():
     ends = [-30, -3, -0.7, -1e-7, 0, 1e-9, 0.2, 1, 2.5, 20]
     lower, upper = np.array([(low, high) for low in ends for high in ends if low <= high]).T
     size = len(lower)
-    curved = dense(np.eye(size), np.zeros(size), is_tanh=True)
+    curved = dense(np.eye(size), np.zeros(size), curve=TANH)
     bounder = Bounder(Network((curved, dense(np.ones((1, size)), [0], 1.0))), float32=False)
     bounds = bounder.start(lower, upper)
     bounder.refresh(0, bounds, [])

@@ -12,7 +12,7 @@ from lapproof.offline_verify.audit.claims import check_claim
 from lapproof.offline_verify.audit.rules import audit
 from lapproof.offline_verify.solver.bab import BranchAndBound, Budget, solve
 from lapproof.offline_verify.solver.ibp import ibp_bounds
-from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.network import TANH, Network, dense
 from lapproof.offline_verify.spec.outcome import Unknown
 from lapproof.offline_verify.workers import Workers
 
@@ -52,8 +52,8 @@ def test_tanh_networks_are_settled_either_side_of_a_fine_grid_maximum(seed, spli
     first, second, last = random_network(random, [2, 4, 3, 1]).layers
     network = Network(
         (
-            dense(2 * first.weight, first.bias, is_tanh=True),
-            dense(second.weight, second.bias, is_tanh=seed % 2),
+            dense(2 * first.weight, first.bias, curve=TANH),
+            dense(second.weight, second.bias, curve=seed % 2),
             last,
         )
     )

@@ -15,7 +15,7 @@ from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.output_bounds import BOUNDS
 from lapproof.offline_verify.solver.relaxation import relax
 from lapproof.offline_verify.solver.root import crown_root
-from lapproof.offline_verify.spec.network import Network, dense
+from lapproof.offline_verify.spec.network import TANH, Network, dense
 
 seeds = st.integers(0, 2**32)
 
@@ -26,7 +26,7 @@ def lines_of_the_search(lower, upper):
 
 
 def lines_of_the_auditor(lower, upper):
-    bounder = Bounder(Network((dense([[1]], [0], is_tanh=True), dense([[1]], [0], 1.0))), float32=False)
+    bounder = Bounder(Network((dense([[1]], [0], curve=TANH), dense([[1]], [0], 1.0))), float32=False)
     unbounded = bounder.start(np.zeros(1), np.zeros(1))
     return bounder.lines(0, dataclasses.replace(unbounded, lower=lower, upper=upper))[:4]
 

@@ -111,7 +111,7 @@ def test_operator_matches_onnxruntime(name):
     assert network(points).shape == expected.shape
     np.testing.assert_allclose(network(points), expected, rtol=1e-5, atol=1e-5)
     assert np.all(network.layers[-1].negative_slope == 1)
-    assert not network.layers[-1].is_tanh.any()
+    assert not network.layers[-1].is_smooth.any()
     assert all(np.all((layer.negative_slope >= 0) & (layer.negative_slope <= 1)) for layer in network.layers)
 
 
