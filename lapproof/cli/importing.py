@@ -25,6 +25,7 @@ from lapproof.cli.text.verdicts import describe
 if TYPE_CHECKING:
     from lapproof.offline_verify.models.importing.import_model import ImportResult
     from lapproof.offline_verify.models.importing.network import InputFormat
+    from lapproof.offline_verify.models.importing.readout import Readout
 
 
 def register(commands: Commands) -> None:
@@ -36,7 +37,12 @@ def register(commands: Commands) -> None:
         "lapproof import road_following_model.pth --preset jetracer --data road_following_A --out m1",
     )
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="an ONNX file, or a JetRacer's or JetBot's ResNet-18 as .pth")
+    add(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="ONNX, .tflite, Keras, or a JetRacer's or JetBot's ResNet-18 as .pth",
+    )
     add(
         "--data",
         type=Path,
@@ -51,6 +57,19 @@ def register(commands: Commands) -> None:
         "--preset",
         choices=("jetracer", "jetbot", "donkey", "rgb"),
         help="how it was trained (default: jetracer for a .pth, and otherwise rgb, which is RGB / 255)",
+    )
+    add(
+        "--donkey-config",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="your car's config.py and myconfig.py, for its transformations; they are never run",
+    )
+    add(
+        "--as-given",
+        action="store_true",
+        help="keep these flags even if others fit the labels clearly better",
     )
     add("--fit-head", action="store_true", help="replace its head by one that is trained to be provable")
     add("--layer", metavar="NAME", help="the tensor or node to cut at (default: its Flatten layer)")
@@ -85,8 +104,32 @@ def register(commands: Commands) -> None:
         choices=("waypoint", "steering"),
         help="what it is (default: the preset's, or the data's)",
     )
+    add = parser.add_argument_group(
+        "the output that is the throttle, for a car file that asks for it"
+    ).add_argument
+    add(
+        "--throttle-index",
+        type=whole(),
+        metavar="N",
+        help="from 0, through all outputs (default: a Donkey pilot's second)",
+    )
+    add(
+        "--throttle-range",
+        type=positive,
+        metavar="X",
+        help="what its bins span, if it has bins (default: 0.8)",
+    )
     add = parser.add_argument_group("the input, where it differs from the preset").add_argument
-    add("--colour-order", "--color-order", choices=("rgb", "bgr"), help="of the channels")
+    sides = ("TOP", "BOTTOM", "LEFT", "RIGHT")
+    add("--crop", type=whole(), nargs=4, metavar=sides, help="pixels of the recording to cut off")
+    add("--blank", type=whole(), nargs=4, metavar=sides, help="pixels of the recording to make black")
+    add("--blur", type=whole(), metavar="PIXELS", help="the side of a Gaussian kernel, after any crop")
+    add(
+        "--interpolation",
+        choices=("linear", "area", "cubic", "nearest"),
+        help="OpenCV's, for resizing (default: linear)",
+    )
+    add("--colour-order", "--color-order", choices=("rgb", "bgr", "yuv", "grey"), help="of the channels")
     add("--input-range", type=finite, nargs=2, metavar=("BLACK", "WHITE"), help="as in 0 255, or -1 1")
     add("--mean", type=finite, nargs=3, metavar="M", help="subtracted from each channel, after / 255")
     add("--std", type=positive, nargs=3, metavar="S", help="divides each channel after that")
@@ -104,6 +147,7 @@ def _import(arguments: argparse.Namespace) -> Output:
             arguments.data,
             arguments.out,
             options=ImportOptions(**flags),
+            as_given=arguments.as_given,
             fit_head=arguments.fit_head,
             config=arguments.config,
             weights=arguments.weights,
@@ -119,15 +163,21 @@ def _import(arguments: argparse.Namespace) -> Output:
 
 def _network_lines(result: ImportResult) -> list[str]:
     network, output = result.network, result.network.output
-    which = "the likeliest bin" if output.index is None else f"value {output.index}"
+    configured = "".join(f", {name}" for name in network.input.donkey_config)
     watched = [repr(name) for name in network.early_layers]
     if network.early_filters:
         watched.append("added filters")
     early = f"early {' and '.join(watched)} ({result.early_size})" if watched else "no early layer"
     lines = [
-        f"Input:  {_input_text(network.input)} (preset {result.preset})",
-        f"Output: {which} of {output.name!r} is the {result.label_kind}, "
+        f"File:   {network.format}",
+        f"Input:  {_input_text(network.input)} (preset {result.preset}{configured})",
+        f"Output: {_readout_text(output)} is the {result.label_kind}, "
         f"from {output.left:g} (left) to {output.right:g} (right)",
+        *(
+            [f"        {_readout_text(network.throttle)} is the throttle, for a car that is set to use it"]
+            if network.throttle
+            else []
+        ),
         f"Layers: Flatten {network.flatten_layer!r} ({result.flatten_size} neurons); {early}",
         f"On a sample of frames, v is within {result.largest_difference:.1e} of the original file's.",
     ]
@@ -136,11 +186,16 @@ def _network_lines(result: ImportResult) -> list[str]:
     return lines
 
 
+def _readout_text(readout: Readout) -> str:
+    return f"{'the likeliest bin' if readout.index is None else f'value {readout.index}'} of {readout.name!r}"
+
+
 def _input_text(entry: InputFormat) -> str:
     preprocessing = entry.preprocessing
     colour = "grey" if entry.grey else preprocessing.channel_order.upper()
-    text = f"{preprocessing.width} x {preprocessing.height} {entry.layout}, {colour}"
-    if entry.type == "uint8":
+    steps = "".join(f", {step}" for step in entry.steps) + ";" * bool(entry.steps)
+    text = f"{preprocessing.width} x {preprocessing.height}{steps} {entry.layout}, {colour}"
+    if entry.type == "uint8" or (preprocessing.mean, preprocessing.std) == ((0,) * 3, (1 / 255,) * 3):
         return text
     text += " / 255"
     for sign, values, neutral in (("-", preprocessing.mean, 0), ("/", preprocessing.std, 1)):

@@ -171,7 +171,9 @@ class Bounder:
             turn = np.log(np.maximum(slope, 1e-300))  # where ELU, which is convex, has that slope
             z = np.stack([lower, upper, np.clip(turn, lower, upper)])
             rest = elu(z) - slope * z
-            lines[:4] = np.where(layer.curve == ELU, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4])
+            lines[:4] = np.where(
+                layer.curve == ELU, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4]
+            )
         if (layer.curve == TANH).any():
             slope = np.clip(
                 (np.tanh(upper + 1e-6) - np.tanh(lower - 1e-6)) / (np.abs(upper - lower) + 2e-6), 0, 1
@@ -179,7 +181,9 @@ class Bounder:
             turn = np.arctanh(np.minimum(np.sqrt(1 - slope), 1 - 2.0**-53))  # where tanh has that slope
             z = np.stack([lower, upper, np.clip(turn, lower, upper), np.clip(-turn, lower, upper)])
             rest = np.tanh(z) - slope * z
-            lines[:4] = np.where(layer.curve == TANH, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4])
+            lines[:4] = np.where(
+                layer.curve == TANH, [slope, rest.min(axis=0), slope, rest.max(axis=0)], lines[:4]
+            )
         lines[1] -= slack
         lines[3] += slack
         return np.asarray(lines)

@@ -140,7 +140,12 @@ def _full_search_s(solved: SolveResult, previous: PreviousProof | None) -> float
 
 
 def _property_proof(
-    model: Model, head: ParsedHead, obligation: Obligation, solved: SolveResult, problem: Problem | None, search_s: float | None
+    model: Model,
+    head: ParsedHead,
+    obligation: Obligation,
+    solved: SolveResult,
+    problem: Problem | None,
+    search_s: float | None,
 ) -> PropertyProof:
     table, outcome = obligation.table, solved.outcome
     if head.bins and obligation.drives and isinstance(outcome, Violated):

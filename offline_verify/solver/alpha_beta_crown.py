@@ -243,7 +243,9 @@ class _DualObjective:
     ) -> None:
         self.spans, self.lower, self.upper = layout.spans, _single(bounds.lower), _single(bounds.upper)
         self.has_beta = signs != 0
-        self.has_alpha = layout.unstable_relus(bounds.lower, bounds.upper) & ~layout.is_smooth & ~self.has_beta
+        self.has_alpha = (
+            layout.unstable_relus(bounds.lower, bounds.upper) & ~layout.is_smooth & ~self.has_beta
+        )
         self.lines = relax(self.lower, self.upper, _single(layout.negative_slope), layout.curve)
         # By how much the lower slope exceeds the upper one, alpha apart.
         self.fixed_gain = self.lines.lower_slope * ~self.has_alpha - self.lines.upper_slope

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from lapproof.offline_verify.spec.cancellation import with_checkpoints
-from lapproof.offline_verify.spec.network import NO_CURVE, Curves, Array, Indices, Layer, Mask, Network
+from lapproof.offline_verify.spec.network import NO_CURVE, Array, Curves, Indices, Layer, Mask, Network
 from lapproof.offline_verify.spec.problem import Disjunct
 from lapproof.offline_verify.spec.transforms import sliced
 

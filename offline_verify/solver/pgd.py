@@ -88,6 +88,8 @@ def _forward(network: Network, x: Array) -> tuple[Array, list[Array]]:
         h = layer.activate(z)
         slope = np.maximum(z > 0, layer.negative_slope)
         if layer.is_smooth.any():
-            slope = np.select([layer.curve == TANH, layer.curve == ELU], [1 - h * h, np.minimum(h + 1, 1)], slope)
+            slope = np.select(
+                [layer.curve == TANH, layer.curve == ELU], [1 - h * h, np.minimum(h + 1, 1)], slope
+            )
         derivatives.append(slope)
     return h, derivatives

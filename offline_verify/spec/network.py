@@ -56,7 +56,7 @@ class Layer:
     def activate(self, z: Array) -> Array:
         bent = np.maximum(z, self.negative_slope * z)
         if not self.is_smooth.any():
-            return bent
+            return np.asarray(bent)
         return np.where(self.is_smooth, np.where(self.curve == TANH, np.tanh(z), elu(z)), bent)
 
 

@@ -65,9 +65,9 @@ class ParsedHead:
     def v_and_probe(self, outputs: Array) -> Array:
         """v and any probe, for each row of the network's outputs."""
         if self.bins is None:
-            return np.c_[np.clip(outputs[:, 0], *self.range), outputs[:, 1:]]
+            return np.column_stack([np.clip(outputs[:, 0], *self.range), outputs[:, 1:]])
         scores, probe = np.split(outputs, [len(self.bins.values)], axis=1)
-        return np.asarray(np.c_[self.bins.values[scores.argmax(axis=1)], probe])
+        return np.column_stack([self.bins.values[scores.argmax(axis=1)], probe])
 
     def has_clamp_of(self, other: ParsedHead) -> bool:
         """Whether the clamps are equal. Then a bound on the heads' difference before them holds after."""

@@ -50,9 +50,7 @@ def on_outputs(case: Disjunct) -> Disjunct:
 def sliced(network: Network, start: int, stop: int) -> Network:
     """Layers `start` up to `stop`, the last without its activation."""
     last = network.layers[stop - 1]
-    affine = dataclasses.replace(
-        last, negative_slope=np.ones(last.size), curve=np.zeros(last.size, np.int8)
-    )
+    affine = dataclasses.replace(last, negative_slope=np.ones(last.size), curve=np.zeros(last.size, np.int8))
     return Network((*network.layers[start : stop - 1], affine))
 
 

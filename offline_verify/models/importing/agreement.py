@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
@@ -11,26 +14,39 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.models.dataset import Dataset
+from lapproof.offline_verify.models.importing.feeding import within_limit
 from lapproof.offline_verify.models.importing.network import CutNetwork
 from lapproof.offline_verify.models.importing.opsets import NEWEST_ON_GPU
+from lapproof.offline_verify.models.importing.steps import Size
 from lapproof.offline_verify.models.onnx_graph import opset_of
+from lapproof.offline_verify.models.training.accuracy import HeadErrors
 from lapproof.vehicle.inference.networks import Backbone, HeadSession
+from lapproof.vehicle.model.model import WAYPOINT_WIDTH_PX
+from lapproof.vehicle.model.preprocessing import Preprocessing
 from lapproof.vehicle.recordings import Frame, Recording
 
-SAMPLED_FRAMES = 100
+SAMPLED_FRAMES = 256
 COMPARED_FRAMES = 20
 TOLERANCE = 1e-3  # in v; a quarter of a pixel
 COARSE_TOLERANCE = 2e-2  # for float16 and quantised networks, whose rounding depends on what is fused
 MIN_LABELS = 10
 WEAK_CORRELATION = 0.3
-CLEARLY_BETTER = 0.15  # a gain in correlation
-MAX_OUTPUTS = 16  # values; a larger output is a map or a set of features
+GOOD_CORRELATION = 0.7
 
 
-def sample_frames(recordings: Sequence[Recording]) -> list[Frame]:
-    """A hundred frames or so, evenly spaced through the recordings."""
-    stride = max(1, sum(map(len, recordings)) // SAMPLED_FRAMES)
-    return list(islice(chain(*recordings), 0, 2 * SAMPLED_FRAMES * stride, stride))
+def sample_frames(recordings: Sequence[Recording]) -> tuple[list[Frame], Size]:
+    """Frames evenly spaced through the recordings, and the commonest size among them.
+
+    Large ones are shrunk, to bound the memory.
+    """
+    stride = max(1, math.ceil(sum(map(len, recordings)) / SAMPLED_FRAMES))
+    frames, sizes = [], Counter[Size]()
+    for frame in islice(chain(*recordings), 0, 2 * SAMPLED_FRAMES * stride, stride):
+        height, width, _ = frame.image.shape
+        sizes[width, height] += 1
+        frames.append(replace(frame, image=Preprocessing(*within_limit((width, height))).resize(frame.image)))
+    return frames, sizes.most_common(1)[0][0]
 
 
 def require_equal(
@@ -39,14 +55,16 @@ def require_equal(
     """The largest difference in v from the original, on some of the frames. A large one is refused."""
     original, net, readout = network.original, network.trace, network.readout
     images = [frame.image for frame in frames[:: max(1, len(frames) // COMPARED_FRAMES)]]
-    theirs = np.array([readout.of(original(image, [readout.name])) for image in images])
+    theirs = readout.of(np.array([original(image, [readout.name]) for image in images]))
     require_finite(theirs)
     gaps = np.abs([head(backbone(image).features) for image in images] - theirs)
     coarse = {TensorProto.FLOAT16, TensorProto.INT8, TensorProto.UINT8} & {
         element for name, element in net.elements.items() if name != net.input
     }
-    worst = np.median(gaps) if readout.index is None else gaps.max()  # two bins may all but tie
-    if not worst <= (COARSE_TOLERANCE if coarse else TOLERANCE) * max(1, np.abs(theirs).max()):
+    # OpenCV rounds each step to whole levels, and the graph does not.
+    rounded = original.steps or original.preprocessing.channel_order == "yuv"
+    worst = np.median(gaps) if readout.index is None or rounded else gaps.max()  # two bins may all but tie
+    if not worst <= (COARSE_TOLERANCE if coarse or rounded else TOLERANCE) * max(1, np.abs(theirs).max()):
         raise InputError(
             f"once cut in two, it gives a v that is {worst:.3g} away from the original's. "
             "Export it for inference, with a batch size of 1"
@@ -64,16 +82,24 @@ def correlation(first: ArrayLike, second: ArrayLike) -> float | None:
 
 
 def import_warnings(
-    network: CutNetwork, frames: Sequence[Frame], v: NDArray[np.float64], label_correlation: float | None
+    network: CutNetwork, v: NDArray[np.float64], labels: ArrayLike, advice: object | None
 ) -> list[str]:
-    """What seems wrong with the options or the file. `v` is that of all the frames, and `frames` a sample."""
-    return _label_warnings(network, frames, label_correlation) + _range_warnings(v) + _opset_warnings(network)
+    """What seems wrong with the options or the file, given v and the label of every frame."""
+    advised = [f"{advice}. Check that against the code that trained the network."] if advice else []
+    about_labels = _label_warnings(correlation(v, labels)) + advised
+    return about_labels + _range_warnings(network, v, labels) + _opset_warnings(network) + network.file.notes
 
 
-def _range_warnings(v: NDArray[np.float64]) -> list[str]:
+def _range_warnings(network: CutNetwork, v: NDArray[np.float64], labels: ArrayLike) -> list[str]:
     """A warning if v has a wrong scale or offset, which a correlation cannot see."""
     seen = f"v runs from {v.min():.2f} to {v.max():.2f} on your frames"
     remedy = "Check --output-range and --output-index."
+    if (correlation(v, labels) or 0) >= GOOD_CORRELATION and network.readout.index is not None:
+        known, readout = np.isfinite(labels), network.readout
+        y = readout.left + v[known] * (readout.right - readout.left)
+        slope, offset = np.polyfit(y, np.asarray(labels)[known], 1)
+        low, high = sorted((-offset / slope, (1 - offset) / slope))
+        remedy += f" The labels fit a range of about {low:.3g} to {high:.3g}."
     if np.mean(np.abs(v - 0.5) > 0.6) > 0.1:
         return [f"{seen}, and should stay within 0 to 1. {remedy}"]
     if not v.min() < 0.5 < v.max():
@@ -96,49 +122,35 @@ def require_finite(v: ArrayLike) -> None:
         raise InputError("gives NaN or infinity on some frames. Check its weights, and the --preset")
 
 
-def _label_warnings(network: CutNetwork, frames: Sequence[Frame], overall: float | None) -> list[str]:
-    """Warnings if v does not follow the labels. `overall` is its correlation with all of them."""
-    found = []
-    if overall is not None and overall < WEAK_CORRELATION:
-        how = "run against" if overall < 0 else "hardly follow"
-        found.append(
-            f"The predictions {how} the labels (correlation {overall:.2f}): the sign or the colour order is "
-            "probably wrong, unless the network was trained for another track."
-        )
-    frames = [frame for frame in frames if frame.label is not None]
-    labels = np.array([frame.label for frame in frames])
-    if len(frames) < MIN_LABELS:
-        return found
-    scores = _other_readings(network, frames)
-    present = correlation(scores.pop(""), labels) or 0.0
-    better = {flags: correlation(values, labels) or 0.0 for flags, values in scores.items()}
-    # Colours change little, so swapping them is advised only for a clear gain.
-    best = max(better, key=lambda flags: better[flags] - CLEARLY_BETTER * ("colour" in flags))
-    if better[best] >= max(present + CLEARLY_BETTER, WEAK_CORRELATION):
-        found.append(
-            f"With {best}, the correlation on a sample of frames would be {better[best]:.2f} "
-            f"in place of {present:.2f}. Check that against the code that trained the network."
-        )
-    return found
+def _label_warnings(overall: float | None) -> list[str]:
+    """A warning if v does not follow the labels. `overall` is its correlation with all of them."""
+    if overall is None or overall >= WEAK_CORRELATION:
+        return []
+    how = "run against" if overall < 0 else "hardly follow"
+    return [
+        f"The predictions {how} the labels (correlation {overall:.2f}): the sign or the colour order is "
+        "probably wrong, or the network was trained on a crop, a blanked band or YUV (--crop, --blank, "
+        "--colour-order yuv), unless it was trained for another track."
+    ]
 
 
-def _other_readings(network: CutNetwork, frames: Sequence[Frame]) -> dict[str, ArrayLike]:
-    """v for each frame, up to scale, by the flags that would give it. The present reading has none."""
-    original, readout = network.original, network.readout
-    outputs = network.trace.output_sizes(original.outputs)
-    names, sizes = list(outputs), list(outputs.values())
-    start = sum(sizes[: names.index(readout.name)])
-    own = slice(start, start + outputs[readout.name])
-    small = np.repeat(np.less_equal(sizes, MAX_OUTPUTS), sizes)
-    sign = 1 if readout.left < readout.right else -1
-    other_order = "bgr" if original.preprocessing.channel_order == "rgb" else "rgb"
-    readings: dict[str, ArrayLike] = {}
-    for colour, step in (("", 1), (f" --colour-order {other_order}", -1)):
-        rows = np.array([original(np.ascontiguousarray(frame.image[..., ::step]), names) for frame in frames])
-        v = np.array([readout.of(row[own]) for row in rows])
-        readings |= {colour.strip(): v, f"--output-sign {-sign}{colour}": -v}
-        if readout.index is not None:
-            for index in set(np.flatnonzero(small).tolist()) - {start + readout.index}:
-                for way in (1, -1):
-                    readings[f"--output-index {index} --output-sign {way}{colour}"] = way * rows[:, index]
-    return readings
+def constant_warnings(v: NDArray[np.float64], dataset: Dataset, own: HeadErrors | None) -> list[str]:
+    """A warning if a constant is as near the labels as v is: on all the frames, or on the held-out ones."""
+    has_label = np.isfinite(dataset.labels)
+    labels = dataset.labels[has_label]
+    if len(labels) < 2:
+        return []
+    error, constant = (
+        WAYPOINT_WIDTH_PX * np.abs(guess - labels).mean()
+        for guess in (np.clip(v[has_label], 0, 1), np.median(labels))
+    )
+    frames = f"all {len(labels)} labelled"
+    if error < constant and own:
+        error, constant, frames = own.held_out_mae_px, own.constant_mae_px, "the held-out"
+    if error < constant:
+        return []
+    return [
+        f"The network loses to a constant: on {frames} frames its error is {error:.1f} px, and that of "
+        f"always steering the same way {constant:.1f} px. Check how it was fed in training (--crop, "
+        "--blank, --colour-order, --input-range), its --output-range, and that it was made for this track."
+    ]

@@ -115,11 +115,23 @@ class ChannelsLastGraph(GraphBuilder):
         """Zeros before and after each axis. `widths` is (axes, 2)."""
         return self.add("Pad", value, self.integers(np.transpose(widths).ravel().tolist()))
 
+    def reshape(self, value: str, shape: Sequence[int]) -> str:
+        return self.add("Reshape", value, self.integers(shape))
+
+    def crop(self, value: str, margins: Sequence[Pair]) -> str:
+        """The map without so many rows, and then columns, at each end."""
+        return self.sliced(value, [slice(None), *(slice(start, -end or None) for start, end in margins)])
+
     def sliced(self, value: str, cuts: Sequence[slice]) -> str:
         """`value[cuts]`."""
         steps = [cut.step or 1 for cut in cuts]
-        starts = [(0 if step > 0 else -1) if c.start is None else c.start for c, step in zip(cuts, steps, strict=True)]
-        ends = [_END * np.sign(step) if c.stop is None else c.stop for c, step in zip(cuts, steps, strict=True)]
+        starts = [
+            (0 if step > 0 else -1) if c.start is None else c.start
+            for c, step in zip(cuts, steps, strict=True)
+        ]
+        ends = [
+            _END * np.sign(step) if c.stop is None else c.stop for c, step in zip(cuts, steps, strict=True)
+        ]
         return self.add("Slice", value, *map(self.integers, (starts, ends, range(len(cuts)), steps)))
 
     def finish(self, outputs: Mapping[str, str]) -> onnx.ModelProto:

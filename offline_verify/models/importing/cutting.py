@@ -12,6 +12,7 @@ from lapproof.offline_verify.models.importing.filters import WIDTHS, add_filters
 from lapproof.offline_verify.models.importing.layers import EarlyLayer
 from lapproof.offline_verify.models.importing.original import LUMA, Original
 from lapproof.offline_verify.models.importing.readout import UNBOUNDED, Readout
+from lapproof.offline_verify.models.importing.steps import Resize, add_steps
 from lapproof.offline_verify.models.importing.trace import OLDEST_IR, PREFIX, Trace
 from lapproof.offline_verify.models.onnx_graph import GraphBuilder, opset_of, reads
 from lapproof.offline_verify.models.training.head import Dense, add_dense
@@ -19,6 +20,8 @@ from lapproof.offline_verify.models.training.head import Dense, add_dense
 CLIP_TAKES_INPUTS = 11  # the opset from which its limits are inputs, not attributes
 # The newest that every supported onnxruntime loads. The onnx package writes its own, whatever the opset.
 NEWEST_IR = 10
+# OpenCV's YUV, from blue, green and red: luma, and scaled differences of blue and of red from it.
+_YUV = np.array([LUMA, 0.492 * (np.eye(3)[0] - LUMA), 0.877 * (np.eye(3)[2] - LUMA)]), (0, 128, 128)
 _MOVERS = ("Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -50,8 +53,9 @@ def cut_head(
     readout: Readout,
     v_range: tuple[float, float] = UNBOUNDED,
     probe: Dense | None = None,
+    throttle: Readout | None = None,
 ) -> bytes:
-    """The graph from `flatten` to v, with the probe beside it.
+    """The graph from `flatten` to v, with the probe and the throttle beside it.
 
     `v_range` is a range that v cannot leave. A Clip to it changes nothing, and tells the verifier so.
     """
@@ -60,34 +64,73 @@ def cut_head(
     if net.elements[flatten] != TensorProto.FLOAT:
         value = graph.add("Cast", value, to=net.elements[flatten])
     graph.add("Reshape", value, graph.integers(net.shapes[flatten]), name=flatten)
-    nodes = net.between([flatten], [PREFIX + readout.name])
+    nodes = net.between([flatten], [_source(net, each) for each in (readout, throttle) if each])
     graph.include(nodes, net.constants_of(nodes))
-    value = graph.add("Reshape", _as_float(graph, net, PREFIX + readout.name), graph.integers([1, -1]))
-    if readout.index is None:
-        value = graph.add("Cast", graph.add("ArgMax", value, axis=1), to=TensorProto.FLOAT)
+    outputs = {"v": (1, 1)}
+    if math.isfinite(v_range[1] - v_range[0]):
+        _clip(graph, original, _read_out(graph, net, readout), v_range, "v")
     else:
-        value = graph.add("Gather", value, graph.integers([readout.index]), axis=1)
-    value = graph.add("Sub", value, graph.constant(readout.left))
-    bounded = math.isfinite(v_range[1] - v_range[0])
-    value = graph.add(
-        "Div", value, graph.constant(readout.right - readout.left), name=None if bounded else "v"
-    )
-    if bounded and opset_of(original.model) >= CLIP_TAKES_INPUTS:
-        graph.add("Clip", value, *map(graph.constant, v_range), name="v")
-    elif bounded:
-        graph.add("Clip", value, name="v", min=v_range[0], max=v_range[1])
+        _read_out(graph, net, readout, "v", scores="bins")
     if probe:
         add_dense(graph, "features", probe, "probe", "probe")
-    return _serialise(graph, original, {"v": (1, 1)} | ({"probe": (1, 1)} if probe else {}))
+        outputs["probe"] = (1, 1)
+    if readout.index is None:  # the verifier's properties are about these
+        outputs["bins"] = (1, net.size(PREFIX + readout.name))
+    if throttle:
+        outputs[_read_out(graph, net, throttle, "throttle")] = (1, 1)
+    return _serialise(graph, original, outputs)
+
+
+def _source(net: Trace, readout: Readout) -> str:
+    """The tensor to read. Bins are chosen before their Softmax, which keeps their order."""
+    output = name = PREFIX + readout.name
+    producers = {node.output[0]: node for node in net.nodes}
+    while readout.index is None and name in producers:
+        node = producers[name]
+        if node.op_type == "Softmax" and max(net.shapes[name]) == net.size(name) == net.shapes[name][-1]:
+            axes = [attribute.i for attribute in node.attribute]
+            return str(node.input[0]) if axes in ([], [-1], [len(net.shapes[name]) - 1]) else output
+        if node.op_type not in ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+            break
+        name = node.input[0]
+    return output
+
+
+def _read_out(
+    graph: GraphBuilder, net: Trace, readout: Readout, name: str | None = None, scores: str | None = None
+) -> str:
+    """Add what `Readout.of` does. `scores` is a name for those of the bins."""
+    row = _as_float(graph, net, _source(net, readout)), graph.integers([1, -1])
+    if readout.index is None:
+        likeliest = graph.add("ArgMax", graph.add("Reshape", *row, name=scores), axis=1)
+        value = graph.add("Cast", likeliest, to=TensorProto.FLOAT)
+    else:
+        value = graph.add("Gather", graph.add("Reshape", *row), graph.integers([readout.index]), axis=1)
+    value = graph.add("Sub", value, graph.constant(readout.left))
+    return graph.add("Div", value, graph.constant(readout.right - readout.left), name=name)
+
+
+def _clip(
+    graph: GraphBuilder, original: Original, value: str, ends: tuple[float, float], name: str | None = None
+) -> str:
+    if opset_of(original.model) >= CLIP_TAKES_INPUTS:
+        return graph.add("Clip", value, *map(graph.constant, ends), name=name)
+    return graph.add("Clip", value, name=name, min=ends[0], max=ends[1])
 
 
 def _prepare_pixels(graph: GraphBuilder, original: Original, net: Trace) -> None:
     """Add what `Original.prepare` does, in operators that mean the same in every opset."""
     preprocessing = original.preprocessing
-    channels = 1 if original.grey else 3
+    channels = original.channels
     value = graph.add("Transpose", graph.add("Cast", "frame", to=TensorProto.FLOAT), perm=[0, 3, 1, 2])
+    value = add_steps(graph, value, original.steps, (preprocessing.width, preprocessing.height))
+    if any(isinstance(step, Resize) and step.interpolation == "cubic" for step in original.steps):
+        value = _clip(graph, original, value, (0.0, 255.0))
     if original.grey:
-        value = graph.convolve(value, np.reshape(LUMA, (1, 3, 1, 1)), [0], stride=1)
+        value = graph.convolve(value, np.tile(LUMA, channels).reshape(-1, 3, 1, 1), [0] * channels, stride=1)
+    elif preprocessing.channel_order == "yuv":
+        value = graph.convolve(value, _YUV[0][..., None, None], _YUV[1], stride=1)
+        value = _clip(graph, original, value, (0.0, 255.0))
     elif preprocessing.channel_order == "rgb":
         value = graph.add("Gather", value, graph.integers([2, 1, 0]), axis=1)
     if original.element != TensorProto.UINT8:
@@ -98,9 +141,12 @@ def _prepare_pixels(graph: GraphBuilder, original: Original, net: Trace) -> None
     if not original.channels_first:
         value = graph.add("Transpose", value, perm=[0, 2, 3, 1])
     element = original.element
+    fractional = not original.grey and (original.steps or preprocessing.channel_order == "yuv")
+    if element == TensorProto.UINT8 and fractional:
+        value = graph.add("Add", value, graph.constant(0.5))  # a cast rounds down
     if element == TensorProto.UINT8 and _is_only_cast(net, net.input):
         element = TensorProto.FLOAT  # TensorRT has no uint8 inside a graph, and would split it there
-        if original.grey:
+        if original.grey or fractional:
             value = graph.add("Floor", value)
     graph.add("Cast", value, to=element, name=net.input)
 

@@ -13,16 +13,18 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from lapproof.errors import InputError
 from lapproof.files import read_file
 from lapproof.offline_verify.models.importing import steps
-from lapproof.offline_verify.models.importing.steps import MAX_BLUR, MAX_SIDE_PX, FrameStep, Size
+from lapproof.offline_verify.models.importing.steps import MAX_BLUR, MAX_SIDE_PX, FrameStep, Margins, Size
 from lapproof.offline_verify.spec.formats.reading import reading
+from lapproof.vehicle.model.preprocessing import ChannelOrder
 
 MAX_BYTES = 1 << 20
 MAX_TRANSFORMATIONS = 32
+DONKEY_THROTTLE_RANGE = 0.8
 # Those of DonkeyCar's own template, for a setting that no file has.
 _DEFAULTS: dict[str, Any] = {
     "IMAGE_W": 160, "IMAGE_H": 120, "IMAGE_DEPTH": 3,
@@ -32,7 +34,7 @@ _DEFAULTS: dict[str, Any] = {
     "ROI_TRAPEZE_MIN_Y": 60, "ROI_TRAPEZE_MAX_Y": 120,
     "BLUR_KERNEL": 5, "BLUR_KERNEL_Y": None, "BLUR_GAUSSIAN": True,
     "RESIZE_WIDTH": 160, "RESIZE_HEIGHT": 120, "SCALE_WIDTH": 1.0, "SCALE_HEIGHT": None,
-    "MODEL_CATEGORICAL_MAX_THROTTLE_RANGE": 0.8,
+    "MODEL_CATEGORICAL_MAX_THROTTLE_RANGE": DONKEY_THROTTLE_RANGE,
 }  # fmt: skip
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -51,9 +53,8 @@ class DonkeyConfig:
     files: tuple[Path, ...]
     size: Size  # at which the steps begin
     steps: tuple[FrameStep, ...]
-    colour_order: Literal["rgb", "bgr"]  # as the pilot sees it, or as it is made grey
-    grey: bool
-    crop_in_doubt: bool  # there is a CROP, and nothing shows whether it blanks or cuts. `steps` blank
+    colour_order: ChannelOrder
+    crop_in_doubt: Margins | None  # of a CROP, if nothing shows whether it blanks or cuts. `steps` blank
     rows_cut_by_version_3: tuple[int, int]  # top and bottom, which it cut with no TRANSFORMATIONS
     most_throttle: float  # of a categorical pilot
 
@@ -79,7 +80,9 @@ class _Settings:
     def get(self, name: str) -> Any:
         value = self.values.get(name, _DEFAULTS[name])
         if isinstance(value, _Computed):
-            raise InputError(f"{name} is computed in {value.place}, and the file is never run. Write its value there")
+            raise InputError(
+                f"{name} is computed in {value.place}, and the file is never run. Write its value there"
+            )
         return value
 
     def whole(self, name: str, least: int = 0, most: int = MAX_SIDE_PX, otherwise: int | None = None) -> int:
@@ -96,7 +99,11 @@ class _Settings:
 
     def names(self, name: str) -> list[str]:
         value = self.get(name)
-        if not (isinstance(value, list | tuple) and len(value) <= MAX_TRANSFORMATIONS and all(isinstance(item, str) for item in value)):
+        if not (
+            isinstance(value, list | tuple)
+            and len(value) <= MAX_TRANSFORMATIONS
+            and all(isinstance(item, str) for item in value)
+        ):
             raise InputError(f"{name} is {value!r:.60}. Give a list of up to {MAX_TRANSFORMATIONS} names")
         return list(value)
 
@@ -125,10 +132,9 @@ def read_donkey_config(paths: Sequence[Path]) -> DonkeyConfig:
         return DonkeyConfig(
             files=files,
             size=size,
-            steps=tuple(found),
-            colour_order="bgr" if swapped else "rgb",
-            grey=grey,
-            crop_in_doubt="CROP" in names and not (blanks or cuts),
+            steps=(*found, *[steps.SwapRedAndBlue()] * (grey and swapped)),
+            colour_order="grey" if grey else "bgr" if swapped else "rgb",
+            crop_in_doubt=_margins(settings) if "CROP" in names and not (blanks or cuts) else None,
             rows_cut_by_version_3=_margins(settings)[:2] if old else (0, 0),
             most_throttle=settings.factor("MODEL_CATEGORICAL_MAX_THROTTLE_RANGE", 100),
         )
@@ -142,7 +148,7 @@ def _files(paths: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(sorted(files, key=lambda path: path.name != "config.py"))
 
 
-def _margins(settings: _Settings) -> steps.Margins:
+def _margins(settings: _Settings) -> Margins:
     top, bottom, left, right = (settings.whole(f"ROI_CROP_{side}", otherwise=0) for side in _SIDES)
     return top, bottom, left, right
 
@@ -163,7 +169,10 @@ def _steps(name: str, settings: _Settings, size: Size, crop_cuts: bool) -> list[
         return [steps.Trapeze(((ul, top), (ur, top), (lr, bottom), (ll, bottom)))]
     if name == "BLUR":
         across = settings.whole("BLUR_KERNEL", 1, MAX_BLUR)
-        down, gaussian = settings.whole("BLUR_KERNEL_Y", 1, MAX_BLUR, across), bool(settings.get("BLUR_GAUSSIAN"))
+        down, gaussian = (
+            settings.whole("BLUR_KERNEL_Y", 1, MAX_BLUR, across),
+            bool(settings.get("BLUR_GAUSSIAN")),
+        )
         if gaussian and not across % 2 == down % 2 == 1:
             raise InputError("a Gaussian blur needs an odd BLUR_KERNEL. Correct it")
         return [steps.Blur((across, down), gaussian)]

@@ -39,7 +39,9 @@ class NetworkFile:
         for node in (node for node in graph.node if node.input[0] == value and node.op_type != "Shape"):
             if node.op_type in ("Div", "Mul") and node.input[1] in stored:
                 size = np.abs(numpy_helper.to_array(stored[node.input[1]]))
-                return bool(np.all(size >= _SCALED_DOWN if node.op_type == "Div" else size <= 1 / _SCALED_DOWN))
+                return bool(
+                    np.all(size >= _SCALED_DOWN if node.op_type == "Div" else size <= 1 / _SCALED_DOWN)
+                )
             if node.op_type not in ("Add", "Resize", "Slice", "Sub", "Transpose"):
                 break
             value = node.output[0]

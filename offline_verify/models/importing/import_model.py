@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from lapproof.errors import InputError
 from lapproof.files import PathName, as_path
 from lapproof.monitor.box import Box
 from lapproof.monitor.calibration import CalibrationReport
@@ -27,6 +29,7 @@ from lapproof.offline_verify.models.extractor import make_extractor
 from lapproof.offline_verify.models.importing import agreement
 from lapproof.offline_verify.models.importing.network import CutNetwork, NetworkSummary
 from lapproof.offline_verify.models.importing.options import ImportOptions
+from lapproof.offline_verify.models.importing.search import Advice, FlagSearch
 from lapproof.offline_verify.models.training import require_train_extra
 from lapproof.offline_verify.models.training.accuracy import (
     HeadErrors,
@@ -53,6 +56,11 @@ from lapproof.vehicle.recordings import Recording
 
 _SEED = 0  # of a fitted head
 _DEFAULT_OPTIONS = ImportOptions()
+_CROP_IN_DOUBT = (
+    "DonkeyCar's CROP blanks the margins from 4.5, and before that cut them off. The configuration does not "
+    "show its release, so they are {}. If that is wrong, state the margins with {}."
+)
+_CUT, _BLANKED = ("cut off, which fits the labels better", "--blank"), ("blanked", "--crop")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,6 +104,7 @@ def import_model(
     out: PathName,
     *,
     options: ImportOptions = _DEFAULT_OPTIONS,
+    as_given: bool = False,
     fit_head: bool = False,
     config: PathName | None = None,
     weights: PathName | None = None,
@@ -107,10 +116,12 @@ def import_model(
     """Give a network that you already have a monitor, and verify its head, as `lapproof import` does.
 
     Args:
-        file: An ONNX file, or a JetRacer's or JetBot's ResNet as .pth, which needs the `train` extra.
+        file: An ONNX or .tflite file; a Keras file, which needs the `keras` extra; or a JetRacer's or
+            JetBot's ResNet as .pth, which needs the `train` extra.
         data: Recordings of ordinary driving, labelled or not.
         out: The folder to create, whatever the verdict.
         options: How the network takes a frame, which output steers, and where to cut it.
+        as_given: Keep the options even if others fit the labels clearly better, which is otherwise refused.
         fit_head: Replace its head by one that is trained to be provable. Needs the `train` extra.
         config: A file of settings, as in configs/training.toml.
         weights: ResNet-18 as safetensors, for the monitor's extractor; by default from Hugging Face.
@@ -133,20 +144,67 @@ def import_model(
     if fit_head:
         require_train_extra()
     settings = load_config(config)
-    network = CutNetwork(path, options)
     recordings = open_recordings(paths)
+    network, checked = _checked_network(path, options, recordings, as_given, fit_head, progress)
     # Whoever names the early layers, or none, has chosen what the monitor watches.
     extractor, notes = make_extractor(weights) if options.early_layers is None else (None, [])
     model, report = _model_of(
-        network, extractor, notes, recordings, settings, fit_head, keep_outliers, progress
+        network, checked, extractor, notes, recordings, settings, fit_head, keep_outliers, progress
     )
     saved = SavedModel.of(prove_and_save(model, folder, None, proving, progress), folder)
     preset = options.preset_for(path)
     return ImportResult(**vars(report), **vars(saved), preset=preset, label_kind=model.label_kind)
 
 
+@dataclass(frozen=True)
+class _Checked:
+    """What a sample of the frames showed of a network."""
+
+    data_kind: LabelKind | None
+    largest_difference: float
+    advice: Advice | None
+    warnings: list[str]
+
+
+def _checked_network(
+    path: Path,
+    options: ImportOptions,
+    recordings: Sequence[Recording],
+    as_given: bool,
+    fit_head: bool,
+    progress: Progress,
+) -> tuple[CutNetwork, _Checked]:
+    """The network, once its halves have been checked against the file, and its options against the labels."""
+    with_labels = [recording for recording in recordings if recording.label_kind]
+    data_kind = shared_label_kind(with_labels) if with_labels else None
+    sample, size = agreement.sample_frames(recordings)
+    network, warnings = CutNetwork(path, options, size), []
+    same_kind = network.convention.label_kind in (None, data_kind)
+    with reading(path):
+        search = FlagSearch(network, sample, same_kind, progress)
+        cut = network.crop_as_cut()
+        cut_fits = bool(cut and not as_given and search.prefers(cut))
+    if cut and cut_fits:
+        network = CutNetwork(path, cut, size)
+        search = FlagSearch(network, sample, same_kind, progress)
+    if cut:
+        warnings.append(_CROP_IN_DOUBT.format(*(_CUT if cut_fits else _BLANKED)))
+    with reading(path):
+        backbone = Backbone(network.backbone, network.original.preprocessing)
+        difference = agreement.require_equal(network, backbone, HeadSession(network.head()), sample)
+        advice = search.advice()
+        if advice and advice.clear and not as_given and (advice.changes_input or not fit_head):
+            raise InputError(
+                f"other flags fit your labels clearly better, so nothing was written. {advice}. Add those "
+                "flags, or the exact ones from the code that trained the network. To keep yours, add "
+                "--as-given"
+            )
+    return network, _Checked(data_kind, difference, advice, warnings)
+
+
 def _model_of(
     network: CutNetwork,
+    checked: _Checked,
     extractor: Extractor | None,
     notes: Sequence[str],
     recordings: Sequence[Recording],
@@ -155,16 +213,10 @@ def _model_of(
     keep_outliers: bool,
     progress: Progress,
 ) -> tuple[Model, ImportReport]:
-    """The unproved model, once the network's halves have been checked against the file and the labels."""
-    with_labels = [recording for recording in recordings if recording.label_kind]
-    data_kind = shared_label_kind(with_labels) if with_labels else None
+    """The unproved model."""
+    data_kind = checked.data_kind
     kind = (data_kind if fit_head else None) or network.convention.label_kind or data_kind or "steering"
-    preprocessing = network.original.preprocessing
-    backbone, own_head = Backbone(network.backbone, preprocessing), HeadSession(network.head())
-    sample = agreement.sample_frames(recordings)
-    with reading(network.path):
-        difference = agreement.require_equal(network, backbone, own_head, sample)
-
+    preprocessing, own_head = network.original.preprocessing, HeadSession(network.head())
     dataset = extract(
         recordings,
         Backbone(network.backbone, preprocessing, extractor=extractor),
@@ -178,9 +230,13 @@ def _model_of(
     with reading(network.path):
         agreement.require_finite(v)
         correlation = agreement.correlation(v, dataset.labels)
-        warnings = agreement.import_warnings(network, sample, v, correlation)
+        warnings = agreement.import_warnings(network, v, dataset.labels, checked.advice) + checked.warnings
     enough = len(dataset.training.labels) >= agreement.MIN_LABELS and len(dataset.held_out.labels) > 0
     labelled = enough and data_kind == kind
+    if data_kind and network.convention.label_kind in (None, data_kind):
+        warnings += agreement.constant_warnings(
+            v, dataset, _errors(own_head, None, dataset) if labelled else None
+        )
     if not labelled:
         # The network's own answers stand in, for whatever needs to know which way the road turns.
         dataset = replace(dataset, labels=np.clip(v, 0, 1).astype(np.float32))
@@ -193,10 +249,10 @@ def _model_of(
     own_errors = _errors(own_head, None, dataset) if fit_head and labelled else None
     report = ImportReport(
         source=network.path.name,
-        network=network.summary(),
+        network=replace(network.summary(), throttle=None) if fit_head else network.summary(),
         flatten_size=seen.features.shape[1],
         early_size=0 if seen.early is None else seen.early.shape[1],
-        largest_difference=difference,
+        largest_difference=checked.largest_difference,
         data_label_kind=data_kind,
         labels_used=labelled,
         head="fitted" if fit_head else "imported",

@@ -22,12 +22,43 @@ Config = dict[str, Any]
 MAX_LAYERS = 10_000
 _REMEDY = "Convert the network to .tflite or to ONNX where you trained it, and give that"
 _MODELS = ("Functional", "Model", "Sequential")
-_ONLY_IN_TRAINING = ("ActivityRegularization", "AlphaDropout", "Dropout", "GaussianDropout", "GaussianNoise", "Identity", "SpatialDropout2D")
-_ONLY_IN_TRAINING += ("RandomBrightness", "RandomContrast", "RandomFlip", "RandomRotation", "RandomTranslation", "RandomZoom")
+_ONLY_IN_TRAINING = (
+    "ActivityRegularization",
+    "AlphaDropout",
+    "Dropout",
+    "GaussianDropout",
+    "GaussianNoise",
+    "Identity",
+    "SpatialDropout2D",
+    "RandomBrightness",
+    "RandomContrast",
+    "RandomFlip",
+    "RandomRotation",
+    "RandomTranslation",
+    "RandomZoom",
+)
 _MERGES = {"Add": "Add", "Maximum": "Max", "Minimum": "Min", "Multiply": "Mul", "Subtract": "Sub"}
 # Arithmetic on a model's tensors, which Keras 2 stores as a TFOpLambda and Keras 3 as a class of its own.
-_ARITHMETIC = {"add": "Add", "divide": "Div", "multiply": "Mul", "subtract": "Sub", "truediv": "Div", "truedivide": "Div"}
-_DAMAGED = (ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
+_ARITHMETIC = {
+    "add": "Add",
+    "divide": "Div",
+    "multiply": "Mul",
+    "subtract": "Sub",
+    "truediv": "Div",
+    "truedivide": "Div",
+}
+_DAMAGED = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class _Tensor(NamedTuple):
@@ -61,14 +92,18 @@ class _Converter:
         outputs = self._model(self.file.architecture, [_Tensor("input", self.rank)], ())
         return self.graph.finish({name: tensor.value for name, tensor in outputs})
 
-    def _model(self, model: Config, inputs: list[_Tensor], around: Sequence[Place]) -> list[tuple[str, _Tensor]]:
+    def _model(
+        self, model: Config, inputs: list[_Tensor], around: Sequence[Place]
+    ) -> list[tuple[str, _Tensor]]:
         """A model's outputs, with the name of each one's layer."""
         sequential, counts = model["class_name"] == "Sequential", Counter[str]()
         made: dict[str, list[_Tensor]] = {}
         if not sequential:
             entries = [name for name, _ in _references(model["config"]["input_layers"])]
             if len(entries) != len(inputs):
-                raise InputError(f"has {len(entries)} inputs. Give a network whose only input is the camera frame")
+                raise InputError(
+                    f"has {len(entries)} inputs. Give a network whose only input is the camera frame"
+                )
             made = {name: [tensor] for name, tensor in zip(entries, inputs, strict=True)}
         name = ""
         for layer in _layers(model):
@@ -107,7 +142,7 @@ class _Converter:
             return _Tensor(graph.add("Flatten", x), 2)
         if kind == "Reshape":
             shape = [1, *_plain(config["target_shape"])]
-            return _Tensor(graph.add("Reshape", x, graph.integers(shape)), len(shape))
+            return _Tensor(graph.reshape(x, shape), len(shape))
         if kind in ("GlobalAveragePooling2D", "GlobalMaxPooling2D"):
             keep = bool(config.get("keepdims"))
             return _Tensor(graph.global_pool(kind.removesuffix("ing2D"), x, keep), 4 if keep else 2)
@@ -123,7 +158,9 @@ class _Converter:
             raise NotImplementedError("code of its own that is never run, and that does more than scale")
         if kind not in _LAYERS:
             raise NotImplementedError(f"the class {kind!r:.60}")
-        if kind.endswith(("Normalization", "Softmax")) and np.ravel(_plain(config.get("axis", -1))).tolist() not in ([-1], [rank - 1]):
+        if kind.endswith(("Normalization", "Softmax")) and np.ravel(
+            _plain(config.get("axis", -1))
+        ).tolist() not in ([-1], [rank - 1]):
             raise NotImplementedError("another axis than the last")
         return _Tensor(_activated(graph, _LAYERS[kind](graph, x, config, weights), config), rank)
 
@@ -214,12 +251,16 @@ def _pool(operator: str, graph: ChannelsLastGraph, x: str, config: Config, weigh
     return graph.pool(operator, x, size, strides or size, config["padding"] == "same")
 
 
-def _batch_normalise(graph: ChannelsLastGraph, x: str, config: Config, weights: Callable[[], list[Weights]]) -> str:
+def _batch_normalise(
+    graph: ChannelsLastGraph, x: str, config: Config, weights: Callable[[], list[Weights]]
+) -> str:
     if config.get("renorm"):
         raise NotImplementedError("renorm")
     *learnt, mean, variance = (array.astype(np.float64) for array in weights())
     factor = (learnt[0] if config["scale"] else 1) / np.sqrt(variance + config["epsilon"])
-    return graph.each("Add", graph.each("Mul", x, factor), (learnt[-1] if config["center"] else 0) - mean * factor)
+    return graph.each(
+        "Add", graph.each("Mul", x, factor), (learnt[-1] if config["center"] else 0) - mean * factor
+    )
 
 
 def _normalise(graph: ChannelsLastGraph, x: str, config: Config, weights: Callable[[], list[Weights]]) -> str:
@@ -241,10 +282,6 @@ def _relu(graph: ChannelsLastGraph, x: str, config: Config, weights: object) -> 
     return graph.each("Relu", x) if most is None else graph.each("Clip", x, 0, most)
 
 
-def _crop(graph: ChannelsLastGraph, x: str, config: Config, weights: object) -> str:
-    return graph.sliced(x, [slice(None), *(slice(a, -b or None) for a, b in _plain(config["cropping"]))])
-
-
 def _resize(graph: ChannelsLastGraph, x: str, config: Config, weights: object) -> str:
     others = ("antialias", "crop_to_aspect_ratio", "pad_to_aspect_ratio")
     if config["interpolation"] != "bilinear" or any(map(config.get, others)):
@@ -257,7 +294,7 @@ _LAYERS: dict[str, Callable[[ChannelsLastGraph, str, Config, Callable[[], list[W
     "AveragePooling2D": partial(_pool, "AveragePool"),
     "BatchNormalization": _batch_normalise,
     "Conv2D": _conv,
-    "Cropping2D": _crop,
+    "Cropping2D": lambda graph, x, config, weights: graph.crop(x, _plain(config["cropping"])),
     "Dense": _dense,
     "DepthwiseConv2D": _conv,
     "ELU": lambda graph, x, config, weights: graph.each("Elu", x, alpha=float(config["alpha"])),
@@ -269,5 +306,7 @@ _LAYERS: dict[str, Callable[[ChannelsLastGraph, str, Config, Callable[[], list[W
     "Resizing": _resize,
     "SeparableConv2D": _conv,
     "Softmax": lambda graph, x, config, weights: graph.activate(x, "softmax"),
-    "ZeroPadding2D": lambda graph, x, config, weights: graph.pad(x, [(0, 0), *_plain(config["padding"]), (0, 0)]),
+    "ZeroPadding2D": lambda graph, x, config, weights: graph.pad(
+        x, [(0, 0), *_plain(config["padding"]), (0, 0)]
+    ),
 }

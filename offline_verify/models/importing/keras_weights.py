@@ -33,7 +33,7 @@ class KerasFile:
     def __init__(self, content: bytes) -> None:
         if not importlib.util.find_spec("h5py"):
             raise InputError(
-                "reading it needs h5py. Install lapproof with its 'keras' extra, or give a .tflite or ONNX file"
+                "reading it needs h5py. Install lapproof with its 'keras' extra, or give a .tflite file"
             )
         import h5py
 
@@ -69,12 +69,16 @@ class KerasFile:
     def _in_zip(self, places: Sequence[Place]) -> list[str]:
         group = ""
         for place in places:
-            stem = re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", place.kind)).lower()
+            stem = re.sub(
+                "([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", place.kind)
+            ).lower()
             layers = f"{re.escape(group)}(?:layers|_layer_checkpoint_dependencies)"
             pattern = re.compile(rf"{layers}/{re.escape(stem)}(?:_(\d+))?/")
             found = {int(match[1] or 0): match[0] for match in map(pattern.match, self._entries) if match}
             group = found[sorted(found)[place.number]]
-        return sorted((path for path in self._entries if path.startswith(f"{group}vars/")), key=lambda p: (len(p), p))
+        return sorted(
+            (path for path in self._entries if path.startswith(f"{group}vars/")), key=lambda p: (len(p), p)
+        )
 
     def _read(self, path: str) -> Weights:
         array = self._entries[path]
@@ -82,5 +86,7 @@ class KerasFile:
             raise InputError(f"keeps weights in another file. {_SAVE_WHOLE}")
         self._room -= array.size
         if self._room < 0 or array.dtype.kind not in "fiu":
-            raise InputError(f"has over {MAX_WEIGHTS:,} weights, or some that are no numbers. Give a smaller network")
+            raise InputError(
+                f"has over {MAX_WEIGHTS:,} weights, or some that are no numbers. Give a smaller network"
+            )
         return np.asarray(array, np.float32)

@@ -6,14 +6,15 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from lapproof.errors import InputError
+from lapproof.files import PathName, as_paths
 from lapproof.offline_verify.models.importing.checkpoint import is_checkpoint
-from lapproof.offline_verify.models.importing.original import MAX_SIDE_PX
+from lapproof.offline_verify.models.importing.steps import MAX_BLUR, MAX_SIDE_PX, Interpolation, Margins
 from lapproof.offline_verify.testing.option_checks import checked_float, checked_int, require_choice
 from lapproof.vehicle.model.model import LabelKind
-from lapproof.vehicle.model.preprocessing import Preprocessing
+from lapproof.vehicle.model.preprocessing import ChannelOrder, Preprocessing
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ CONVENTIONS = {
     "donkey": Convention(Preprocessing(160, 120, "rgb", (0, 0, 0), (1, 1, 1)), "steering"),
     "rgb": Convention(Preprocessing(224, 224, "rgb", (0, 0, 0), (1, 1, 1)), None),
 }
-_LENGTHS = {"input_range": 2, "output_range": 2, "mean": 3, "std": 3, "size": 2}
+_LENGTHS = {"input_range": 2, "output_range": 2, "mean": 3, "std": 3, "size": 2, "crop": 4, "blank": 4}
+_MAX_MARGIN_PX = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +45,14 @@ class ImportOptions:
         >>> ImportOptions(preset="donkey", input_range=(0, 255), output_sign=-1)
     """
 
-    preset: str | None = None  # one of `CONVENTIONS`; by default "jetracer" for a .pth file, or else "rgb"
+    preset: str | None = None  # one of `CONVENTIONS`; see `preset_for`
+    donkey_config: PathName | Sequence[PathName] | None = None  # config.py and myconfig.py, or their folder
     # The input, where it differs from the preset:
-    colour_order: Literal["rgb", "bgr"] | None = None
+    blank: Margins | None = None  # pixels of the recording to make black: top, bottom, left and right
+    crop: Margins | None = None  # and to cut off
+    blur: int | None = None  # the side of a Gaussian kernel, in pixels of the recording
+    interpolation: Interpolation | None = None
+    colour_order: ChannelOrder | None = None
     input_range: tuple[float, float] | None = None  # what black and white become
     mean: tuple[float, float, float] | None = None  # subtracted from each channel, after / 255
     std: tuple[float, float, float] | None = None
@@ -56,6 +63,9 @@ class ImportOptions:
     output_range: tuple[float, float] | None = None
     output_sign: int = 1  # -1 if a greater output means further left
     label_kind: LabelKind | None = None
+    # The output that is the throttle:
+    throttle_index: int | None = None  # counted as `output_index` is, but always through all the outputs
+    throttle_range: float | None = None  # that its bins span, if it has bins
     # The monitored layers, by the names of tensors or nodes:
     layer: str | None = None
     early_layers: Sequence[str] | None = None  # ["none"] for no early layer
@@ -63,7 +73,8 @@ class ImportOptions:
     def __post_init__(self) -> None:
         choices = {
             "preset": tuple(CONVENTIONS),
-            "colour_order": ("rgb", "bgr"),
+            "colour_order": get_args(ChannelOrder),
+            "interpolation": get_args(Interpolation),
             "label_kind": get_args(LabelKind),
         }
         for name, allowed in choices.items():
@@ -71,8 +82,21 @@ class ImportOptions:
                 require_choice(name, getattr(self, name), allowed)
         for name in _LENGTHS:
             object.__setattr__(self, name, _checked_numbers(name, getattr(self, name)))
-        if self.output_index is not None:
-            object.__setattr__(self, "output_index", checked_int("output_index", self.output_index))
+        for name in ("output_index", "throttle_index", "blur"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checked_int(name, getattr(self, name)))
+        if self.blur:
+            checked_float(
+                "blur",
+                self.blur,
+                lambda side: side % 2 == 1 and side <= MAX_BLUR,
+                f"0, or odd up to {MAX_BLUR}",
+            )
+        if self.throttle_range is not None:
+            span = checked_float("throttle_range", self.throttle_range, lambda span: span > 0, "above 0")
+            object.__setattr__(self, "throttle_range", span)
+        if self.donkey_config is not None:
+            object.__setattr__(self, "donkey_config", tuple(as_paths(self.donkey_config)) or None)
         checked_float("output_sign", self.output_sign, lambda sign: sign in (1, -1), "1 or -1")
         object.__setattr__(self, "output_sign", int(self.output_sign))
         if isinstance(self.early_layers, str):
@@ -88,7 +112,9 @@ class ImportOptions:
 
     def preset_for(self, file: Path) -> str:
         """The preset that was asked for, or the default for this kind of file."""
-        return self.preset or ("jetracer" if is_checkpoint(file) else "rgb")
+        return self.preset or (
+            "donkey" if self.donkey_config else "jetracer" if is_checkpoint(file) else "rgb"
+        )
 
     def convention_for(self, file: Path) -> Convention:
         """The preset's convention, with these options' changes."""
@@ -111,6 +137,8 @@ def _checked_numbers(name: str, values: Any) -> tuple[float, ...] | None:
         raise InputError(f"{name} is {values!r:.60}. Give {_LENGTHS[name]} numbers.")
     if name == "size":
         return tuple(checked_int(name, value, 1, MAX_SIDE_PX) for value in values)
+    if name in ("crop", "blank"):
+        return tuple(checked_int(name, value, 0, _MAX_MARGIN_PX) for value in values)
     if name == "std":
         return tuple(checked_float(name, value, lambda std: std > 0, "above 0") for value in values)
     return tuple(checked_float(name, value, math.isfinite, "finite") for value in values)

@@ -1,12 +1,14 @@
-"""The user's network as it is, run by onnxruntime on frames that numpy prepared."""
+"""The user's network as it is, run by onnxruntime on frames that OpenCV and numpy prepared."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from onnx import helper, inliner, version_converter
 
 from lapproof.errors import InputError
+from lapproof.offline_verify.models.importing.steps import MAX_SIDE_PX, FrameStep, apply_steps
 from lapproof.offline_verify.models.onnx_graph import opset_of
 from lapproof.offline_verify.spec.formats.reading import read_bytes, reading
 from lapproof.vehicle.inference import sessions
@@ -21,7 +24,6 @@ from lapproof.vehicle.inference.sessions import Session, cause_of, usable_cores
 from lapproof.vehicle.model.preprocessing import Image, Preprocessing
 
 MAX_BYTES = 1 << 30
-MAX_SIDE_PX = 4096
 MAX_BATCH = 1024
 OLDEST_OPSET = 7  # that onnxruntime runs
 LUMA = (0.114, 0.587, 0.299)  # of blue, green and red, for a network that takes grey (ITU-R BT.601)
@@ -38,8 +40,8 @@ def load_onnx(path: Path) -> onnx.ModelProto:
                 raise DecodeError
         except DecodeError:
             raise InputError(
-                "is not an ONNX file, or is damaged. Give an ONNX file, or ResNet-18 weights named .pth; "
-                "convert a Keras or TensorFlow Lite model with tf2onnx"
+                "is not an ONNX file, or is damaged. 'import' takes ONNX, TensorFlow Lite, Keras, and "
+                "ResNet-18 weights named .pth"
             ) from None
         try:
             onnx.load_external_data_for_model(model, str(path.parent))
@@ -77,22 +79,36 @@ class Original:
         self.batch = shape[0] or 1
         self.channels_first = shape[1] == 3 or shape[3] not in (1, 3)
         channels, height, width = shape[1:] if self.channels_first else (shape[3], *shape[1:3])
-        self.grey = channels == 1
-        self.preprocessing = dataclasses.replace(
-            preprocessing, width=width or preprocessing.width, height=height or preprocessing.height
-        )
-        if max(self.preprocessing.width, self.preprocessing.height) > MAX_SIDE_PX:
+        self.channels = channels
+        self.size = width or preprocessing.width, height or preprocessing.height
+        self.preprocessing = dataclasses.replace(preprocessing, width=self.size[0], height=self.size[1])
+        self.steps: tuple[FrameStep, ...] = ()  # from the size of `preprocessing` to the network's own
+        if max(self.size) > MAX_SIDE_PX:
             raise InputError(f"its input is over {MAX_SIDE_PX} pixels on a side. Export it smaller")
         self.outputs = [output.name for output in model.graph.output]
         self._session = open_session(model)
 
+    @property
+    def grey(self) -> bool:
+        return self.channels == 1 or self.preprocessing.channel_order == "grey"
+
+    def fed(self, preprocessing: Preprocessing, steps: tuple[FrameStep, ...]) -> Original:
+        """The same network, with its frames prepared in another way."""
+        other = copy.copy(self)
+        other.preprocessing, other.steps = preprocessing, steps
+        return other
+
     def prepare(self, image: Image) -> NDArray[Any]:
         """The network's input for a frame, as a batch of one. One that takes uint8 does its own scaling."""
-        pixels: NDArray[Any] = self.preprocessing.resize(image).astype(np.float32)
+        pixels, order = (
+            apply_steps(self.steps, self.preprocessing.resize(image)),
+            self.preprocessing.channel_order,
+        )
         if self.grey:
-            pixels = pixels @ np.array(LUMA, np.float32)[:, None]
-        elif self.preprocessing.channel_order == "rgb":
-            pixels = pixels[..., ::-1]
+            pixels = pixels @ np.repeat(np.array(LUMA, np.float32)[:, None], self.channels, axis=1)
+        elif order != "bgr":
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2YUV if order == "yuv" else cv2.COLOR_BGR2RGB)
+        pixels = pixels.astype(np.float32)
         if self.dtype != np.uint8:
             mean = np.array(self.preprocessing.mean[: pixels.shape[2]], np.float32)
             std = np.array(self.preprocessing.std[: pixels.shape[2]], np.float32)

@@ -43,9 +43,10 @@ class Readout:
     def v(self, y: float) -> float:
         return (y - self.left) / (self.right - self.left)
 
-    def of(self, output: NDArray[np.float64]) -> float:
-        """v for the whole of this output."""
-        return self.v(float(output.argmax() if self.index is None else output[self.index]))
+    def of(self, outputs: NDArray[np.float64]) -> NDArray[np.float64]:
+        """v for each row, which is the whole of this output for a frame."""
+        y = outputs.argmax(axis=1) if self.index is None else outputs[:, self.index]
+        return np.asarray((y - self.left) / (self.right - self.left))
 
 
 def choose_readout(net: Trace, outputs: Sequence[str], options: ImportOptions) -> Readout:
@@ -53,16 +54,9 @@ def choose_readout(net: Trace, outputs: Sequence[str], options: ImportOptions) -
     sizes = net.output_sizes(outputs)
     if not sizes:
         raise InputError("none of its outputs is a tensor that depends on the picture. Export it again")
-    listed = ", ".join(f"{name!r} ({size})" for name, size in sizes.items())
     if options.output_name is not None and options.output_name not in sizes:
-        raise InputError(f"has no output named {options.output_name!r}. Its outputs are {listed}")
-    index = options.output_index or 0
-    for name in sizes if options.output_name is None else [options.output_name]:
-        if index < sizes[name]:
-            break
-        index -= sizes[name]
-    else:
-        raise InputError(f"has no output number {options.output_index}, counting from 0. It has {listed}")
+        raise InputError(f"has no output named {options.output_name!r}. Its outputs are {_listed(sizes)}")
+    name, index = _locate(sizes, options.output_index or 0, options.output_name)
     operator = _producing_operator(net, PREFIX + name, index)
     if options.output_index is None and operator == "Softmax" and sizes[name] >= MIN_BINS:
         if options.output_range:
@@ -71,6 +65,35 @@ def choose_readout(net: Trace, outputs: Sequence[str], options: ImportOptions) -
     # A sigmoid that was read from -1 could never turn left.
     usual = (0.0, 1.0) if operator in ("Sigmoid", "HardSigmoid") else (-1.0, 1.0)
     return Readout(name, index, *(options.output_range or usual)[:: options.output_sign])
+
+
+def choose_throttle(
+    net: Trace, outputs: Sequence[str], number: int, steering: Readout, most_of_bins: float
+) -> Readout:
+    """The throttle: this value, counting on through all the outputs, or the bins that begin with it."""
+    sizes = net.output_sizes(outputs)
+    name, index = _locate(sizes, number, None)
+    if name == steering.name and steering.index in (None, index):
+        raise InputError(
+            f"its value number {number} steers. Give --throttle-index another of {_listed(sizes)}"
+        )
+    if _producing_operator(net, PREFIX + name, index) == "Softmax" and sizes[name] >= MIN_BINS:
+        return Readout(name, None, 0.0, sizes[name] / most_of_bins)  # as DonkeyCar's `linear_unbin`
+    return Readout(name, index, 0.0, 1.0)
+
+
+def _locate(sizes: dict[str, int], number: int, only: str | None) -> tuple[str, int]:
+    """The output that holds a value, and the value's place in it."""
+    index = number
+    for name in sizes if only is None else [only]:
+        if index < sizes[name]:
+            return name, index
+        index -= sizes[name]
+    raise InputError(f"has no output number {number}, counting from 0. It has {_listed(sizes)}")
+
+
+def _listed(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name!r} ({size})" for name, size in sizes.items())
 
 
 def _producing_operator(net: Trace, name: str, index: int) -> str:

@@ -23,7 +23,12 @@ Margins = tuple[int, int, int, int]  # top, bottom, left and right
 Interpolation = Literal["linear", "area", "cubic", "nearest"]
 MAX_SIDE_PX = 4096
 MAX_BLUR = 99
-_INTERPOLATIONS = {"linear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA, "cubic": cv2.INTER_CUBIC, "nearest": cv2.INTER_NEAREST}
+_INTERPOLATIONS = {
+    "linear": cv2.INTER_LINEAR,
+    "area": cv2.INTER_AREA,
+    "cubic": cv2.INTER_CUBIC,
+    "nearest": cv2.INTER_NEAREST,
+}
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,20 @@ class Resize:
         return f"resize to {self.size[0]} x {self.size[1]}{how}"
 
 
-FrameStep = Crop | Blank | Trapeze | Blur | Resize
+@dataclass(frozen=True)
+class SwapRedAndBlue:
+    """For a network whose grey was made with the weights of red and blue the wrong way round."""
+
+    step: str = field(default="swap", init=False)
+
+    def __call__(self, image: Pixels) -> Pixels:
+        return np.ascontiguousarray(image[..., ::-1])
+
+    def __str__(self) -> str:
+        return "swap red and blue"
+
+
+FrameStep = Crop | Blank | Trapeze | Blur | Resize | SwapRedAndBlue
 
 
 def apply_steps(steps: Sequence[FrameStep], image: Pixels) -> Pixels:
@@ -139,6 +157,8 @@ def add_steps(graph: GraphBuilder, value: str, steps: Sequence[FrameStep], size:
             mask = step(np.ones((height, width, 1), np.uint8))[..., 0]
             value = graph.add("Mul", _add_products(graph, value, down, across), graph.constant(mask))
             down, across = _identity(height), _identity(width)
+        elif isinstance(step, SwapRedAndBlue):
+            value = graph.add("Gather", value, graph.integers([2, 1, 0]), axis=1)
         else:
             rows, columns = step.matrices(width, height)
             down, across = rows @ down, across @ columns
@@ -150,7 +170,10 @@ def _add_products(graph: GraphBuilder, value: str, down: Pixels, across: Pixels)
     for axis, matrix in ((2, down), (3, across.T)):
         used = np.flatnonzero(matrix.any(axis=0))
         if len(used) < matrix.shape[1]:
-            value, matrix = graph.add("Gather", value, graph.integers(used.tolist()), axis=axis), matrix[:, used]
+            value, matrix = (
+                graph.add("Gather", value, graph.integers(used.tolist()), axis=axis),
+                matrix[:, used],
+            )
         if not np.array_equal(matrix, _identity(len(used))):
             operands = (graph.constant(matrix), value) if axis == 2 else (value, graph.constant(matrix.T))
             value = graph.add("MatMul", *operands)

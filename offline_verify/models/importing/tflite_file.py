@@ -129,12 +129,13 @@ class _Converter:
         if kind in _UNARY:
             return graph.each(_UNARY[kind], x)
         if kind in _RESHAPES:
-            return graph.add("Reshape", x, graph.integers(self._shape(result)))
+            return graph.reshape(x, self._shape(result))
         if kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"):
             return self._layer(kind, options, inputs, result)
         stored = self._constant
         others: dict[str, Callable[[], str]] = {
             "AVERAGE_POOL_2D": lambda: self._pool("AveragePool", x, options),
+            "BATCH_TO_SPACE_ND": lambda: self._batch_to_space(x, inputs),
             "CAST": lambda: self._cast(x, result),
             "DEQUANTIZE": lambda: x,
             "LEAKY_RELU": lambda: graph.each("LeakyRelu", x, alpha=options.Alpha()),
@@ -147,7 +148,10 @@ class _Converter:
             "RELU_0_TO_1": lambda: graph.each("Clip", x, 0, 1),
             "RELU_N1_TO_1": lambda: graph.each("Clip", x, -1, 1),
             "RESIZE_BILINEAR": lambda: graph.resize(x, self._shape(result)[1:3], _coordinates(options)),
-            "SOFTMAX": lambda: graph.add("Softmax", x if options.Beta() == 1 else graph.each("Mul", x, options.Beta())),
+            "SOFTMAX": lambda: graph.add(
+                "Softmax", x if options.Beta() == 1 else graph.each("Mul", x, options.Beta())
+            ),
+            "SPACE_TO_BATCH_ND": lambda: self._space_to_batch(x, inputs, result),
             "STRIDED_SLICE": lambda: self._slice(x, options, inputs, result),
             "TRANSPOSE": lambda: graph.add("Transpose", x, perm=stored(inputs[1]).tolist()),
         }
@@ -164,14 +168,17 @@ class _Converter:
             if options.WeightsFormat():
                 raise NotImplementedError("shuffled weights")
             rows = [*self._shape(result)[:-1], kernel.shape[1]]
-            return graph.dense(x if shape == rows else graph.add("Reshape", x, graph.integers(rows)), kernel.T, bias)
+            return graph.dense(x if shape == rows else graph.reshape(x, rows), kernel.T, bias)
         kernel = kernel.transpose((0, 3, 1, 2) if kind == "CONV_2D" else (3, 0, 1, 2))
         strides, same = (options.StrideH(), options.StrideW()), options.Padding() == tflite.Padding.SAME
         dilations = options.DilationHFactor(), options.DilationWFactor()
         return graph.conv(x, kernel, bias, strides, same, dilations, shape[3] // kernel.shape[1])
 
     def _pool(self, operator: str, x: str, options: Any) -> str:
-        size, strides = (options.FilterHeight(), options.FilterWidth()), (options.StrideH(), options.StrideW())
+        size, strides = (
+            (options.FilterHeight(), options.FilterWidth()),
+            (options.StrideH(), options.StrideW()),
+        )
         return self.graph.pool(operator, x, size, strides, options.Padding() == tflite.Padding.SAME)
 
     def _reduce(self, reduction: str, pooling: str, inputs: list[int], options: Any) -> str:
@@ -180,6 +187,21 @@ class _Converter:
         if (rank, axes) == (4, [1, 2]):
             return self.graph.global_pool(f"Global{pooling}Pool", x, options.KeepDims())
         return self.graph.add(f"Reduce{reduction}", x, axes=axes, keepdims=int(options.KeepDims()))
+
+    def _space_to_batch(self, x: str, inputs: list[int], result: int) -> str:
+        """The first half of a dilated convolution."""
+        graph, (down, across), (_, *sides) = self.graph, self._constant(inputs[1]), self._shape(result)
+        x = graph.pad(x, [(0, 0), *self._constant(inputs[2]), (0, 0)])
+        blocks = graph.reshape(x, [sides[0], down, sides[1], across, sides[2]])
+        return graph.reshape(graph.add("Transpose", blocks, perm=[1, 3, 0, 2, 4]), [-1, *sides])
+
+    def _batch_to_space(self, x: str, inputs: list[int]) -> str:
+        graph, (down, across), (_, *sides) = self.graph, self._constant(inputs[1]), self._shape(inputs[0])
+        blocks = graph.add("Transpose", graph.reshape(x, [down, across, *sides]), perm=[2, 0, 3, 1, 4])
+        return graph.crop(
+            graph.reshape(blocks, [1, sides[0] * down, sides[1] * across, -1]),
+            self._constant(inputs[2]).tolist(),
+        )
 
     def _cast(self, x: str, result: int) -> str:
         if self.source.Tensors(result).Type() != tflite.TensorType.FLOAT32:
@@ -190,7 +212,9 @@ class _Converter:
         if options.EllipsisMask() or options.NewAxisMask() or options.Offset():
             raise NotImplementedError("a slice with an ellipsis, a new axis or an offset")
         cuts = []
-        for axis, (start, end, step) in enumerate(zip(*(self._constant(n).tolist() for n in inputs[1:]), strict=True)):
+        for axis, (start, end, step) in enumerate(
+            zip(*(self._constant(n).tolist() for n in inputs[1:]), strict=True)
+        ):
             start = None if options.BeginMask() >> axis & 1 else start
             if options.ShrinkAxisMask() >> axis & 1:
                 cuts.append(slice(start, (start or 0) + 1 or None))
@@ -198,7 +222,7 @@ class _Converter:
                 cuts.append(slice(start, None if options.EndMask() >> axis & 1 else end, step))
         value = self.graph.sliced(x, cuts)
         if options.ShrinkAxisMask():
-            return self.graph.add("Reshape", value, self.graph.integers(self._shape(result)))
+            return self.graph.reshape(value, self._shape(result))
         return value
 
     def _fused(self, value: str, options: Any) -> str:
@@ -212,7 +236,9 @@ class _Converter:
         if (scale := self._scale(tensor)) is None:
             return value
         limits = np.iinfo(_DTYPES[self.source.Tensors(tensor).Type()])
-        return self.graph.each("Clip", value, *((end - scale[1].item()) * scale[0].item() for end in (limits.min, limits.max)))
+        return self.graph.each(
+            "Clip", value, *((end - scale[1].item()) * scale[0].item() for end in (limits.min, limits.max))
+        )
 
     def _value(self, tensor: int) -> str:
         return self.values.get(tensor) or self.graph.constant(self._constant(tensor))

@@ -106,7 +106,9 @@ def _coarsest_partition(network: Network) -> Partition:
     for layer, following in zip(network.layers[-2::-1], network.layers[:0:-1], strict=True):
         later = partition[0] >= 0
         needed = (later @ (following.weight > 0)) | (later[::-1] @ (following.weight < 0))
-        kinds = np.unique(np.where(layer.is_smooth, -layer.curve, layer.negative_slope), return_inverse=True)[1]
+        kinds = np.unique(np.where(layer.is_smooth, -layer.curve, layer.negative_slope), return_inverse=True)[
+            1
+        ]
         partition.insert(0, _renumbered(np.where(needed, 2 * kinds + [[0], [1]], -1)))
     return partition
 

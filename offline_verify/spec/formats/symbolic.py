@@ -139,7 +139,9 @@ def concatenate(tensors: Sequence[SymbolicTensor], axis: int) -> SymbolicTensor:
     return replace(stacked, index=np.concatenate(shaped, axis))
 
 
-def _neurons(tensor: SymbolicTensor, negative_slope: ArrayLike, curve: int = NO_CURVE, noise: float = 0.0) -> SymbolicTensor:
+def _neurons(
+    tensor: SymbolicTensor, negative_slope: ArrayLike, curve: int = NO_CURVE, noise: float = 0.0
+) -> SymbolicTensor:
     parent, negative_slopes = tensor.flat(), _finite(negative_slope, tensor.shape).ravel()
     return _shaped(
         Neurons(parent.size, max(parent.depth, 0) + 1, (parent,), negative_slopes, curve, noise), tensor.shape

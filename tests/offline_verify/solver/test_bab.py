@@ -12,7 +12,7 @@ from lapproof.offline_verify.audit.claims import check_claim
 from lapproof.offline_verify.audit.rules import audit
 from lapproof.offline_verify.solver.bab import BranchAndBound, Budget, solve
 from lapproof.offline_verify.solver.ibp import ibp_bounds
-from lapproof.offline_verify.spec.network import TANH, Network, dense
+from lapproof.offline_verify.spec.network import ELU, TANH, Network, dense
 from lapproof.offline_verify.spec.outcome import Unknown
 from lapproof.offline_verify.workers import Workers
 
@@ -47,13 +47,14 @@ def test_figure_2_of_the_paper():
 
 @pytest.mark.parametrize("splits", ["inputs", "neurons"])
 @pytest.mark.parametrize("seed", range(4))
-def test_tanh_networks_are_settled_either_side_of_a_fine_grid_maximum(seed, splits):
+@pytest.mark.parametrize("curve", [TANH, ELU])
+def test_smooth_networks_are_settled_either_side_of_a_fine_grid_maximum(seed, splits, curve):
     random = np.random.default_rng(seed)
     first, second, last = random_network(random, [2, 4, 3, 1]).layers
     network = Network(
         (
-            dense(2 * first.weight, first.bias, curve=TANH),
-            dense(second.weight, second.bias, curve=seed % 2),
+            dense(2 * first.weight, first.bias, curve=curve),
+            dense(second.weight, second.bias, curve=seed % 3),
             last,
         )
     )

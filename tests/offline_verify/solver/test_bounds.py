@@ -15,20 +15,24 @@ from lapproof.offline_verify.solver.layout import Layout
 from lapproof.offline_verify.solver.output_bounds import BOUNDS
 from lapproof.offline_verify.solver.relaxation import relax
 from lapproof.offline_verify.solver.root import crown_root
-from lapproof.offline_verify.spec.network import TANH, Network, dense
+from lapproof.offline_verify.spec.network import ELU, TANH, Network, dense
 
 seeds = st.integers(0, 2**32)
 
 
-def lines_of_the_search(lower, upper):
-    lines = relax(lower, upper, np.ones(1), np.ones(1, bool))
+def lines_of_the_search(curve, lower, upper):
+    lines = relax(lower, upper, np.ones(1), np.int8([curve]))
     return lines.lower_slope, lines.lower_offset, lines.upper_slope, lines.upper_offset
 
 
-def lines_of_the_auditor(lower, upper):
-    bounder = Bounder(Network((dense([[1]], [0], curve=TANH), dense([[1]], [0], 1.0))), float32=False)
+def lines_of_the_auditor(curve, lower, upper):
+    bounder = Bounder(Network((dense([[1]], [0], curve=curve), dense([[1]], [0], 1.0))), float32=False)
     unbounded = bounder.start(np.zeros(1), np.zeros(1))
     return bounder.lines(0, dataclasses.replace(unbounded, lower=lower, upper=upper))[:4]
+
+
+def elu(z):
+    return np.where(z > 0, z, np.exp(-np.abs(z)) - 1)
 
 
 def intervals():
@@ -40,17 +44,19 @@ def intervals():
 
 
 @pytest.mark.parametrize("lines_of", [lines_of_the_search, lines_of_the_auditor])
-def test_the_tanh_relaxation_encloses_tanh_and_touches_it(lines_of):
+@pytest.mark.parametrize(("curve", "function"), [(TANH, np.tanh), (ELU, elu)])
+def test_the_relaxation_of_a_curve_encloses_it_and_touches_it(lines_of, curve, function):
     """The two share a formula, so an audit cannot vouch for it. Here neither has its rounding allowance."""
     lower, upper = np.hsplit(intervals(), 2)
-    lower_slope, lower_offset, upper_slope, upper_offset = lines_of(lower, upper)
+    lower_slope, lower_offset, upper_slope, upper_offset = lines_of(curve, lower, upper)
     evenly = lower + (upper - lower) * np.linspace(0, 1, 1001)
     near_the_bend = np.broadcast_to(np.linspace(-20, 20, 4001), (len(lower), 4001))
     z = np.clip(np.hstack([evenly, near_the_bend]), lower, upper)
     for clearance in (
-        np.tanh(z) - (lower_slope * z + lower_offset),
-        (upper_slope * z + upper_offset) - np.tanh(z),
+        function(z) - (lower_slope * z + lower_offset),
+        (upper_slope * z + upper_offset) - function(z),
     ):
+        clearance /= np.maximum(1, function(upper))  # an ELU has no bound
         assert clearance.min() > -1e-15
         assert clearance.min(axis=1).max() < 1e-4
 
@@ -79,7 +85,7 @@ def test_every_kind_of_bound_encloses_the_outputs(seed, smooth):
     if smooth:
         first = network.layers[0]
         network = Network(
-            (dense(3 * first.weight, first.bias, 0, random.random(8) < 0.6), *network.layers[1:])
+            (dense(3 * first.weight, first.bias, 0, random.integers(0, 3, 8)), *network.layers[1:])
         )
     lower = random.uniform(-1, 0, 3)
     upper = lower + random.uniform(0, 2, 3) * random.choice([0.01, 1])

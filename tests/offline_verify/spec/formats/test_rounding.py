@@ -11,6 +11,7 @@ from onnx_graphs import Builder, run_onnx
 
 from lapproof.offline_verify.spec.formats.onnx_reader import read_onnx
 from lapproof.offline_verify.spec.formats.rerun import compare_with_original
+from lapproof.offline_verify.spec.network import ELU, TANH
 
 AFFINE = ["Gemm", "MatMul", "Add", "Sub", "Mul", "Div", "BatchNormalization", "skip", "Concat", "Gather"]
 PIECEWISE = ["Relu", "LeakyRelu", "Clip"]
@@ -28,6 +29,7 @@ def to_80_digits(function):
 
 sqrt = to_80_digits(Decimal.sqrt)
 tanh = to_80_digits(lambda z: 1 - 2 / (1 + (2 * min(z, Decimal(200))).exp()))
+elu = to_80_digits(lambda z: z if z > 0 else max(z, Decimal(-400)).exp() - 1)
 
 
 class RandomGraph:
@@ -90,6 +92,12 @@ class RandomGraph:
                 return self.b(kind, name), np.maximum(z, Fraction(0))
             case "LeakyRelu":
                 return self.b(kind, name, alpha=high), np.where(z > 0, z, z * Fraction(high))
+            case "Elu":
+                alpha = self.random.choice([1.0, high])
+                return self.b(kind, name, alpha=alpha), np.where(z > 0, z, elu(z) * Fraction(alpha))
+            case "Selu":
+                value = np.where(z > 0, z, elu(z) * Fraction(low)) * Fraction(high)
+                return self.b(kind, name, alpha=low, gamma=high), value
             case "Clip":
                 return self.b(kind, name, low, high), np.minimum(np.maximum(z, Fraction(low)), Fraction(high))
         return self.b(kind, name), tanh(z) if kind == "Tanh" else (tanh(z / 2) + 1) / 2
@@ -109,7 +117,8 @@ def enclose(network, x, unit):
         error = abs(rational(layer.weight)) @ error + own
         z = rational(layer.weight) @ h + rational(layer.bias)
         h = np.maximum(z, rational(layer.negative_slope) * z)
-        h[layer.is_tanh] = tanh(z[layer.is_tanh])
+        for code, curve in ((TANH, tanh), (ELU, elu)):
+            h[layer.curve == code] = curve(z[layer.curve == code])
     return h, error
 
 
@@ -119,7 +128,7 @@ def graphs(kinds):
 
 
 @settings(max_examples=250)
-@given(graphs(AFFINE) | graphs(AFFINE + 2 * PIECEWISE + ["Tanh", "Sigmoid"]))
+@given(graphs(AFFINE) | graphs(AFFINE + 2 * PIECEWISE + ["Tanh", "Sigmoid", "Elu", "Selu"]))
 def test_bounds_cover_folding_and_onnxruntime(graph):
     content, network, truth = graph.read()
     centre, error = enclose(network, graph.x, Fraction(1, 2**53))
