@@ -43,6 +43,7 @@ class Step:
     cause: str = ""  # the alarms in plain words, such as "something in the lane, left of centre"
     cell: Region | None = None  # where that is: left, top, right and bottom, as fractions of the picture
     graded: bool = False  # whether the monitor can tell a hazard from a notice, so that a notice never stops
+    throttle: float | None = None  # what an imported pilot asks for, with no cap; None if it has none
 
     @property
     def flagged(self) -> bool:
@@ -178,6 +179,7 @@ class Pilot:
         # A clamp in the head can turn infinite activations into a v that looks sound.
         steering = self._steer(math.nan if NON_FINITE in alarms else v)
         cause, cell = diagnose(self.model, alarms, taps, image) if alarms else ("", None)
+        spent_ns = time.perf_counter_ns() - started_ns
         return Step(
-            v, steering, alarms, taps, image, time.perf_counter_ns() - started_ns, cause, cell, self._graded
+            v, steering, alarms, taps, image, spent_ns, cause, cell, self._graded, self._head.throttle
         )

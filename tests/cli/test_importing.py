@@ -39,7 +39,8 @@ def bring(run, tmp_path):
 def test_a_real_network_gives_its_own_outputs_and_its_tanh_is_no_proof(run, real_data):
     file, stills = real_data / "models" / "SimpleCNN.onnx", real_data / "drives" / "jetbot-old"
     data = run("import", file, "--data", stills, "--output-index", 1, "--output-sign", -1, "--out", "m")
-    assert (data["flatten_size"], data["verdict"], data["warnings"]) == (2704, "violated", [])
+    assert (data["flatten_size"], data["verdict"]) == (2704, "violated")
+    assert [warning.partition(":")[0] for warning in data["warnings"]] == ["The network loses to a constant"]
     assert data["early_size"] == 6 + 16 + 128  # its two convolutions, and the added filters
     assert [each["by_construction"] for each in data["properties"]] == [True, False, False]
     pilot, session = Pilot.load("m"), onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
@@ -86,8 +87,14 @@ def test_a_range_that_the_last_operator_keeps_is_never_proved(bring, last):
         (nets.follower(channel=0), {"colour": (255, 0, 0), "decoy": (0, 0, 255)}, "--colour-order bgr,"),
     ],
 )
-def test_predictions_that_do_not_follow_the_labels_get_the_flags_that_would(bring, model, bars, advice):
-    assert f"With {advice}" in bring(model, **bars)["warnings"][1]
+def test_predictions_that_do_not_follow_the_labels_get_the_flags_that_would(
+    bring, run, tmp_path, model, bars, advice
+):
+    assert f"With {advice}" in bring(model, code=2, **bars)["error"]
+    assert not (tmp_path / "m").exists()
+    given = ["import", "net.onnx", "--data", "bars", "--out"]
+    assert f"With {advice}" in run(*given, "m", "--as-given")["warnings"][1]
+    assert run(*given, "advised", *advice.rstrip(",").split())["label_correlation"] > 0.9
 
 
 @pytest.mark.parametrize(
@@ -98,9 +105,10 @@ def test_a_wrong_range_is_noticed_without_labels(bring, ends, doubt):
 
 
 def test_a_mirrored_network_is_said_to_run_against_the_labels(bring):
-    data = bring(nets.follower(sign=-1))
+    data = bring(nets.follower(sign=-1), "--as-given")
     assert data["label_correlation"] < -0.9
     assert "sign or the colour order is probably wrong" in data["warnings"][0]
+    assert "loses to a constant" in data["warnings"][-1]
 
 
 def test_a_head_that_cannot_be_verified_is_monitored_and_its_monitor_can_grow(bring, run, tmp_path):

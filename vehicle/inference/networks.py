@@ -154,7 +154,8 @@ class HeadSession:
         try:
             self._session = open_head(onnx_bytes)
             batch = np.zeros((1, self._session.get_inputs()[0].shape[1]), np.float32)
-            self._binding, (self._v,) = _bind(self._session, "features", batch, ["v"])
+            names = ["v", *{"throttle"} & {output.name for output in self._session.get_outputs()}]
+            self._binding, (self._v, *self._throttle) = _bind(self._session, "features", batch, names)
         except Exception as error:
             raise InputError(
                 f"The head does not run: {cause_of(error)}. Upgrade onnxruntime, or make the model again."
@@ -165,6 +166,11 @@ class HeadSession:
         self._features[:] = features  # bit for bit
         self._session.run_with_iobinding(self._binding)
         return float(self._v.item())
+
+    @property
+    def throttle(self) -> float | None:
+        """An imported pilot's own throttle at the latest call, or None if the head has none."""
+        return float(self._throttle[0].item()) if self._throttle else None
 
 
 def _bind(

@@ -22,6 +22,7 @@ TOOK_OVER = "the operator took over"
 _PRECEDENCE = ("operator", "inhibited", "device", "fault", "deadman", "end")
 STALE_TICKS = 2  # may carry input from a hang, since a loop can hang after it has read its controls
 _STALE_REQUEST = Stop("inhibited", "the request to arm was made while the loop stood still")
+_NO_THROTTLE = Stop("inhibited", "pilot_throttle is set, and this model has no throttle of its own")
 _NO_INPUT, _DISARMED = OperatorInput(), SupervisorState()
 
 
@@ -113,6 +114,8 @@ class Controller:
             yield Stop("operator", BY_OPERATOR)
         if step and not step.finite and not self._by_hand:
             yield Stop("fault", "the network gave NaN or infinity")
+        if step and step.throttle is None and self.settings.pilot_throttle and not self._by_hand:
+            yield _NO_THROTTLE
         if still_s >= self.settings.timeout_s:
             yield Stop("device", f"the loop stood still for {still_s * 1000:.0f} ms")
         if operator.arm and self._stale_ticks and not self.state.armed:
@@ -128,7 +131,7 @@ class Controller:
             stick = operator.stick * self.settings.throttle / self.settings.max_throttle
             return Inputs(now_s, stops, operator.arm, operator.steering, stick)
         if step is None:
-            return Inputs(now_s, stops, operator.arm)
+            return Inputs(now_s, stops, operator.arm, throttle=0.0 if self.settings.pilot_throttle else 1.0)
         return Inputs(
             now_s,
             stops,
@@ -138,6 +141,7 @@ class Controller:
             hazard=step.hazard,
             graded=step.graded,
             cause=step.cause,
+            throttle=step.throttle if self.settings.pilot_throttle and step.throttle is not None else 1.0,
         )
 
     def _enter(self, state: SupervisorState) -> list[ControlEvent]:

@@ -22,6 +22,7 @@ class SafetySettings(Settings):
     throttle: float = Field(gt=0, le=1)  # while the network drives
     slow_throttle: float = Field(ge=0, le=1)
     max_throttle: float = Field(gt=0, le=1)  # whoever drives, forward or back
+    pilot_throttle: bool = False  # follow an imported pilot's own throttle, from 0 up to the first two
     on_incident: IncidentResponse = "slow"
     stop_after_s: float = Field(default=2.0, gt=0)
     blind_after_s: float = Field(default=0.2, gt=0)
@@ -61,6 +62,7 @@ class Inputs:
     hazard: bool = False  # flagged for something in the lane or a camera fault; otherwise it is a notice
     graded: bool = False  # whether the monitor can tell those two apart, so that a notice never stops the car
     cause: str = ""  # of the flag, in plain words
+    throttle: float = 1.0  # the most that the network asks for. It can only slow the car
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class SupervisorState:
 def advance(state: SupervisorState, inputs: Inputs, settings: SafetySettings) -> SupervisorState:
     """The state after one tick. A stop is latched: only a new request to arm leaves it."""
     stops = inputs.stops
-    if not (math.isfinite(inputs.steering) and math.isfinite(inputs.stick or 0.0)):
+    if not all(map(math.isfinite, (inputs.steering, inputs.stick or 0.0, inputs.throttle))):
         stops = (*stops, Stop("fault", "the command is not a number"))
     if not state.armed:
         state = _try_arming(state, inputs, stops)
@@ -103,6 +105,7 @@ def advance(state: SupervisorState, inputs: Inputs, settings: SafetySettings) ->
         return _respond(state, inputs, settings, incident_s)
     fraction = min(1.0, (now_s - state.slow_until_s) / settings.ramp_s)
     throttle = min(settings.throttle, (1 - fraction) * settings.slow_throttle + fraction * settings.throttle)
+    throttle = _as_asked(inputs, throttle)
     return SupervisorState("driving", state.arming, steering, throttle, slow_until_s=state.slow_until_s)
 
 
@@ -141,7 +144,11 @@ def _respond(
     if serious_s and serious_s[1] - serious_s[0] >= settings.stop_after_s:
         return _stopped(state, Stop("incident", f"an incident lasted {settings.stop_after_s:g} s{cause}"))
     slow = SupervisorState(
-        "slow", state.arming, _clamp(inputs.steering), settings.slow_throttle, slow_until_s=now_s
+        "slow",
+        state.arming,
+        _clamp(inputs.steering),
+        _as_asked(inputs, settings.slow_throttle),
+        slow_until_s=now_s,
     )
     return replace(
         slow,
@@ -153,6 +160,10 @@ def _respond(
 
 def _stopped(state: SupervisorState, stop: Stop) -> SupervisorState:
     return SupervisorState("stopped", state.arming, stop=stop)
+
+
+def _as_asked(inputs: Inputs, cap: float) -> float:
+    return max(0.0, min(inputs.throttle, cap))
 
 
 def _clamp(value: float) -> float:

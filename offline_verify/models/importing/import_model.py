@@ -193,7 +193,7 @@ def _checked_network(
         backbone = Backbone(network.backbone, network.original.preprocessing)
         difference = agreement.require_equal(network, backbone, HeadSession(network.head()), sample)
         advice = search.advice()
-        if advice and advice.clear and not as_given and (advice.changes_input or not fit_head):
+        if advice and advice.clear and not (as_given or fit_head):  # a new head learns the input as it is
             raise InputError(
                 f"other flags fit your labels clearly better, so nothing was written. {advice}. Add those "
                 "flags, or the exact ones from the code that trained the network. To keep yours, add "

@@ -32,8 +32,9 @@ Changes = dict[str, Any]  # to the fields of `ImportOptions`
 MAX_OUTPUTS = 16  # values; a larger output is a map or a set of features
 ROUNDS = ((32, 6), (96, 2))  # successive halving: on so many frames, so many candidates stay
 STEP_GAIN = 0.1  # in merit, for a change to be taken
-CLEAR_GAIN = 0.25  # in merit, for other flags to be clearly better; more with few frames
+CLEAR_GAIN = 0.2  # in Fisher's z, for other flags to be clearly better; more with few frames
 CLEAR_CORRELATION = 0.5  # that they must reach
+HIGH_CORRELATION = 0.8  # or this, if they change the input and leave the error large
 PERFECT_CORRELATION = 0.98  # beyond which a gain is none
 _COST_OF_A_FLAG = 0.03  # in merit, so that of equally good flags the fewest are named
 _TOPS = (1 / 4, 3 / 8, 1 / 2)  # of the height. DonkeyCar's template has the second, DeepPiCar the third
@@ -50,10 +51,18 @@ class Fit:
     constant_mae_px: float
 
     @property
+    def z(self) -> float:
+        """Fisher's z of the correlation, whose noise is the same whatever its value."""
+        return math.atanh(max(-PERFECT_CORRELATION, min(self.correlation, PERFECT_CORRELATION)))
+
+    @property
+    def saved(self) -> float:
+        """The share of a constant's error that v saves, if any."""
+        return 0.0 if self.mae_px is None else max(0.0, 1 - self.mae_px / max(self.constant_mae_px, 1e-9))
+
+    @property
     def merit(self) -> float:
-        """Fisher's z of the correlation, whose noise is even, plus the share of a constant's error saved."""
-        saved = 0.0 if self.mae_px is None else max(0.0, 1 - self.mae_px / max(self.constant_mae_px, 1e-9))
-        return math.atanh(max(-PERFECT_CORRELATION, min(self.correlation, PERFECT_CORRELATION))) + saved
+        return self.z + self.saved
 
 
 @dataclass(frozen=True)
@@ -67,10 +76,30 @@ class Advice:
     changes_input: bool
 
     @property
+    def strength(self) -> float:
+        """The gain, as a share of one that chance and the number of flags that were tried cannot explain.
+
+        A smaller error alone counts only if it comes from the scaling, and a constant did as well before.
+        """
+        fit, present = self.fit, self.present
+        rescaled = present.saved < STEP_GAIN and any(
+            flag in self.flags for flag in ("--input-range", "--std")
+        )
+        gain = fit.merit - present.merit if rescaled else fit.z - present.z
+        return gain / max(CLEAR_GAIN, 3 / math.sqrt(self.frames))
+
+    @property
     def clear(self) -> bool:
-        """Whether chance, and the number of flags that were tried, cannot explain the gain."""
-        gain = self.fit.merit - self.present.merit
-        return self.fit.correlation >= CLEAR_CORRELATION and gain >= max(CLEAR_GAIN, 3.5 / self.frames**0.5)
+        """Whether the gain is beyond doubt, and the network then drives.
+
+        Among so many inputs, some make even a network from another track correlate with the labels.
+        """
+        fit, present = self.fit, self.present
+        drives = fit.mae_px is not None and fit.mae_px < min(
+            0.85 * (present.mae_px or 0), 1.1 * fit.constant_mae_px
+        )
+        needed = HIGH_CORRELATION if self.changes_input and not drives else CLEAR_CORRELATION
+        return self.strength >= 1 and fit.correlation >= needed
 
     def __str__(self) -> str:
         text = (
@@ -103,10 +132,9 @@ class FlagSearch:
         while (better := self._best_change(options)) is not None:
             options = better
         fit, present = self.fit(options), self.fit(given)
-        if fit.merit - present.merit < 1.5 * STEP_GAIN or fit.correlation < WEAK_CORRELATION:
-            return None
         changes_input = _feeding(self._network.fed(options)) != _feeding(self._network.original)
-        return Advice(_flags(given, options), fit, present, len(self._frames), changes_input)
+        advice = Advice(_flags(given, options), fit, present, len(self._frames), changes_input)
+        return advice if advice.strength >= 0.5 and fit.correlation >= WEAK_CORRELATION else None
 
     def prefers(self, options: ImportOptions) -> bool:
         """Whether these options fit the labels better than the network's own."""

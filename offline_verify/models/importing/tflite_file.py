@@ -253,11 +253,13 @@ class _Converter:
         if table is None or not table.ScaleLength() or stored.Type() in (0, 1):
             return None
         self.quantised = True
-        shape = [1] * stored.ShapeLength()
+        sides = self._shape(tensor)
+        shape = [1] * len(sides)
         if table.ScaleLength() > 1:
-            shape[table.QuantizedDimension() if len(shape) > 1 else 0] = -1
+            axis = table.QuantizedDimension() if len(sides) > 1 else 0
+            shape[axis] = sides[axis]
         zero = table.ZeroPointAsNumpy() if table.ZeroPointLength() else np.zeros(1)
-        return table.ScaleAsNumpy().reshape(shape), zero.reshape(shape)
+        return table.ScaleAsNumpy().reshape(shape), zero.reshape(shape if zero.size > 1 else ())
 
     def _constant(self, tensor: int) -> Weights:
         if tensor in self.dequantised:

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 from tiny_model import grey, spotted, tiny_model
@@ -43,6 +44,30 @@ def test_each_stop_is_latched_and_logged_once_by_its_worst_cause(tick, event):
     assert controller.tick(**tick)[1] == []
     state, events = controller.tick(tick["now_s"] + 0.05, Observation(CLEAN))
     assert (state.mode, state.throttle, events) == ("stopped", 0, [])
+
+
+@pytest.mark.parametrize(
+    ("step", "asked", "follows", "sent"),
+    [
+        (CLEAN, 0.15, True, ("driving", 0.15)),
+        (CLEAN, 0.9, True, ("driving", 0.2)),
+        (CLEAN, -0.5, True, ("driving", 0)),
+        (FLAGGED, 0.15, True, ("slow", 0.1)),
+        (FLAGGED, 0.05, True, ("slow", 0.05)),
+        (CLEAN, math.nan, True, ("stopped", 0)),
+        (CLEAN, math.inf, True, ("stopped", 0)),
+        (CLEAN, None, True, ("stopped", 0)),
+        (CLEAN, 0.15, False, ("driving", 0.2)),
+        (CLEAN, math.nan, False, ("driving", 0.2)),
+    ],
+)
+def test_a_pilots_own_throttle_is_followed_only_if_asked_and_only_under_the_caps(step, asked, follows, sent):
+    changes = {"pilot_throttle": follows, "on_incident": "slow", "ramp_s": 0.01}
+    controller = Controller(SETTINGS.model_copy(update=changes))
+    state, _ = controller.tick(0, Observation(replace(CLEAN, throttle=0.9)), OperatorInput(arm=True))
+    assert state.throttle == 0.1  # the ramp is a cap too
+    state, _ = controller.tick(0.05, Observation(replace(step, throttle=asked)))
+    assert (state.mode, state.throttle) == sent
 
 
 def test_a_stop_on_the_very_frame_of_arming_is_logged():

@@ -109,7 +109,7 @@ def test_the_layers_can_be_chosen(tmp_path):
 
 def test_a_sigmoid_is_read_from_0_to_1_even_where_the_verifier_cannot_follow(tmp_path):
     b = nets.Net()
-    hidden = b("Elu", b.dense(b("Flatten", b.maps()), FLAT, 4))
+    hidden = b("Atan", b.dense(b("Flatten", b.maps()), FLAT, 4))
     both = b("Concat", b.dense(hidden, 4, 2), b("Sigmoid", b.dense(hidden, 4, 1)), axis=1)
     model = b.proto(b("Identity", both))
     assert [cut(tmp_path, model, output_index=index).readout.left for index in range(3)] == [-1, -1, 0]
