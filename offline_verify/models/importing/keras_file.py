@@ -1,4 +1,4 @@
-"""A Keras 2 or 3 file as an ONNX network, from the description of its layers. No code in it is run."""
+"""A Keras file as an ONNX network, from the description of its layers. No code in it is run."""
 
 from __future__ import annotations
 
@@ -37,6 +37,12 @@ _ONLY_IN_TRAINING = (
     "RandomTranslation",
     "RandomZoom",
 )
+_KERAS_1 = {
+    "bias": "use_bias",
+    "border_mode": "padding",
+    "dim_ordering": "data_format",
+    "subsample": "strides",
+}
 _MERGES = {"Add": "Add", "Maximum": "Max", "Minimum": "Min", "Multiply": "Mul", "Subtract": "Sub"}
 # Arithmetic on a model's tensors, which Keras 2 stores as a TFOpLambda and Keras 3 as a class of its own.
 _ARITHMETIC = {
@@ -73,7 +79,7 @@ def convert_keras(content: bytes) -> onnx.ModelProto:
         raise
     except _DAMAGED as error:
         raise InputError(
-            f"is damaged, or is no model of Keras 2 or 3 ({type(error).__name__}: {error!s:.100}). "
+            f"is damaged, or is no model of Keras ({type(error).__name__}: {error!s:.100}). "
             "Copy it again, or save it with a newer Keras"
         ) from None
 
@@ -130,11 +136,12 @@ class _Converter:
         return [(f"{name}:{index}" if index else name, made[name][index]) for name, index in ends]
 
     def _layer(self, layer: Config, inputs: list[_Tensor], weights: Callable[[], list[Weights]]) -> _Tensor:
-        graph, kind, config = self.graph, layer["class_name"], layer["config"]
+        graph, kind = self.graph, layer["class_name"]
+        config = {_KERAS_1.get(key, key): value for key, value in layer["config"].items()}
         x, rank = inputs[0]
         if not str(layer.get("module") or "keras").startswith(("keras", "tf_keras", "tensorflow")):
             raise NotImplementedError(f"your own class {kind!r:.60}")
-        if config.get("data_format") == "channels_first":
+        if config.get("data_format") in ("channels_first", "th"):
             raise NotImplementedError("its channels first")
         if kind in _ONLY_IN_TRAINING:
             return inputs[0]
@@ -241,7 +248,11 @@ def _conv(graph: ChannelsLastGraph, x: str, config: Config, weights: Callable[[]
     groups = config.get("groups", 1)
     if "depth_multiplier" in config:
         groups, kernel = kernel.shape[2], kernel.reshape(*kernel.shape[:2], 1, -1)
-    window = _plain(config["strides"]), config["padding"] == "same", _plain(config["dilation_rate"])
+    window = (
+        _plain(config["strides"]),
+        config["padding"] == "same",
+        _plain(config.get("dilation_rate", [1, 1])),
+    )
     x = graph.conv(x, kernel.transpose(3, 2, 0, 1), None if pointwise else bias, *window, groups)
     return graph.conv(x, pointwise[0].transpose(3, 2, 0, 1), bias, (1, 1), False) if pointwise else x
 
@@ -254,12 +265,12 @@ def _pool(operator: str, graph: ChannelsLastGraph, x: str, config: Config, weigh
 def _batch_normalise(
     graph: ChannelsLastGraph, x: str, config: Config, weights: Callable[[], list[Weights]]
 ) -> str:
-    if config.get("renorm"):
-        raise NotImplementedError("renorm")
+    if config.get("renorm") or config.get("mode"):
+        raise NotImplementedError("statistics of another kind than usual")
     *learnt, mean, variance = (array.astype(np.float64) for array in weights())
-    factor = (learnt[0] if config["scale"] else 1) / np.sqrt(variance + config["epsilon"])
+    factor = (learnt[0] if config.get("scale", True) else 1) / np.sqrt(variance + config["epsilon"])
     return graph.each(
-        "Add", graph.each("Mul", x, factor), (learnt[-1] if config["center"] else 0) - mean * factor
+        "Add", graph.each("Mul", x, factor), (learnt[-1] if config.get("center", True) else 0) - mean * factor
     )
 
 
@@ -294,6 +305,7 @@ _LAYERS: dict[str, Callable[[ChannelsLastGraph, str, Config, Callable[[], list[W
     "AveragePooling2D": partial(_pool, "AveragePool"),
     "BatchNormalization": _batch_normalise,
     "Conv2D": _conv,
+    "Convolution2D": _conv,
     "Cropping2D": lambda graph, x, config, weights: graph.crop(x, _plain(config["cropping"])),
     "Dense": _dense,
     "DepthwiseConv2D": _conv,

@@ -62,6 +62,14 @@ class KerasFile:
         group = f"model_weights/{places[0].name}"
         listed = self._entries[group].attrs.get("weight_names", ()) if group in self._entries else ()
         names = [name.decode() if isinstance(name, bytes) else str(name) for name in listed]
+        # Theano mirrors every kernel. Keras 1 names no backend, but TensorFlow's names end in ":0".
+        about = {
+            key: str(np.array(self._file.attrs.get(key, ""), str)) for key in ("backend", "keras_version")
+        }
+        if about["backend"] == "theano" or (
+            about["keras_version"].startswith("1.") and not all(":" in name for name in names)
+        ):
+            raise NotImplementedError("weights from Theano")
         if len(places) > 1:
             names = [name for name in names if f"/{name}".rpartition("/")[0].endswith(f"/{places[-1].name}")]
         return [f"{group}/{name}" for name in names]

@@ -1,7 +1,7 @@
 """Recognising a Keras Lambda that only scales, such as `lambda x: x / 127.5 - 1`, without running it.
 
 Keras stores the function as the marshalled code of the Python that saved it. That is never given to
-`marshal`, which trusts its input. Its bytes are matched against the one form that Python 3.6 to 3.13 give
+`marshal`, which trusts its input. Its bytes are matched against the one form that Python 3.5 to 3.13 give
 to arithmetic on the argument and a number.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 import struct
 
 Arithmetic = list[tuple[str, float]]  # ONNX operators, each with its second operand
@@ -51,9 +52,16 @@ def _code_and_constants(content: bytes) -> tuple[bytes, list[float | None]]:
     return code, constants
 
 
+def _instructions(code: bytes) -> list[tuple[int, int]]:
+    """Each opcode and its argument. Python 3.5 gave an argument two bytes, and most opcodes none."""
+    if not code.startswith(b"|\0\0d"):
+        return list(zip(code[::2], code[1::2], strict=True))
+    return [(part[0], int.from_bytes(part[1:], "little")) for part in re.findall(b"(?s)[|d]..|.", code)]
+
+
 def _arithmetic(code: bytes, constants: list[float | None]) -> Arithmetic | None:
     load_argument, load_constant, binary, end, idle = _FROM_3_13 if code[0] == 149 else _UP_TO_3_12
-    first, *body, last = (pair for pair in zip(code[::2], code[1::2], strict=True) if pair[0] not in idle)
+    first, *body, last = (pair for pair in _instructions(code) if pair[0] not in idle)
     if first != (load_argument, 0) or last[0] != end:
         return None
     steps = []

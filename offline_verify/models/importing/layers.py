@@ -15,11 +15,27 @@ from lapproof.offline_verify.models.onnx_graph import reads
 
 NO_EARLY_LAYER = "none"
 MAX_FLATTEN = 1 << 17  # neurons; every frame's are kept in memory, and in every log
+WIDE_FLATTEN = 1024
 MAX_EARLY = 2048
 COARSEST_EARLY = 12  # pixels of the input to a cell of the map; ResNet-18's layer2 has 8 and its layer3 16
 MAX_LISTED = 8
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Transpose")
+_ELEMENTWISE = (
+    "Add",
+    "BatchNormalization",
+    "Clip",
+    "Dropout",
+    "Elu",
+    "Identity",
+    "LeakyRelu",
+    "Mul",
+    "PRelu",
+    "Relu",
+    "Selu",
+    "Sigmoid",
+    "Tanh",
+)
 
 
 @dataclass(frozen=True)
@@ -50,8 +66,11 @@ def find_flatten(net: Trace, output: str, chosen: str | None) -> str:
         if not usable:
             raise InputError("has no layer of weights after a tensor that could be watched. Give --layer")
         found = next((name for name in usable if max(net.shapes[name]) == net.size(name)), usable[-1])
-        for name in usable[usable.index(found) + 1 :]:  # on from a pooling to the Flatten that follows it
-            if any(node.op_type not in _RESHAPES for node in net.between([found], [name])):
+        # On from a pooling to the Flatten that follows it. A wide one also takes in an activation after it,
+        # for which the verifier would need a square matrix.
+        passed = _RESHAPES + _ELEMENTWISE * (net.size(found) > WIDE_FLATTEN)
+        for name in usable[usable.index(found) + 1 :]:
+            if any(node.op_type not in passed for node in net.between([found], [name])):
                 break
             found = name
     if net.size(found) > MAX_FLATTEN:

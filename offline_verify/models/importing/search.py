@@ -35,6 +35,7 @@ STEP_GAIN = 0.1  # in merit, for a change to be taken
 CLEAR_GAIN = 0.2  # in Fisher's z, for other flags to be clearly better; more with few frames
 CLEAR_CORRELATION = 0.5  # that they must reach
 HIGH_CORRELATION = 0.8  # or this, if they change the input and leave the error large
+DOUBTFUL_STRENGTH = 0.6  # of a gain that is worth a warning
 PERFECT_CORRELATION = 0.98  # beyond which a gain is none
 _COST_OF_A_FLAG = 0.03  # in merit, so that of equally good flags the fewest are named
 _TOPS = (1 / 4, 3 / 8, 1 / 2)  # of the height. DonkeyCar's template has the second, DeepPiCar the third
@@ -134,7 +135,9 @@ class FlagSearch:
         fit, present = self.fit(options), self.fit(given)
         changes_input = _feeding(self._network.fed(options)) != _feeding(self._network.original)
         advice = Advice(_flags(given, options), fit, present, len(self._frames), changes_input)
-        return advice if advice.strength >= 0.5 and fit.correlation >= WEAK_CORRELATION else None
+        return (
+            advice if advice.strength >= DOUBTFUL_STRENGTH and fit.correlation >= WEAK_CORRELATION else None
+        )
 
     def prefers(self, options: ImportOptions) -> bool:
         """Whether these options fit the labels better than the network's own."""

@@ -15,7 +15,7 @@ import numpy as np
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.network import UNDERFLOW, Array, Curves, Indices, Layer
 
-MAX_MATRIX = 25_000_000  # numbers
+MAX_MATRIX = 64_000_000  # numbers: about as many as the largest file holds
 
 
 def check_size(numbers: int) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.cancellation import checkpoint, with_checkpoints
-from lapproof.offline_verify.spec.formats.affine import MAX_MATRIX, Affine, check_size
+from lapproof.offline_verify.spec.formats.affine import Affine, check_size
 from lapproof.offline_verify.spec.network import ELU, NO_CURVE, TANH, Array, Indices, Layer, Network
 
 CURVE_NOISE = 34.0  # times float32's unit roundoff, over 2e-6: a runtime's error in tanh, sigmoid or ELU
@@ -180,7 +180,7 @@ def clip(tensor: SymbolicTensor, low: float, high: float) -> SymbolicTensor:
 
 
 MAX_LAYERS = 200
-MAX_NUMBERS = 4 * MAX_MATRIX  # in all the matrices that multiplying out goes through
+MAX_NUMBERS = 100_000_000  # in all the matrices that multiplying out goes through
 MAX_ROUNDINGS = 1 << 22  # the error bound needs `roundings * u` well below 1
 
 _Port = tuple[Node | None, str]

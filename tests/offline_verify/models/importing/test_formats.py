@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import marshal
+import struct
 import sys
 from pathlib import Path
 
@@ -112,8 +113,8 @@ def test_only_plain_scaling_is_recognised_in_a_lambda(function, steps):
     assert arithmetic_of([base64.encodebytes(marshal.dumps(function.__code__)).decode(), None, None]) == steps
 
 
-def changed_h5(folder, change):
-    buffer = io.BytesIO(content_of("donkey-2.h5"))
+def changed_h5(folder, change, name="donkey-2.h5"):
+    buffer = io.BytesIO(content_of(name))
     with h5py.File(buffer, "r+") as file:
         change(file)
     (folder / "pilot.h5").write_bytes(buffer.getvalue())
@@ -122,6 +123,28 @@ def changed_h5(folder, change):
 
 def replacing(old, new):
     return lambda file: file.attrs.update(model_config=file.attrs["model_config"].replace(old, new))
+
+
+def as_keras_1(file):
+    """With its names for things, and `lambda x: x / 127.5 - 1` as Python 3.5 marshals it."""
+    code = b"\xe3" + struct.pack("<5I", 1, 0, 1, 2, 83) + b"s\x0c\0\0\0|\0\0d\1\0\x1bd\2\0\x18S"
+    code += b")\3N\xe7" + struct.pack("<d", 127.5) + b"\xe7" + struct.pack("<d", 1)
+    _, *layers = json.loads(file.attrs["model_config"])["config"]["layers"]
+    layers[0]["config"] |= {
+        "function": [code.decode("latin-1"), None, None],
+        "batch_input_shape": [None, 24, 32, 3],
+    }
+    for layer in (layer for layer in layers if layer["class_name"] == "Conv2D"):
+        layer["class_name"], config = "Convolution2D", layer["config"]
+        config["subsample"] = config.pop("strides")
+        del config["dilation_rate"]
+    text = json.dumps({"class_name": "Sequential", "config": layers}).replace('"padding"', '"border_mode"')
+    file.attrs.update(keras_version=np.bytes_("1.2.1"), model_config=np.bytes_(text))
+
+
+def test_a_file_of_keras_1_is_read_too(tmp_path):
+    model = load_file(changed_h5(tmp_path, as_keras_1, "pilotnet-2.h5")).model
+    assert outputs_of(model, RGB) == pytest.approx(np.array(ANSWERS["pilotnet-2.h5"]), abs=1e-5)
 
 
 def stored_elsewhere(file):
@@ -138,6 +161,7 @@ def stored_elsewhere(file):
         (replacing("channels_last", "channels_first"), "its channels first"),
         (replacing('"Functional"', '"Pilot"'), "your own class"),
         (replacing('[["img_in", 0, 0]]', '[["img_in", 0, 0], ["imu", 0, 0]]'), "has 2 inputs"),
+        (lambda file: file.attrs.update(backend=np.bytes_("theano")), "weights from Theano"),
         (stored_elsewhere, "keeps weights in another file"),
     ],
 )

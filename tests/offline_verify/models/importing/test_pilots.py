@@ -152,7 +152,7 @@ def test_a_throttle_is_found_in_a_donkey_pilot_or_named(tmp_path):
 
 def test_every_kind_of_bound_takes_a_flatten_of_100_000_neurons(tmp_path):
     b = nets.Net([1, 3, 160, 210])
-    path = saved(tmp_path, b.proto(b.dense(b("Elu", b.dense(b("Flatten", "x"), 100_800, 2)), 2, 1)))
+    path = saved(tmp_path, b.proto(b.dense(b("Elu", b.dense(b("Elu", b("Flatten", "x")), 100_800, 2)), 2, 1)))
     network = obligations.ParsedHead(CutNetwork(path, ImportOptions(early_layers="none")).head()).network
     corners = np.vstack([network.layers[0].weight > 0, network.layers[0].weight < 0])
     for name, bounds in BOUNDS.items():
