@@ -167,6 +167,8 @@ def _network_lines(result: ImportResult) -> list[str]:
     watched = [repr(name) for name in network.early_layers]
     if network.early_filters:
         watched.append("added filters")
+    if result.early_from_extractor:
+        watched = ["layers of the monitor's own extractor"]
     early = f"early {' and '.join(watched)} ({result.early_size})" if watched else "no early layer"
     lines = [
         f"File:   {network.format}",
@@ -232,10 +234,11 @@ def _closing_lines(result: ImportResult) -> list[str]:
                 "To keep your convolutions and get a head that can be proved, import again with --fit-head."
             )
     heading = "WARNING, about your own head" if result.head == "fitted" else "WARNING"
+    own = "Which faults its monitor can see depends on your backbone, and a small one misses many."
     return [
         *lines,
         *(f"{heading}: {warning}" for warning in result.warnings),
         f"Wrote {result.model}",
-        "Which faults its monitor can see depends on your backbone, and a small one misses many. To measure",
-        f"that, give it another drive: lapproof evaluate {shlex.quote(str(result.model))} DATA",
+        *([] if result.early_from_extractor else [own]),
+        f"To measure its monitor on another drive: lapproof evaluate {shlex.quote(str(result.model))} DATA",
     ]

@@ -96,8 +96,16 @@ class _Writer:
             "Tanh": layer.curve == TANH,
             "Elu": layer.curve == ELU,
         }
-        terms = [self._add("Mul", self._add(kind, z), share) for kind, share in shares.items() if share.any()]
+        terms = [
+            self._add("Mul", self._function(kind, z), share) for kind, share in shares.items() if share.any()
+        ]
         functools.reduce(functools.partial(self._add, "Add"), terms)
+
+    def _function(self, kind: str, z: str) -> str:
+        if kind != "Elu":
+            return self._add(kind, z)
+        single = self._add(kind, self._add("Cast", z, to=onnx.TensorProto.FLOAT))  # onnxruntime has no other
+        return self._add("Cast", single, to=helper.np_dtype_to_tensor_dtype(np.dtype(self._kind)))
 
     def model(self) -> onnx.ModelProto:
         self._nodes[-1].output[0] = "output"

@@ -161,8 +161,9 @@ def test_an_onnx_file_is_imported_without_torch_and_the_text_offers_a_way_on(tmp
     onnx.save(nets.follower(), tmp_path / "net.onnx")
     nets.save_bars(tmp_path / "bars")
     script = (
-        "import sys; sys.modules.update(torch=None, safetensors=None, huggingface_hub=None);"
-        "from lapproof.cli.main import main; sys.exit(main('import net.onnx --data bars --out m'.split()))"
+        "import sys; sys.modules.update(torch=None, h5py=None, huggingface_hub=None);"
+        "from lapproof.cli.main import main;"
+        "sys.exit(main('import net.onnx --data bars --early-layer none --out m'.split()))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True

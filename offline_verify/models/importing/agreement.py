@@ -18,6 +18,7 @@ from lapproof.offline_verify.models.dataset import Dataset
 from lapproof.offline_verify.models.importing.feeding import within_limit
 from lapproof.offline_verify.models.importing.network import CutNetwork
 from lapproof.offline_verify.models.importing.opsets import NEWEST_ON_GPU
+from lapproof.offline_verify.models.importing.readout import Readout
 from lapproof.offline_verify.models.importing.steps import Size
 from lapproof.offline_verify.models.onnx_graph import opset_of
 from lapproof.offline_verify.models.training.accuracy import HeadErrors
@@ -95,16 +96,22 @@ def _range_warnings(network: CutNetwork, v: NDArray[np.float64], labels: ArrayLi
     seen = f"v runs from {v.min():.2f} to {v.max():.2f} on your frames"
     remedy = "Check --output-range and --output-index."
     if (correlation(v, labels) or 0) >= GOOD_CORRELATION and network.readout.index is not None:
-        known, readout = np.isfinite(labels), network.readout
-        y = readout.left + v[known] * (readout.right - readout.left)
-        slope, offset = np.polyfit(y, np.asarray(labels)[known], 1)
-        low, high = sorted((-offset / slope, (1 - offset) / slope))
-        remedy += f" The labels fit a range of about {low:.3g} to {high:.3g}."
+        low, high = fitted_range(network.readout, v, labels)
+        remedy += f" The labels fit a range of about {low:g} to {high:g}."
     if np.mean(np.abs(v - 0.5) > 0.6) > 0.1:
         return [f"{seen}, and should stay within 0 to 1. {remedy}"]
     if not v.min() < 0.5 < v.max():
         return [f"{seen}, so the car would never turn {'left' if v.min() >= 0.5 else 'right'}. {remedy}"]
     return []
+
+
+def fitted_range(readout: Readout, v: NDArray[np.float64], labels: ArrayLike) -> tuple[float, float]:
+    """The output range that brings this v nearest to the labels, to a hundredth or so of its width."""
+    known = np.isfinite(labels)
+    slope, offset = np.polyfit(v[known], np.asarray(labels)[known], 1)
+    ends = readout.left + (np.array([0, 1]) - offset) / slope * (readout.right - readout.left)
+    low, high = sorted(round(float(end), 2 - math.floor(math.log10(np.ptp(ends)))) + 0.0 for end in ends)
+    return low, high
 
 
 def _opset_warnings(network: CutNetwork) -> list[str]:

@@ -71,6 +71,7 @@ class ImportReport:
     network: NetworkSummary = field(metadata=INLINE)
     flatten_size: int
     early_size: int
+    early_from_extractor: bool  # and not from the network's own `early_layers`
     largest_difference: float  # in v, between the file and its two halves
     data_label_kind: LabelKind | None
     labels_used: bool  # false if they are too few, or of another kind than the model's
@@ -252,6 +253,7 @@ def _model_of(
         network=replace(network.summary(), throttle=None) if fit_head else network.summary(),
         flatten_size=seen.features.shape[1],
         early_size=0 if seen.early is None else seen.early.shape[1],
+        early_from_extractor=extractor is not None,
         largest_difference=checked.largest_difference,
         data_label_kind=data_kind,
         labels_used=labelled,

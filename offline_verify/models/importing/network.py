@@ -27,7 +27,7 @@ from lapproof.offline_verify.models.importing.readout import (
     choose_readout,
     choose_throttle,
 )
-from lapproof.offline_verify.models.importing.steps import FrameStep, Size, size_after
+from lapproof.offline_verify.models.importing.steps import FrameStep, Size, size_after, window_of
 from lapproof.offline_verify.models.importing.trace import PREFIX, trace
 from lapproof.offline_verify.models.onnx_graph import opset_of, reads
 from lapproof.offline_verify.models.training.head import Dense
@@ -47,6 +47,7 @@ class InputFormat:
     grey: bool
     type: str  # numpy's name for it
     steps: tuple[FrameStep, ...]  # from the frame, at the size of `preprocessing`, to the network's size
+    window: tuple[float, float, float, float]  # what their crops leave: left, top, right and bottom, to 1
     donkey_config: list[str]  # the names of the files that were read
 
 
@@ -132,11 +133,18 @@ class CutNetwork:
     def summary(self) -> NetworkSummary:
         original = self.original
         layout: Literal["NCHW", "NHWC"] = "NCHW" if original.channels_first else "NHWC"
+        window = window_of(original.steps, (original.preprocessing.width, original.preprocessing.height))
         files = [path.name for path in self.config.files] if self.config else []
         return NetworkSummary(
             format=self.file.format,
             input=InputFormat(
-                original.preprocessing, layout, original.grey, original.dtype.name, original.steps, files
+                original.preprocessing,
+                layout,
+                original.grey,
+                original.dtype.name,
+                original.steps,
+                window,
+                files,
             ),
             throttle=self.throttle,
             output=self.readout,

@@ -16,7 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.models.importing.agreement import MIN_LABELS, WEAK_CORRELATION, correlation
+from lapproof.offline_verify.models.importing.agreement import (
+    MIN_LABELS,
+    WEAK_CORRELATION,
+    correlation,
+    fitted_range,
+)
 from lapproof.offline_verify.models.importing.network import CutNetwork
 from lapproof.offline_verify.models.importing.options import ImportOptions
 from lapproof.offline_verify.models.importing.original import Original
@@ -84,7 +89,7 @@ class Advice:
         """
         fit, present = self.fit, self.present
         rescaled = present.saved < STEP_GAIN and any(
-            flag in self.flags for flag in ("--input-range", "--std")
+            flag in self.flags for flag in ("--input-range", "--std", "--output-range")
         )
         gain = fit.merit - present.merit if rescaled else fit.z - present.z
         return gain / max(CLEAR_GAIN, 3 / math.sqrt(self.frames))
@@ -130,7 +135,7 @@ class FlagSearch:
         if len(self._frames) < MIN_LABELS or not np.ptp(self._labels):
             return None
         given = options = self._network.options
-        while (better := self._best_change(options)) is not None:
+        while (better := self._best_change(options) or self._with_fitted_range(options)) is not None:
             options = better
         fit, present = self.fit(options), self.fit(given)
         changes_input = _feeding(self._network.fed(options)) != _feeding(self._network.original)
@@ -178,6 +183,19 @@ class FlagSearch:
             (best_reading(changes, None) for changes in [{}, *inputs]), key=lambda pair: pair[0]
         )
         return replace(options, **changes) if merit >= present.merit + STEP_GAIN else None
+
+    def _with_fitted_range(self, options: ImportOptions) -> ImportOptions | None:
+        """The options with another output range, if v follows the labels but in other units, as degrees."""
+        fit, readout = self.fit(options), self._readout(options)
+        if (
+            readout.index is None
+            or fit.correlation < HIGH_CORRELATION
+            or (fit.mae_px or 0) < 2 * fit.constant_mae_px
+        ):
+            return None
+        v = self._v(self._run(options, None), readout)
+        other = replace(options, output_range=fitted_range(readout, v, self._labels))
+        return other if self.fit(other).merit >= fit.merit + STEP_GAIN else None
 
     def _readings(self, options: ImportOptions) -> Iterator[Changes]:
         """No change, the other sign, and each other value of a small output with either sign."""
@@ -234,9 +252,10 @@ class FlagSearch:
 
     def _readout(self, options: ImportOptions) -> Readout:
         network, own = self._network, self._network.readout
-        if (options.output_index or 0) != (network.options.output_index or 0):
+        given = network.options
+        if (options.output_index or 0, options.output_range) != (given.output_index or 0, given.output_range):
             return choose_readout(network.trace, network.original.outputs, options)
-        same = options.output_sign == network.options.output_sign
+        same = options.output_sign == given.output_sign
         return own if same else replace(own, left=own.right, right=own.left)
 
     def _run(self, options: ImportOptions, count: int | None) -> NDArray[np.float64]:
@@ -246,11 +265,13 @@ class FlagSearch:
         rows += [fed(frame.image, list(self._sizes)) for frame in self._frames[len(rows) : count]]
         return np.array(rows[:count])
 
-    def _fit(self, outputs: NDArray[np.float64], readout: Readout) -> Fit:
+    def _v(self, outputs: NDArray[np.float64], readout: Readout) -> NDArray[np.float64]:
         ends = dict(zip(self._sizes, np.cumsum(list(self._sizes.values())), strict=True))
         v = readout.of(outputs[:, ends[readout.name] - self._sizes[readout.name] : ends[readout.name]])
-        labels = self._labels[: len(v)]
-        v = v if np.isfinite(v).all() else np.zeros(len(v))
+        return v if np.isfinite(v).all() else np.zeros(len(v))
+
+    def _fit(self, outputs: NDArray[np.float64], readout: Readout) -> Fit:
+        v, labels = self._v(outputs, readout), self._labels[: len(outputs)]
         error, constant = (
             WAYPOINT_WIDTH_PX * float(np.abs(guess - labels).mean())
             for guess in (np.clip(v, 0, 1), np.median(labels))
@@ -287,6 +308,9 @@ def _flags(given: ImportOptions, options: ImportOptions) -> str:
         values = value if isinstance(value, tuple) else [value]
         words += [
             f"--{name.replace('_', '-')}",
-            *(each if isinstance(each, str) else f"{each:g}" for each in values),
+            *(
+                each if isinstance(each, str) else np.format_float_positional(float(each), trim="-")
+                for each in values
+            ),
         ]
     return " ".join(words)

@@ -148,6 +148,18 @@ def size_after(steps: Sequence[FrameStep], size: Size) -> Size:
     return width, height
 
 
+def window_of(steps: Sequence[FrameStep], size: Size) -> tuple[float, float, float, float]:
+    """The part of the frame that the crops leave: left, top, right and bottom, as fractions of it."""
+    left, top, width, height = 0.0, 0.0, 1.0, 1.0
+    for step in steps:
+        after = size_after([step], size)
+        if isinstance(step, Crop):
+            left, top = left + width * step.margins[2] / size[0], top + height * step.margins[0] / size[1]
+            width, height = width * after[0] / size[0], height * after[1] / size[1]
+        size = after
+    return left, top, left + width, top + height
+
+
 def add_steps(graph: GraphBuilder, value: str, steps: Sequence[FrameStep], size: Size) -> str:
     """Add the steps to a graph, for a value of (1, 3, height, width). Nothing is rounded between them."""
     down, across = _identity(size[1]), _identity(size[0])  # the linear steps that are not added yet

@@ -30,6 +30,10 @@ class ClassActivationMap:
 
     def __init__(self, model: Model) -> None:
         self._preprocessing = model.preprocessing
+        imported = (
+            step["input"].get("window") for step in model.history if isinstance(step.get("input"), dict)
+        )
+        self._window = next(imported, None) or (0, 0, 1, 1)  # an imported network may see a crop
         network = onnx.load_from_string(model.backbone)
         source = {name: node.input[0] for node in network.graph.node if node.input for name in node.output}
         offered = [output.name for output in network.graph.output]
@@ -50,6 +54,8 @@ class ClassActivationMap:
         frame = np.ascontiguousarray(self._preprocessing.resize(image))[None]
         tensors = dict(zip(self._names, self._session.run(self._names, {"frame": frame}), strict=True))
         total = np.zeros(size[::-1], np.float32)
+        left, top, right, bottom = np.multiply(self._window, size * 2)
+        seen = total[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
         for layer, parts in self._chains.items():
             rest = [neuron for neuron in neurons if neuron.layer == layer and math.isfinite(neuron.excess)]
             for chain in parts:
@@ -60,7 +66,7 @@ class ClassActivationMap:
                 for name in reversed(chain) if in_part else ():
                     cells = _locate(tensors[name], values, in_part)
                     if cells is not None:
-                        total += cv2.resize(cells, size, interpolation=cv2.INTER_CUBIC)
+                        seen += cv2.resize(cells, seen.shape[::-1], interpolation=cv2.INTER_CUBIC)
                         break
         peak = float(total.max())
         return np.clip(total / np.float32(peak), 0, 1) if 0 < peak < math.inf else None

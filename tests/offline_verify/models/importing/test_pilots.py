@@ -7,6 +7,7 @@ import shlex
 import cv2
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import user_networks as nets
 from user_networks import HEIGHT, WIDTH
@@ -17,9 +18,14 @@ from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.import_model import import_model
 from lapproof.offline_verify.models.importing.network import CutNetwork
 from lapproof.offline_verify.models.importing.options import ImportOptions
+from lapproof.offline_verify.review.report.activation_map import ClassActivationMap
+from lapproof.offline_verify.review.report.incidents import NeuronExcursion
 from lapproof.offline_verify.solver.output_bounds import BOUNDS
 from lapproof.offline_verify.spec import obligations
+from lapproof.offline_verify.spec.formats.onnx_reader import read_onnx
+from lapproof.offline_verify.spec.network import ELU, Network, dense
 from lapproof.offline_verify.spec.properties import parse_properties
+from lapproof.offline_verify.standalone.onnx_writer import network_for_export
 from lapproof.vehicle.inference.networks import HeadSession
 from lapproof.vehicle.model.folder import load_model
 from lapproof.vehicle.pilot import Pilot
@@ -63,6 +69,24 @@ def test_a_missing_crop_and_yuv_are_named_and_the_advised_command_works(tmp_path
         step = pilot.step(frame.image)
         assert step.v == pytest.approx((columns @ np.linspace(-0.5, 0.5, WIDTH) + 1) / 2, abs=2e-3)
         assert np.array_equal(step.image, frame.image)
+    assert pilot.model.history[0]["input"]["window"] == [0, 0.5, 1, 1]
+
+
+def test_a_cropped_networks_activation_map_lies_in_the_part_that_it_sees(tmp_path, tall):
+    options = ImportOptions(crop=(HEIGHT, 0, 0, 0), early_layers="none")
+    import_model(saved(tmp_path, nets.plain()), tall, tmp_path / "m", options=options, as_given=True)
+    top_left = [NeuronExcursion("features", 0, 1.0, 0.5, None)]
+    found = ClassActivationMap(load_model(tmp_path / "m"))(
+        np.zeros((48, 32, 3), np.uint8), top_left, (32, 48)
+    )
+    assert np.unravel_index(found.argmax(), found.shape) == (HEIGHT, 0)
+
+
+def test_an_exported_elu_runs_and_reads_back():
+    network = Network((dense([[1], [-2]], [0, 0], curve=ELU), dense([[1, 3]], [0], 1.0)))
+    content, wanted = network_for_export(network, np.eye(1)), 0.5 + 3 * np.expm1(-1)
+    assert onnxruntime.InferenceSession(content).run(None, {"input": [[0.5]]})[0] == pytest.approx(wanted)
+    assert read_onnx(content, "net")(np.array([0.5])) == pytest.approx(wanted)
 
 
 def test_labels_decide_what_crop_means_where_donkeycars_files_do_not(tmp_path, tall):
@@ -79,10 +103,12 @@ def test_labels_decide_what_crop_means_where_donkeycars_files_do_not(tmp_path, t
 
 def test_a_network_that_follows_the_labels_can_still_lose_to_a_constant(tmp_path, bars):
     path, options = saved(tmp_path, nets.follower()), ImportOptions(output_range=(1, 3))
-    result = import_model(path, bars, tmp_path / "m", options=options)
+    with pytest.raises(InputError, match=r"With --output-range -?[01]\.\d+ [01]\.\d+, the"):
+        import_model(path, bars, tmp_path / "m", options=options)
+    result = import_model(path, bars, tmp_path / "m", options=options, as_given=True)
     assert result.label_correlation > 0.99
     assert "loses to a constant: on all 60 labelled frames" in result.warnings[-1]
-    low, high = re.search(r"range of about (\S+) to (\S+)\.", result.warnings[0]).groups()
+    low, high = re.search(r"range of about (\S+) to (\S+)\.", result.warnings[1]).groups()
     assert (float(low), float(high)) == pytest.approx((-1, 1), abs=0.1)
 
 
