@@ -121,13 +121,15 @@ def read_donkey_config(paths: Sequence[Path]) -> DonkeyConfig:
         blanks = bool(re.search("POST_TRANSFORMATIONS|AUG_BRIGHTNESS_RANGE", settings.text))
         cuts = not blanks and "AUG_MULTIPLY_RANGE" in settings.text
         found: list[FrameStep] = []
+        after = size
         swapped, grey = False, settings.get("IMAGE_DEPTH") == 1
         for name in names:
             if name in ("RGB2BGR", "BGR2RGB", "BGR2GRAY") and not grey:
                 swapped = not swapped
             grey |= name in ("RGB2GRAY", "BGR2GRAY")
             if name not in ("RGB2BGR", "BGR2RGB", "RGB2GRAY", "BGR2GRAY", "GRAY2RGB", "GRAY2BGR"):
-                found += _steps(name, settings, steps.size_after(found, size), cuts)
+                more = _steps(name, settings, after, cuts)
+                found, after = found + more, steps.size_after(more, after)
         old = "TRANSFORMATIONS" not in settings.values and "ROI_CROP_TOP" in settings.values
         return DonkeyConfig(
             files=files,

@@ -15,14 +15,16 @@ import numpy as np
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.network import UNDERFLOW, Array, Curves, Indices, Layer
 
-MAX_MATRIX = 64_000_000  # numbers: about as many as the largest file holds
+MAX_MATRIX = 25_000_000  # numbers
+MAX_STORED = 64_000_000  # in a matrix that the file itself holds: about as many as the largest one can
 
 
-def check_size(numbers: int) -> None:
+def check_size(numbers: int, stored: bool = False) -> None:
     """Refuse a dense matrix of so many numbers, if that is over the limit."""
-    if numbers > MAX_MATRIX:
+    limit = MAX_STORED if stored else MAX_MATRIX
+    if numbers > limit:
         raise InputError(
-            f"needs a dense matrix of {numbers:,} numbers, and the limit is {MAX_MATRIX:,}. "
+            f"needs a dense matrix of {numbers:,} numbers, and the limit is {limit:,}. "
             "Verify a smaller part of the network, such as its head"
         )
 
@@ -95,7 +97,7 @@ class Affine:
         )
 
     def transform(self, matrix: Array) -> Affine:
-        check_size(len(matrix) * self.width)
+        check_size(len(matrix) * self.width, stored=self.width <= 2 * matrix.shape[1])
         sizes, terms = _floored(np.abs(matrix)), _most_terms(matrix)
         if self.columns is not None and np.bincount(self.columns).max() == 1:
             weight, magnitude = np.zeros((2, len(matrix), self.width))
@@ -149,7 +151,7 @@ class Affine:
             return parts[0]
         columns = [part.columns for part in parts if part.columns is not None]
         if len(columns) < len(parts):
-            check_size(sum(len(part.bias) for part in parts) * parts[0].width)
+            check_size(sum(len(part.bias) for part in parts) * parts[0].width, stored=not columns)
             columns, parts = [], [part.dense() for part in parts]
         return Affine(
             width=parts[0].width,

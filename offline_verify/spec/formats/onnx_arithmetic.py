@@ -64,7 +64,7 @@ def _divide(first: Value, second: Value) -> Value:
 def _times_matrix(x: SymbolicTensor, matrix: Tensor) -> SymbolicTensor:
     """`x @ matrix`, for a matrix of two axes."""
     rows = math.prod(x.shape[:-1])
-    check_size(rows * rows * matrix.size)
+    check_size(rows * rows * matrix.size, stored=rows == 1)
     blocks = matrix.T if rows == 1 else np.kron(np.eye(rows), matrix.T)
     return symbolic.transform(x, blocks, (*x.shape[:-1], matrix.shape[1]))
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from lapproof.errors import InputError
 from lapproof.offline_verify.spec.cancellation import checkpoint, with_checkpoints
-from lapproof.offline_verify.spec.formats.affine import Affine, check_size
+from lapproof.offline_verify.spec.formats.affine import MAX_MATRIX, Affine, check_size
 from lapproof.offline_verify.spec.network import ELU, NO_CURVE, TANH, Array, Indices, Layer, Network
 
 CURVE_NOISE = 34.0  # times float32's unit roundoff, over 2e-6: a runtime's error in tanh, sigmoid or ELU
@@ -83,8 +83,8 @@ def _affine(parents: Sequence[Node], shape: tuple[int, ...], fold: Callable[...,
     return _shaped(AffineNode(math.prod(shape), depth, tuple(parents), fold), shape)
 
 
-def _finite(values: ArrayLike, shape: tuple[int, ...]) -> Array:
-    check_size(math.prod(shape))
+def _finite(values: ArrayLike, shape: tuple[int, ...], stored: bool = False) -> Array:
+    check_size(math.prod(shape), stored)
     spread = np.broadcast_to(np.asarray(values, dtype=np.float64), shape)
     if not np.isfinite(spread).all():
         raise InputError("has a weight that is NaN or infinite, or divides by zero. Train or export it again")
@@ -124,7 +124,7 @@ def divide(tensor: SymbolicTensor, divisors: ArrayLike) -> SymbolicTensor:
 
 def transform(tensor: SymbolicTensor, matrix: ArrayLike, shape: tuple[int, ...]) -> SymbolicTensor:
     """`matrix` times the flattened tensor, in the given shape."""
-    checked = _finite(matrix, np.shape(matrix))
+    checked = _finite(matrix, np.shape(matrix), stored=True)
     if checked.shape != (math.prod(shape), tensor.index.size):
         raise ValueError(f"a matrix of shape {checked.shape} does not fit a tensor of shape {tensor.shape}")
     return _affine([tensor.flat()], shape, lambda parent: parent.transform(checked))
@@ -180,7 +180,7 @@ def clip(tensor: SymbolicTensor, low: float, high: float) -> SymbolicTensor:
 
 
 MAX_LAYERS = 200
-MAX_NUMBERS = 100_000_000  # in all the matrices that multiplying out goes through
+MAX_NUMBERS = 4 * MAX_MATRIX  # in all the matrices that multiplying out goes through
 MAX_ROUNDINGS = 1 << 22  # the error bound needs `roundings * u` well below 1
 
 _Port = tuple[Node | None, str]

@@ -18,10 +18,12 @@ from lapproof.errors import InputError
 from lapproof.offline_verify.models.importing.import_model import import_model
 from lapproof.offline_verify.models.importing.network import CutNetwork
 from lapproof.offline_verify.models.importing.options import ImportOptions
+from lapproof.offline_verify.models.training.head import Dense
 from lapproof.offline_verify.review.report.activation_map import ClassActivationMap
 from lapproof.offline_verify.review.report.incidents import NeuronExcursion
 from lapproof.offline_verify.solver.output_bounds import BOUNDS
 from lapproof.offline_verify.spec import obligations
+from lapproof.offline_verify.spec.formats import affine
 from lapproof.offline_verify.spec.formats.onnx_reader import read_onnx
 from lapproof.offline_verify.spec.network import ELU, Network, dense
 from lapproof.offline_verify.spec.properties import parse_properties
@@ -174,6 +176,13 @@ def test_a_throttle_is_found_in_a_donkey_pilot_or_named(tmp_path):
     assert CutNetwork(path, ImportOptions(output_index=1, throttle_index=0)).throttle.name == "y"
     with pytest.raises(InputError, match="value number 0 steers"):
         CutNetwork(path, ImportOptions(throttle_index=0))
+
+
+def test_a_matrix_that_the_file_holds_may_be_larger_than_one_that_is_multiplied_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(affine, "MAX_MATRIX", 1000)
+    network = CutNetwork(saved(tmp_path, nets.plain()), ImportOptions())
+    head = obligations.ParsedHead(network.head(Dense(np.ones((1, nets.FLAT)), np.zeros(1))))
+    assert head.network.layers[0].weight.shape == (8 + 1, nets.FLAT)
 
 
 def test_every_kind_of_bound_takes_a_flatten_of_100_000_neurons(tmp_path):

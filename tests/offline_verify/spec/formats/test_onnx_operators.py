@@ -67,6 +67,7 @@ GRAPHS = {  # input shape, graph and, if not 17, the opset
     "clip nothing": (ROW, lambda b: b("Clip", "x")),
     "clip attributes": (ROW, lambda b: b("Clip", "x", min=-0.2, max=3.4028234e38), 9),
     "min and max": (ROW, lambda b: b("Min", b("Max", w(4), "x"), 0.5)),
+    "elu": (ROW, lambda b: b("Add", b("Elu", b("Elu", "x"), alpha=0.3), b("Selu", "x"))),
     "smooth": (ROW, lambda b: b("Add", b("Sigmoid", b("Tanh", "x")), b("Relu", "x"))),
     "activation of a constant": (ROW, lambda b: b("Add", "x", b("Relu", w(4)))),
     "harmless": (ROW, lambda b: b("Cast", b("Dropout", b("Identity", "x"), 0.5, False), to=1)),
