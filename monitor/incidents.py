@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 
 QUIET_NS = 1_000_000_000  # clean frames for this long end an incident
 LEAD_UP_NS = 3_000_000_000  # before trouble, what is held back from the domain and kept as images
@@ -20,6 +22,8 @@ class Incident:
     end_ns: int
     flagged: int  # frames
     causes: tuple[str, ...]  # the frames' alarms, and "fault" or "mark"
+    hazards: int = 0  # those of its flagged frames to stop for
+    cause: str = ""  # in plain words: the commonest among its hazards, or else among its notices
 
 
 class IncidentTracker:
@@ -29,13 +33,22 @@ class IncidentTracker:
         self.incidents: list[Incident] = []
         self._log_id = log_id
         self._quiet = False  # whether a clean frame has come since the last alarm
+        self._causes: Counter[tuple[bool, str]] = Counter()  # the latest incident's, by whether a hazard
+        self._leading = (False, 0, "")  # of those: whether it is a hazard, its count, and its words
 
-    def frame(self, number: int, time_ns: int, alarms: Collection[str]) -> str | None:
-        """Add a frame. Returns its incident's id, or None if it is clean."""
-        if alarms:
-            return self._add(number, time_ns, alarms, flagged=1)
-        self._quiet = True
-        return None
+    def frame(
+        self, number: int, time_ns: int, alarms: Collection[str], hazard: bool = False, cause: str = ""
+    ) -> str | None:
+        """Add a frame, with its grade and cause. Returns its incident's id, or None if it is clean."""
+        if not alarms:
+            self._quiet = True
+            return None
+        name = self._add(number, time_ns, alarms, flagged=1)
+        self._causes[hazard, cause] += 1
+        self._leading = max(self._leading, (hazard, self._causes[hazard, cause], cause), key=itemgetter(0, 1))
+        latest = self.incidents[-1]
+        self.incidents[-1] = replace(latest, hazards=latest.hazards + hazard, cause=self._leading[2])
+        return name
 
     def trouble(self, number: int, time_ns: int, cause: str) -> str:
         """Add a cause that is no alarm. Returns its incident's id."""
@@ -46,11 +59,10 @@ class IncidentTracker:
         if latest is None or (self._quiet and number > latest.last and time_ns - latest.end_ns > QUIET_NS):
             latest = Incident(f"{self._log_id}-{number}", number, number, time_ns, time_ns, 0, ())
             self.incidents.append(latest)
-        self.incidents[-1] = Incident(
-            id=latest.id,
-            first=latest.first,
+            self._causes, self._leading = Counter(), (False, 0, "")
+        self.incidents[-1] = replace(
+            latest,
             last=max(latest.last, number),
-            start_ns=latest.start_ns,
             end_ns=max(latest.end_ns, time_ns),
             flagged=latest.flagged + flagged,
             causes=tuple(sorted({*latest.causes, *causes})),

@@ -19,7 +19,7 @@ from lapproof.cli.options import (
     whole,
 )
 from lapproof.cli.terminal import progress_bars
-from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines
+from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines, watching_lines
 from lapproof.cli.text.verdicts import describe
 
 if TYPE_CHECKING:
@@ -151,13 +151,16 @@ def _import(arguments: argparse.Namespace) -> Output:
             fit_head=arguments.fit_head,
             config=arguments.config,
             weights=arguments.weights,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             timeout_s=arguments.timeout,
             workers=None,
             progress=progress,
         )
     lines = [*_network_lines(result), "", *_data_lines(result), ""]
-    lines += [*monitor_lines(result.monitor), *turn_lines(result.turns), "", describe(result.proof)]
+    lines += [*monitor_lines(result.monitor), *watching_lines(result.proof.model)]
+    lines += [*turn_lines(result.turns), "", describe(result.proof)]
     return Output(result, "\n".join(lines + _closing_lines(result)))
 
 
@@ -167,9 +170,9 @@ def _network_lines(result: ImportResult) -> list[str]:
     watched = [repr(name) for name in network.early_layers]
     if network.early_filters:
         watched.append("added filters")
-    if result.early_from_extractor:
-        watched = ["layers of the monitor's own extractor"]
     early = f"early {' and '.join(watched)} ({result.early_size})" if watched else "no early layer"
+    if result.proof.model.extractor:
+        early = f"early: lapproof's feature extractor, on the whole frame ({result.early_size})"
     lines = [
         f"File:   {network.format}",
         f"Input:  {_input_text(network.input)} (preset {result.preset}{configured})",
@@ -234,11 +237,9 @@ def _closing_lines(result: ImportResult) -> list[str]:
                 "To keep your convolutions and get a head that can be proved, import again with --fit-head."
             )
     heading = "WARNING, about your own head" if result.head == "fitted" else "WARNING"
-    own = "Which faults its monitor can see depends on your backbone, and a small one misses many."
     return [
         *lines,
         *(f"{heading}: {warning}" for warning in result.warnings),
         f"Wrote {result.model}",
-        *([] if result.early_from_extractor else [own]),
-        f"To measure its monitor on another drive: lapproof evaluate {shlex.quote(str(result.model))} DATA",
+        f"Measure its monitor on another drive: lapproof evaluate {shlex.quote(str(result.model))} DATA",
     ]

@@ -71,7 +71,6 @@ class ImportReport:
     network: NetworkSummary = field(metadata=INLINE)
     flatten_size: int
     early_size: int
-    early_from_extractor: bool  # and not from the network's own `early_layers`
     largest_difference: float  # in v, between the file and its two halves
     data_label_kind: LabelKind | None
     labels_used: bool  # false if they are too few, or of another kind than the model's
@@ -109,6 +108,8 @@ def import_model(
     fit_head: bool = False,
     config: PathName | None = None,
     weights: PathName | None = None,
+    first: int = 0,
+    last: int | None = None,
     keep_outliers: bool = False,
     timeout_s: float = 30.0,
     workers: int | Workers | None = 1,
@@ -126,6 +127,7 @@ def import_model(
         fit_head: Replace its head by one that is trained to be provable. Needs the `train` extra.
         config: A file of settings, as in configs/training.toml.
         weights: ResNet-18 as safetensors, for the monitor's extractor; by default from Hugging Face.
+        first, last: The numbers of the first and the last frame to read of each recording.
         keep_outliers: Learn from stretches that look like a crash too.
         timeout_s: For each property's search.
         workers: How many processes the proof uses; None is one a core.
@@ -145,7 +147,7 @@ def import_model(
     if fit_head:
         require_train_extra()
     settings = load_config(config)
-    recordings = open_recordings(paths)
+    recordings = open_recordings(paths, first, last)
     network, checked = _checked_network(path, options, recordings, as_given, fit_head, progress)
     # Whoever names the early layers, or none, has chosen what the monitor watches.
     extractor, notes = make_extractor(weights) if options.early_layers is None else (None, [])
@@ -253,7 +255,6 @@ def _model_of(
         network=replace(network.summary(), throttle=None) if fit_head else network.summary(),
         flatten_size=seen.features.shape[1],
         early_size=0 if seen.early is None else seen.early.shape[1],
-        early_from_extractor=extractor is not None,
         largest_difference=checked.largest_difference,
         data_label_kind=data_kind,
         labels_used=labelled,
