@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -233,8 +234,10 @@ def _closing_lines(result: ImportResult) -> list[str]:
             "The monitor works all the same. To drive with this model, 'drive' needs --allow-unproved."
         )
         if result.head == "imported":
+            first = "" if importlib.util.find_spec("torch") else "install the 'train' extra and "
             lines.append(
-                "To keep your convolutions and get a head that can be proved, import again with --fit-head."
+                f"To keep your convolutions and get a head that can be proved, {first}import again with "
+                "--fit-head and a new --out."
             )
     heading = "WARNING, about your own head" if result.head == "fitted" else "WARNING"
     return [

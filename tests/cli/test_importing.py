@@ -168,4 +168,4 @@ def test_an_onnx_file_is_imported_without_torch_and_the_text_offers_a_way_on(tmp
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     assert "VIOLATED: a point of the domain gives v =" in done.stdout
-    assert "--fit-head" in done.stdout
+    assert "install the 'train' extra and import again with --fit-head" in done.stdout

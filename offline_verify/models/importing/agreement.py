@@ -94,8 +94,9 @@ def import_warnings(
 def _range_warnings(network: CutNetwork, v: NDArray[np.float64], labels: ArrayLike) -> list[str]:
     """A warning if v has a wrong scale or offset, which a correlation cannot see."""
     seen = f"v runs from {v.min():.2f} to {v.max():.2f} on your frames"
-    remedy = "Check --output-range and --output-index."
-    if (correlation(v, labels) or 0) >= GOOD_CORRELATION and network.readout.index is not None:
+    bins = network.readout.index is None  # which have no range
+    remedy = "Check how it was fed in training." if bins else "Check --output-range and --output-index."
+    if (correlation(v, labels) or 0) >= GOOD_CORRELATION and not bins:
         low, high = fitted_range(network.readout, v, labels)
         remedy += f" The labels fit a range of about {low:g} to {high:g}."
     if np.mean(np.abs(v - 0.5) > 0.6) > 0.1:
@@ -159,5 +160,5 @@ def constant_warnings(v: NDArray[np.float64], dataset: Dataset, own: HeadErrors 
     return [
         f"The network loses to a constant: on {frames} frames its error is {error:.1f} px, and that of "
         f"always steering the same way {constant:.1f} px. Check how it was fed in training (--crop, "
-        "--blank, --colour-order, --input-range), its --output-range, and that it was made for this track."
+        "--blank, --colour-order, --input-range), its output's range, and that it was made for this track."
     ]
