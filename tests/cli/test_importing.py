@@ -50,6 +50,12 @@ def test_a_real_network_gives_its_own_outputs_and_its_tanh_is_no_proof(run, real
         assert pilot.step(frame.image).v == pytest.approx((1 - left) / 2, abs=1e-5)
 
 
+def test_a_wrong_sign_alone_is_named_where_a_crop_would_help_by_chance(run, real_data):
+    file, stills = real_data / "models" / "SimpleCNN.onnx", real_data / "drives" / "jetbot-old"
+    data = run("import", file, "--data", stills, "--output-index", 1, "--out", "m", code=2)
+    assert "With --output-sign -1, the" in data["error"]
+
+
 def test_a_narrow_network_still_notices_a_blank_wall_of_the_usual_colour(run, real_data):
     file, stills = real_data / "models" / "SimpleCNN.onnx", real_data / "drives/jetracer/road_following_B"
     run("import", file, "--data", stills, "--output-index", 1, "--output-sign", -1, "--out", "m")

@@ -1,7 +1,7 @@
 """The search for other flags with which a network follows the labels better.
 
 It climbs: from some flags it tries each likely change and takes the best, until none helps. So the flags that
-it ends on are ones from which it would name no others.
+it ends on are ones that it would not refuse.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ STEP_GAIN = 0.1  # in merit, for a change to be taken
 CLEAR_GAIN = 0.2  # in Fisher's z, for other flags to be clearly better; more with few frames
 CLEAR_CORRELATION = 0.5  # that they must reach
 HIGH_CORRELATION = 0.8  # or this, if they change the input and leave the error large
+CERTAIN_CORRELATION = 0.95  # or this, if they change the output too
 DOUBTFUL_STRENGTH = 0.6  # of a gain that is worth a warning
 PERFECT_CORRELATION = 0.98  # beyond which a gain is none
 _COST_OF_A_FLAG = 0.03  # in merit, so that of equally good flags the fewest are named
@@ -105,6 +106,8 @@ class Advice:
             0.85 * (present.mae_px or 0), 1.1 * fit.constant_mae_px
         )
         needed = HIGH_CORRELATION if self.changes_input and not drives else CLEAR_CORRELATION
+        if self.changes_input and "--output-index" in self.flags:  # some neuron of any network follows the road
+            needed = CERTAIN_CORRELATION
         return self.strength >= 1 and fit.correlation >= needed
 
     def __str__(self) -> str:
@@ -134,15 +137,19 @@ class FlagSearch:
         """The best options that the climb finds, if they fit better than the network's own."""
         if len(self._frames) < MIN_LABELS or not np.ptp(self._labels):
             return None
-        given = options = self._network.options
-        while (better := self._best_change(options) or self._with_fitted_range(options)) is not None:
-            options = better
-        fit, present = self.fit(options), self.fit(given)
-        changes_input = _feeding(self._network.fed(options)) != _feeding(self._network.original)
-        advice = Advice(_flags(given, options), fit, present, len(self._frames), changes_input)
-        return (
-            advice if advice.strength >= DOUBTFUL_STRENGTH and fit.correlation >= WEAK_CORRELATION else None
-        )
+        given = self._network.options
+        best = self._climb(given)
+        # Where reading the output in another way is the cure, a doubtful change of input is not named too.
+        reread = replace(given, output_index=best.output_index, output_sign=best.output_sign)
+        if (
+            reread not in (given, best)
+            and self._advice(given, reread).clear
+            and not self._advice(reread, self._climb(reread)).clear
+        ):
+            best = reread
+        advice = self._advice(given, best)
+        worth_naming = advice.strength >= DOUBTFUL_STRENGTH and advice.fit.correlation >= WEAK_CORRELATION
+        return advice if worth_naming else None
 
     def prefers(self, options: ImportOptions) -> bool:
         """Whether these options fit the labels better than the network's own."""
@@ -152,6 +159,15 @@ class FlagSearch:
     def fit(self, options: ImportOptions, count: int | None = None) -> Fit:
         """The fit on the first `count` frames of the sample, or on all."""
         return self._fit(self._run(options, count), self._readout(options))
+
+    def _climb(self, options: ImportOptions) -> ImportOptions:
+        while (better := self._best_change(options) or self._with_fitted_range(options)) is not None:
+            options = better
+        return options
+
+    def _advice(self, given: ImportOptions, best: ImportOptions) -> Advice:
+        changes_input = _feeding(self._network.fed(best)) != _feeding(self._network.fed(given))
+        return Advice(_flags(given, best), self.fit(best), self.fit(given), len(self._frames), changes_input)
 
     def _best_change(self, options: ImportOptions) -> ImportOptions | None:
         present = self.fit(options)
@@ -192,6 +208,9 @@ class FlagSearch:
             or fit.correlation < HIGH_CORRELATION
             or (fit.mae_px or 0) < 2 * fit.constant_mae_px
         ):
+            return None
+        fed, given = self._network.fed(options).preprocessing, self._network.original.preprocessing
+        if (fed.mean, fed.std) != (given.mean, given.std):  # the range would only undo that scaling
             return None
         v = self._v(self._run(options, None), readout)
         other = replace(options, output_range=fitted_range(readout, v, self._labels))

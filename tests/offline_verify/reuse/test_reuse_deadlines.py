@@ -70,7 +70,7 @@ def test_no_way_of_reuse_takes_on_another_region_once_time_is_up(monkeypatch, wa
 @pytest.mark.parametrize("make", [abstract_states, merge_neurons])
 def test_making_an_abstraction_of_a_deep_network_keeps_its_deadline(monkeypatch, make):
     clock, problem = timed(monkeypatch, [10, *[40] * 16, 1], limit=3)
-    reason = clock.run(lambda deadline: why_not(make, problem, Budget(deadline)), 0.2)
+    reason = clock.run(lambda deadline: why_not(make, problem, Budget(deadline)), 0.01)
     assert "time" in reason
 
 

@@ -93,7 +93,7 @@ def node(operator, inputs, output, **attributes):
 
 def imported(folder, network, bars):
     onnx.save(network, folder / "net.onnx")
-    return import_model(folder / "net.onnx", bars, folder / "imported").proof.model
+    return import_model(folder / "net.onnx", bars, folder / "imported", as_given=True).proof.model
 
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])

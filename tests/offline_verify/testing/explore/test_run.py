@@ -157,7 +157,7 @@ def test_imported_networks_of_each_exporter_are_explored(network, bars, tmp_path
 
 def test_a_real_jetbot_network_fails_on_real_stills(real_data, tmp_path):
     stills, file = real_data / "drives" / "jetbot-old", real_data / "models" / "SimpleCNN.onnx"
-    import_model(file, stills, tmp_path / "m", options=ImportOptions(output_index=1))
+    import_model(file, stills, tmp_path / "m", options=ImportOptions(output_index=1), as_given=True)
     figures = run([tmp_path / "m"], stills, tmp_path / "out")
     assert figures["found"] > 0
     audit([tmp_path / "m"], stills, tmp_path / "out", figures)
