@@ -106,7 +106,9 @@ class Advice:
             0.85 * (present.mae_px or 0), 1.1 * fit.constant_mae_px
         )
         needed = HIGH_CORRELATION if self.changes_input and not drives else CLEAR_CORRELATION
-        if self.changes_input and "--output-index" in self.flags:  # some neuron of any network follows the road
+        if (
+            self.changes_input and "--output-index" in self.flags
+        ):  # some neuron of any network follows the road
             needed = CERTAIN_CORRELATION
         return self.strength >= 1 and fit.correlation >= needed
 
