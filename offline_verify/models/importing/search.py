@@ -39,8 +39,8 @@ ROUNDS = ((32, 6), (96, 2))  # successive halving: on so many frames, so many ca
 STEP_GAIN = 0.1  # in merit, for a change to be taken
 CLEAR_GAIN = 0.2  # in Fisher's z, for other flags to be clearly better; more with few frames
 CLEAR_CORRELATION = 0.5  # that they must reach
-HIGH_CORRELATION = 0.8  # or this, if they change the input and leave the error large
-CERTAIN_CORRELATION = 0.95  # or this, if they change the output too
+HIGH_CORRELATION = 0.8  # or this, if they change the input or the output, and leave the error large
+CERTAIN_CORRELATION = 0.95  # or this, if they change both
 DOUBTFUL_STRENGTH = 0.6  # of a gain that is worth a warning
 PERFECT_CORRELATION = 0.98  # beyond which a gain is none
 _COST_OF_A_FLAG = 0.03  # in merit, so that of equally good flags the fewest are named
@@ -99,16 +99,15 @@ class Advice:
     def clear(self) -> bool:
         """Whether the gain is beyond doubt, and the network then drives.
 
-        Among so many inputs, some make even a network from another track correlate with the labels.
+        Among so many inputs and outputs, some make even a network from another track correlate with the labels.
         """
         fit, present = self.fit, self.present
         drives = fit.mae_px is not None and fit.mae_px < min(
             0.85 * (present.mae_px or 0), 1.1 * fit.constant_mae_px
         )
-        needed = HIGH_CORRELATION if self.changes_input and not drives else CLEAR_CORRELATION
-        if (
-            self.changes_input and "--output-index" in self.flags
-        ):  # some neuron of any network follows the road
+        changed = self.changes_input + ("--output-index" in self.flags)  # of the input and the output
+        needed = HIGH_CORRELATION if changed and not drives else CLEAR_CORRELATION
+        if changed == 2:
             needed = CERTAIN_CORRELATION
         return self.strength >= 1 and fit.correlation >= needed
 
