@@ -99,7 +99,7 @@ class Advice:
     def clear(self) -> bool:
         """Whether the gain is beyond doubt, and the network then drives.
 
-        Among so many inputs and outputs, some make even a network from another track correlate with the labels.
+        Among so many flags, some make even a network from another track correlate with the labels.
         """
         fit, present = self.fit, self.present
         drives = fit.mae_px is not None and fit.mae_px < min(
