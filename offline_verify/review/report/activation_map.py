@@ -22,6 +22,7 @@ from lapproof.vehicle.model.preprocessing import Image, Preprocessing
 
 FloatArray = NDArray[np.float32]
 LOOK_BACK = 6  # operators before a monitored layer, among which its feature maps are sought
+_WHOLE = (0, 0, 1, 1)  # left, top, right and bottom, as fractions of the frame
 
 
 class ClassActivationMap:
@@ -31,7 +32,9 @@ class ClassActivationMap:
         self._preprocessing, extractor = model.preprocessing, model.extractor
         extracted = [layer for layer in NEURON_LAYERS if extractor and layer in extractor.layers]
         own = [layer for layer in NEURON_LAYERS if layer not in extracted]
-        self._graphs = [_FeatureMaps(model.backbone, model.preprocessing, own)]
+        inputs = (step["input"] for step in model.history if isinstance(step.get("input"), dict))
+        window = next((entry["window"] for entry in inputs if "window" in entry), _WHOLE)  # an import's crop
+        self._graphs = [_FeatureMaps(model.backbone, model.preprocessing, own, window)]
         if extractor and extracted:
             size = Preprocessing(extractor.side_px, extractor.side_px)
             self._graphs.append(_FeatureMaps(extractor.graph, size, extracted))
@@ -49,8 +52,14 @@ class ClassActivationMap:
 class _FeatureMaps:
     """The feature maps behind those of `layers` that one graph has."""
 
-    def __init__(self, graph: bytes, preprocessing: Preprocessing, layers: Sequence[str]) -> None:
-        self._preprocessing = preprocessing
+    def __init__(
+        self,
+        graph: bytes,
+        preprocessing: Preprocessing,
+        layers: Sequence[str],
+        window: Sequence[float] = _WHOLE,
+    ) -> None:
+        self._preprocessing, self._window = preprocessing, window
         network = onnx.load_from_string(graph)
         source = {name: node.input[0] for node in network.graph.node if node.input for name in node.output}
         offered = [output.name for output in network.graph.output]
@@ -69,6 +78,8 @@ class _FeatureMaps:
         frame = np.ascontiguousarray(self._preprocessing.resize(image))[None]
         tensors = dict(zip(self._names, self._session.run(self._names, {"frame": frame}), strict=True))
         total = np.zeros(size[::-1], np.float32)
+        left, top, right, bottom = np.multiply(self._window, size * 2)
+        seen = total[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
         for layer, parts in self._chains.items():
             rest = [neuron for neuron in neurons if neuron.layer == layer and math.isfinite(neuron.excess)]
             for chain in parts:
@@ -79,7 +90,7 @@ class _FeatureMaps:
                 for name in reversed(chain) if in_part else ():
                     cells = _locate(tensors[name], values, in_part)
                     if cells is not None:
-                        total += cv2.resize(cells, size, interpolation=cv2.INTER_CUBIC)
+                        seen += cv2.resize(cells, seen.shape[::-1], interpolation=cv2.INTER_CUBIC)
                         break
         return total
 

@@ -13,16 +13,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lapproof.errors import InputError
-from lapproof.offline_verify.spec.network import UNDERFLOW, Array, Indices, Layer, Mask
+from lapproof.offline_verify.spec.network import UNDERFLOW, Array, Curves, Indices, Layer
 
 MAX_MATRIX = 25_000_000  # numbers
+MAX_STORED = 64_000_000  # in a matrix that the file itself holds: about as many as the largest one can
 
 
-def check_size(numbers: int) -> None:
+def check_size(numbers: int, stored: bool = False) -> None:
     """Refuse a dense matrix of so many numbers, if that is over the limit."""
-    if numbers > MAX_MATRIX:
+    limit = MAX_STORED if stored else MAX_MATRIX
+    if numbers > limit:
         raise InputError(
-            f"needs a dense matrix of {numbers:,} numbers, and the limit is {MAX_MATRIX:,}. "
+            f"needs a dense matrix of {numbers:,} numbers, and the limit is {limit:,}. "
             "Verify a smaller part of the network, such as its head"
         )
 
@@ -37,7 +39,7 @@ class Affine:
     weight_magnitude: Array
     bias: Array
     bias_magnitude: Array
-    noise: Array  # the absolute error from an inexact tanh, in units of u
+    noise: Array  # the absolute error from an inexact tanh or ELU, in units of u
     running: int = 0  # roundings when the operators run, neighbouring sums and scalings fused or not
     folding: int = 0  # roundings in an entry of `weight` or `bias`
     scalings: int = 0  # those of `running` that a runtime could put off until after a later operator
@@ -95,7 +97,7 @@ class Affine:
         )
 
     def transform(self, matrix: Array) -> Affine:
-        check_size(len(matrix) * self.width)
+        check_size(len(matrix) * self.width, stored=self.width <= 2 * matrix.shape[1])
         sizes, terms = _floored(np.abs(matrix)), _most_terms(matrix)
         if self.columns is not None and np.bincount(self.columns).max() == 1:
             weight, magnitude = np.zeros((2, len(matrix), self.width))
@@ -149,7 +151,7 @@ class Affine:
             return parts[0]
         columns = [part.columns for part in parts if part.columns is not None]
         if len(columns) < len(parts):
-            check_size(sum(len(part.bias) for part in parts) * parts[0].width)
+            check_size(sum(len(part.bias) for part in parts) * parts[0].width, stored=not columns)
             columns, parts = [], [part.dense() for part in parts]
         return Affine(
             width=parts[0].width,
@@ -166,7 +168,7 @@ class Affine:
             exact=all(part.exact for part in parts),
         )
 
-    def layer(self, negative_slope: Array, is_tanh: Mask) -> Layer:
+    def layer(self, negative_slope: Array, curve: Curves) -> Layer:
         full = self.dense()
         multiplied_out = self.folding + _most_terms(full.weight_magnitude) + 1
         roundings = max(self.running, multiplied_out) + 1  # one more, as the magnitudes were rounded too
@@ -176,7 +178,7 @@ class Affine:
         magnitudes = full.weight_magnitude, self.bias_magnitude + allowances
         if not all(np.isfinite(magnitude).all() for magnitude in magnitudes):
             raise InputError("its weights overflow when they are multiplied out. Rescale them")
-        return Layer(full.weight, self.bias, negative_slope, is_tanh, *magnitudes, roundings, self.exact)
+        return Layer(full.weight, self.bias, negative_slope, curve, *magnitudes, roundings, self.exact)
 
     def _multiplies_exactly(self, factors: Array) -> bool:
         """True only if no product of a factor and an entry is rounded. Two float32s fit in a double."""
