@@ -71,6 +71,7 @@ class ImportReport:
     network: NetworkSummary = field(metadata=INLINE)
     flatten_size: int
     early_size: int
+    extractor: bool  # whether the monitor watches that, and not the network's early layers
     largest_difference: float  # in v, between the file and its two halves
     data_label_kind: LabelKind | None
     labels_used: bool  # false if they are too few, or of another kind than the model's
@@ -254,6 +255,7 @@ def _model_of(
         source=network.path.name,
         network=replace(network.summary(), throttle=None) if fit_head else network.summary(),
         flatten_size=seen.features.shape[1],
+        extractor=extractor is not None,
         early_size=0 if seen.early is None else seen.early.shape[1],
         largest_difference=checked.largest_difference,
         data_label_kind=data_kind,

@@ -63,6 +63,11 @@ def export_head(head: HeadWeights) -> bytes:
     return graph.serialise({"v": ("batch", 1), "probe": ("batch", 1)})
 
 
+def is_fitted(content: bytes) -> bool:
+    """Whether `export_head` wrote this head, so that it can be tuned."""
+    return any(tensor.name == "branch0.weight" for tensor in onnx.load_from_string(content).graph.initializer)
+
+
 def read_head(content: bytes) -> HeadWeights:
     """The weights of a head that `export_head` wrote. Any other head is refused."""
     stored = {tensor.name: tensor for tensor in onnx.load_from_string(content).graph.initializer}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lapproof.offline_verify.models.training.head import is_fitted
 from lapproof.offline_verify.review.drive_table import DriveTable
 from lapproof.offline_verify.review.report.dry_run import DryRun
 from lapproof.offline_verify.review.report.gallery import Gallery
@@ -87,6 +88,9 @@ def advice_on_explorations(galleries: Sequence[Gallery], dry_run: DryRun | None)
         return Advice(verdict, headline, step, f"lapproof verify {quoted(dry_run.folder)}")
     if not monitored:
         step = "Look through them below." if found else "Explore for longer, or allow larger changes."
+        return Advice(verdict, headline, step, None)
+    if dry_run and not is_fitted(dry_run.model.head):
+        step = "Look at the worst below. To tune on them, import the network again with --fit-head."
         return Advice(verdict, headline, step, None)
     model = dry_run.folder if dry_run else Path(monitored[0].stored.models[0].path)
     step = "Look at the worst below. If you tune the head on them, explore the new model too."
