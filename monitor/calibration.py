@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from lapproof.monitor.bounds import Bounds
 from lapproof.monitor.detectors import DETECTORS
 from lapproof.monitor.detectors.detector import Observations, layers_of
 from lapproof.monitor.thresholds import FalseAlarmTarget, minutes_of
+from lapproof.serialise import NOT_IN_JSON
 
 MAX_BOXES = 64
 WEAK_BELOW = 0.8  # of the synthetic faults; an early check that flags fewer may miss a crash too
@@ -34,6 +36,9 @@ class CalibrationReport:
     pattern_tolerance: int | None = None
     strange_frames: int = 0  # outliers, which were not counted as in distribution
     rehearsed_flagged: float | None = None  # the fraction of the synthetic faults that are flagged
+    # The first and last row of each run with something in the lane, which the cell detector did not learn.
+    obstacle_rows: Sequence[Sequence[int]] = field(default=(), metadata=NOT_IN_JSON)
+    obstacles: Sequence[str] = ()  # the same, as a recording and its frames, for a caller that knows those
 
 
 @dataclass(frozen=True)

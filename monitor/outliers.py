@@ -42,6 +42,10 @@ MAX_LAP_S = 45.0
 LAP_SPREAD = 0.25  # of the usual time between two visits
 ALIKE_WITHIN = 0.5  # of the distance from the median
 MARGIN_S = LEAD_UP_NS / 1e9
+OBSTACLE_CUTOFF = 1.5  # medians of a frame's worst cell, or more where that varies widely:
+OBSTACLE_QUARTILES = 3  # so many times as far past the median as the upper quartile, in logarithms
+OBSTACLE_HYSTERESIS = 0.85
+MIN_OBSTACLE_FRAMES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +126,21 @@ def _recurring(excursions: Sequence[slice], passed: Mask, changes: Activations, 
             regular = np.abs(laps_s - lap_s) <= LAP_SPREAD * lap_s
             recurs[index] = regular.mean() > 0.5 and regular.sum() + 1 >= MIN_VISITS
     return recurs
+
+
+def find_obstacles(distances: Activations, times_s: Scores) -> list[tuple[int, int]]:
+    """The first and last row of each run of frames with a cell that is unlike all the other driving.
+
+    `distances` are held out, (frames, rows, columns). What recurs, as a start line does, is near in them.
+    """
+    worst = (distances / np.maximum(np.median(distances, axis=0), 1.0)).max(axis=(1, 2))
+    median, quartile = np.quantile(worst, [0.5, 0.75])
+    cutoff = max(median, 1.0) * max(OBSTACLE_CUTOFF, (quartile / max(median, 1.0)) ** OBSTACLE_QUARTILES)
+    return [
+        (first, last)
+        for first, last in runs(worst > OBSTACLE_HYSTERESIS * cutoff, times_s)
+        if np.count_nonzero(worst[first : last + 1] > cutoff) >= MIN_OBSTACLE_FRAMES
+    ]
 
 
 def runs(mask: Mask, times_s: Scores) -> list[tuple[int, int]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from lapproof.monitor.box import Activations
 from lapproof.monitor.detectors.cells import CellDetector, Region
 from lapproof.monitor.detectors.mahalanobis import NOVELTY, MahalanobisDetector
 from lapproof.monitor.monitor import EARLY, FROZEN, NON_FINITE
@@ -60,15 +61,8 @@ def diagnose(model: Model, alarms: Collection[str], layers: LayerOutputs, image:
     words = alarms_in_words(alarms)
     if NON_FINITE in alarms or FROZEN in alarms:
         return Diagnosis(words)
-    whole_picture = EARLY in alarms or NOVELTY in alarms
-    if whole_picture and image is not None and (fault := _camera_fault(model, picture_quality(image))):
+    if (EARLY in alarms or NOVELTY in alarms) and (fault := _whole_picture_fault(model, layers.early, image)):
         return Diagnosis(fault)
-    envelope = model.bounds.find(MahalanobisDetector)
-    fault = (
-        envelope.fault_in(layers.early) if whole_picture and envelope and layers.early is not None else None
-    )
-    if fault in FAULT_WORDS:
-        return Diagnosis(FAULT_WORDS[fault])
     cells = model.bounds.find(CellDetector)
     if cells and layers.cells is not None and (over := cells.explain(layers.cells)[1]):
         region = cells.region(int(over.neurons[over.amounts.argmax()]))
@@ -83,10 +77,22 @@ def diagnose(model: Model, alarms: Collection[str], layers: LayerOutputs, image:
     return Diagnosis(words)
 
 
-def _camera_fault(model: Model, quality: PictureQuality) -> str | None:
-    """The first way in which the picture lies well outside the range of the known frames."""
-    if quality.contrast < BLANK_BELOW:
+def _whole_picture_fault(model: Model, early: Activations | None, image: Image | None) -> str | None:
+    """The camera fault that explains the frame, if one does."""
+    quality = None if image is None else picture_quality(image)
+    if quality and quality.contrast < BLANK_BELOW:
         return "the picture is blank"
+    envelope = model.bounds.find(MahalanobisDetector)
+    if envelope is None or early is None:
+        return None
+    # In a light that was accepted, to differ from training explains nothing, and would hide an obstacle.
+    if quality and envelope.is_nearest_to_training(early) and (fault := _out_of_range(model, quality)):
+        return fault
+    return FAULT_WORDS.get(envelope.fault_in(early) or "")
+
+
+def _out_of_range(model: Model, quality: PictureQuality) -> str | None:
+    """The first way in which the picture lies well outside the range of the known frames."""
     if model.known_frames is None:
         return None
     low, high = (PictureQuality(*side) for side in model.known_frames.ranges)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -416,7 +416,11 @@ class _OriginalLog:
 
 
 def _original_counts(log: Log) -> dict[str, int]:
-    return {f"original_{name}": count for name, count in log.counts.items()}
+    """What the log dropped or left out, and every log that it was replayed from."""
+    counts: Counter[str] = Counter()
+    for name, count in log.counts.items():
+        counts[f"original_{name.removeprefix('original_')}"] += count
+    return counts
 
 
 def _gaps_as_faults(items: Iterable[Item]) -> Iterator[FrameRecord | Event | ImageRecord]:

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from lapproof.monitor.box import Activations, freeze, neuron_scale
 from lapproof.monitor.detectors.detector import ROUNDING, Detector, Excursion, NewPoints, Observations
 from lapproof.monitor.kmeans import cluster
-from lapproof.monitor.thresholds import FalseAlarmTarget, held_out_blocks
+from lapproof.monitor.outliers import find_obstacles
+from lapproof.monitor.thresholds import FalseAlarmTarget, Scores, held_out_blocks
 
 Region = tuple[float, float, float, float]  # left, top, right and bottom, as fractions of the picture
 
@@ -25,12 +26,12 @@ SHRINKAGE = 0.1  # added to the correlation matrix's diagonal
 NARROWEST = 0.5  # of the median deviation, for a channel that hardly moves
 CENTRES = 64  # in each row, for its most unusual cells: a start line, a kerb
 UNUSUAL = 0.025  # the fraction of a row's cells that those are
-MIN_MEMBERS = 2
+CELLS_PER_CENTRE = 8  # at least, on average
+RECURS_AFTER_S = 5.0  # a cluster seen for less is one object on one pass, and gets no centre
 TAIL_WEIGHT = 0.35  # of a cell's 99th percentile in its limit, beside its row's median
 EDGE_FACTOR = 1.1  # on the outer columns, which see past the track, and the last row, where marks rush by
-MARGIN = 1.06  # on every limit: a start line passes the quantile for some frames in a row
+MARGIN = 1.05  # on every limit: a start line passes the quantile for some frames in a row
 MEAN_MARGIN = 1.12  # on the limit of the cells' mean, for compression and noise, which raise them all
-OUTLIER_ABOVE = 2.0  # medians, in most of a frame's cells; nothing is learnt from such a frame
 MIN_LIMIT = 1.0  # a standard deviation, for frames that are all alike
 MIN_MEAN_LIMIT = 0.5
 MAX_NEW_CENTRES = 64  # in one row, in one enlargement
@@ -88,20 +89,24 @@ class CellDetector(Detector):
 
     @classmethod
     def fit(cls, seen: Observations, target: FalseAlarmTarget) -> CellDetector:
-        """One whose limits held-out frames pass, but for the target's `cell_rate`."""
+        """One whose limits held-out frames pass, but for the target's `cell_rate`. It learns no obstacle."""
         first_row = min(target.first_cell_row, seen.at(cls.layer).shape[1] - 1)
         grids = seen.at(cls.layer)[:, first_row:].astype(np.float32)
         changes, changed = grids[:0], np.zeros(0, np.intp)
         if seen.harmless and seen.harmless.cell_changes is not None:
             changes = seen.harmless.cell_changes[:, first_row:].astype(np.float32)
             changed = np.searchsorted(seen.cell_frames, seen.harmless.frames).clip(max=len(grids) - 1)
-        distances = np.zeros(grids.shape[:3], np.float32)
+        frames = np.asarray(seen.cell_frames, np.intp)
+        times_s, distances = seen.times_s[frames], np.zeros(grids.shape[:3], np.float32)
         for held in held_out_blocks(len(grids)):
-            others = cls._estimate(first_row, grids[~held], changes[~held[changed]])
+            others = cls._estimate(first_row, grids[~held], times_s[~held], changes[~held[changed]])
             distances[held] = others._ratios(grids[held])
-        typical = np.median(distances, axis=(1, 2))
-        ordinary = typical <= OUTLIER_ABOVE * np.median(typical)
-        fitted = cls._estimate(first_row, grids[ordinary], changes[ordinary[changed]])
+        obstacles = [] if seen.keep_outliers else find_obstacles(distances, times_s)
+        ordinary = np.ones(len(grids), np.bool_)
+        for first, last in obstacles:
+            ordinary[first : last + 1] = False
+        fitted = cls._estimate(first_row, grids[ordinary], times_s[ordinary], changes[ordinary[changed]])
+        fitted = replace(fitted, report={"obstacle_rows": frames[np.array(obstacles, np.intp)].tolist()})
         limits = _limits(distances[ordinary], target.cell_rate)
         usual = np.quantile(
             np.minimum(distances[ordinary] / limits, 1).mean(axis=(1, 2)), 1 - target.cell_rate
@@ -109,7 +114,9 @@ class CellDetector(Detector):
         return replace(fitted, limits=limits, mean_limit=max(MEAN_MARGIN * float(usual), MIN_MEAN_LIMIT))
 
     @classmethod
-    def _estimate(cls, first_row: int, grids: Activations, changes: Activations) -> CellDetector:
+    def _estimate(
+        cls, first_row: int, grids: Activations, times_s: Scores, changes: Activations
+    ) -> CellDetector:
         """One with limits of 1. Harmless `changes` are not centred, so their opposites are tolerated too."""
         means = grids.mean(axis=0)
         channels = means.shape[-1]
@@ -123,8 +130,10 @@ class CellDetector(Detector):
             whitenings.append((np.linalg.inv(np.linalg.cholesky(correlation)) / spread).T.astype(np.float32))
             whitened = offsets @ whitenings[-1]
             lengths = np.linalg.norm(whitened, axis=1)
-            unusual = whitened[lengths >= np.quantile(lengths, 1 - UNUSUAL)]
-            groups = [members for members in cluster(unusual, CENTRES) if len(members) >= MIN_MEMBERS]
+            far = lengths >= np.quantile(lengths, 1 - UNUSUAL)
+            unusual, seen_s = whitened[far], np.repeat(times_s, len(mean))[far]
+            count = min(CENTRES, len(unusual) // CELLS_PER_CENTRE + 1)
+            groups = [group for group in cluster(unusual, count) if np.ptp(seen_s[group]) > RECURS_AFTER_S]
             centres += [unusual[members].mean(axis=0) for members in groups]
             centre_rows += [row] * len(groups)
         limits = np.ones(means.shape[:2], np.float32)

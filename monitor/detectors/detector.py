@@ -59,6 +59,7 @@ class Observations:
     harmless: HarmlessChanges | None = None
     cells: Activations | None = None  # (frames, rows, columns, channels), of the `cell_frames` alone
     cell_frames: Sequence[int] = ()
+    keep_outliers: bool = False  # whether a person has said that all of it is ordinary
 
     def at(self, layer: str) -> Activations:
         """One layer's activations, (frames, neurons)."""

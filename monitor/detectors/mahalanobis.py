@@ -117,6 +117,10 @@ class MahalanobisDetector(Detector):
         is_notice = self.hazard_ratio is not None and self.score(point[None])[0] <= self.hazard_ratio - 1
         return NOVELTY if is_notice else self.alarm
 
+    def is_nearest_to_training(self, point: Activations) -> bool:
+        """Whether the frame is nearer to the first centre than to that of any accepted condition."""
+        return len(self.radii) == 1 or int(self._ratios(self._prepared(point)[None])[0].argmin()) == 0
+
     def fault_in(self, point: Activations) -> str | None:
         """The synthetic fault whose discriminant, and not the distance, puts this frame outside."""
         point = self._prepared(point)

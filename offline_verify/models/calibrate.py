@@ -159,9 +159,10 @@ def calibrate_on(dataset: Dataset, config: TrainingConfig) -> Calibration:
     fitted = calibrate(dataset.observations, target)
     runs = [run for stretch in dataset.summary.left_out for run in stretch.outliers]
     outliers = fitted.report.strange_frames + sum(last - first + 1 for first, last in runs)
-    return Calibration(
-        fitted.bounds.scaled(config.limit_factor), replace(fitted.report, strange_frames=outliers)
-    )
+    places = [(dataset.places[first], dataset.places[last]) for first, last in fitted.report.obstacle_rows]
+    obstacles = [f"{dataset.paths[data]} frames {first}-{last}" for (data, first), (_, last) in places]
+    report = replace(fitted.report, strange_frames=outliers, obstacles=obstacles)
+    return Calibration(fitted.bounds.scaled(config.limit_factor), report)
 
 
 def _changed_settings(

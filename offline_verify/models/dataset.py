@@ -54,6 +54,7 @@ class Dataset:
     is_held_out: NDArray[np.bool_]  # frames in the gap are neither
     summary: DatasetSummary
     places: Sequence[tuple[int, int]] = ()  # each row's recording, by its index, and frame number
+    paths: Sequence[Path] = ()  # the recordings'
     known_frames: KnownFrames | None = None
 
     @classmethod
@@ -152,7 +153,7 @@ def extract(
         raise _too_few(recordings, len(kept), len(frames) - len(kept), min_frames, not any_frame_as)
     damaged = sum(recording.damaged for recording in recordings)
     skipped = {"damaged": damaged, "unlabelled": unlabelled}
-    seen = _observations(kept)
+    seen = replace(_observations(kept), keep_outliers=keep_outliers)
     return Dataset(
         observations=samples.added_to(seen, is_kept) if samples else seen,
         known_frames=samples.known_frames(seen, is_kept) if samples else None,
@@ -160,6 +161,7 @@ def extract(
         labels=np.array([frame.label for frame in kept], np.float32),
         is_training=is_training,
         is_held_out=is_held_out,
+        paths=[recording.path for recording in recordings],
         places=tuple((frame.recording, frame.number) for frame in kept),
         summary=DatasetSummary(
             data=[recording.path.resolve().name for recording in recordings],

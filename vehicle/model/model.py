@@ -118,11 +118,9 @@ class Model:
         """Why this model is weakly monitored, or None if its monitor can tell a hazard from a notice."""
         if self.bounds.early is None:
             return ONLY_THE_DOMAIN
-        if not self.sees_faults:
-            return MISSES_FAULTS
         if self.bounds.find(CellDetector) is None:
             return NO_OBSTACLE_CHECK
-        return None
+        return None if self.sees_faults else MISSES_FAULTS
 
     def proof_problem(self) -> str | None:
         """Why this model cannot be called proved, or None if it can."""

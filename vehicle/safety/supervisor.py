@@ -78,7 +78,7 @@ class SupervisorState:
     requested_s: float | None = None  # when a request to arm, still waiting, was made
     incident_s: Span | None = None  # the first and latest flagged frames of an open incident
     serious_s: Span | None = None  # the same for its frames that may stop the car: no graded notice does
-    hazard_since_s: float | None = None  # the first of an unbroken run of hazards
+    hazard_s: Span | None = None  # the time in hazard, less that clear of it since, and when that was counted
     slow_until_s: float = 0.0  # where the ramp back to speed starts
 
     @property
@@ -130,6 +130,16 @@ def _extended(span: Span | None, flagged: bool, now_s: float, settings: SafetySe
     return span if span and now_s - span[1] < settings.clear_after_s else None
 
 
+def _accumulated(hazard_s: Span | None, inputs: Inputs) -> Span | None:
+    """The time in hazard after one more tick. A missed frame takes only its own time off."""
+    if hazard_s is None:
+        return (0.0, inputs.now_s) if inputs.hazard else None
+    total_s, tick_s = hazard_s[0], inputs.now_s - hazard_s[1]
+    if inputs.hazard:
+        return total_s + tick_s, inputs.now_s
+    return (total_s - tick_s, inputs.now_s) if total_s > tick_s + ROUNDING_S else None
+
+
 def _respond(
     state: SupervisorState, inputs: Inputs, settings: SafetySettings, incident_s: Span
 ) -> SupervisorState:
@@ -137,8 +147,8 @@ def _respond(
     if settings.on_incident == "stop":
         return _stopped(state, Stop("incident", f"the monitor flagged a frame{cause}"))
     # Slowing is not enough for a car that cannot see, or has something in its way.
-    hazard_since_s = now_s if state.hazard_since_s is None else state.hazard_since_s
-    if inputs.hazard and now_s - hazard_since_s + ROUNDING_S >= settings.blind_after_s:
+    hazard_s = _accumulated(state.hazard_s, inputs)
+    if inputs.hazard and hazard_s and hazard_s[0] + ROUNDING_S >= settings.blind_after_s:
         return _stopped(state, Stop("incident", f"a hazard lasted {settings.blind_after_s:g} s{cause}"))
     serious = inputs.hazard or (inputs.flagged and not inputs.graded)
     serious_s = _extended(state.serious_s, serious, now_s, settings)
@@ -155,7 +165,7 @@ def _respond(
         slow,
         incident_s=incident_s,
         serious_s=serious_s,
-        hazard_since_s=hazard_since_s if inputs.hazard else None,
+        hazard_s=hazard_s,
     )
 
 

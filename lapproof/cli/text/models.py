@@ -60,6 +60,11 @@ def monitor_lines(report: CalibrationReport) -> list[str]:
             f"That is too little data for a rate that low, which takes {report.minutes_needed:.3g} "
             f"min and {report.frames_needed} frames. Expect more alarms, or record more."
         )
+    if report.obstacles:
+        lines.append(
+            "Something seems to be in the lane here, and stays a hazard. If not, add --keep-outliers:"
+        )
+        lines += [f"  {place}" for place in report.obstacles]
     found = report.rehearsed_flagged
     if found is not None and found < WEAK_BELOW:
         lines.append(f"WARNING: it flags only {found:.0%} of frames with a rolled camera or swapped colours.")

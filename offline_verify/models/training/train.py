@@ -121,6 +121,7 @@ def train_model(
         recordings,
         Backbone(network, preprocessing),
         settings.held_out_share,
+        keep_outliers=keep_outliers,
         left_out=screened.summary.left_out,
         progress=progress,
     )

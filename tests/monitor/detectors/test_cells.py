@@ -135,6 +135,19 @@ def test_a_crash_that_the_screening_missed_is_not_learnt():
     assert flagged(fitted(training), with_thing(grids(2, 50), BOTTLE)) == 1
 
 
+@pytest.mark.parametrize("first", [60, 110])
+def test_an_object_that_was_there_once_is_not_learnt_and_a_mark_on_every_lap_is(first):
+    """From frame 110 it lies in two blocks of the cross-validation."""
+    training = grids(0, 600)
+    training[first : first + 20] = with_thing(training[first : first + 20], BOTTLE)
+    laps = np.arange(600) % 100 > 96
+    training[laps] = with_thing(training[laps], START_LINE, row=4)
+    detector = fitted(training)
+    assert flagged(detector, with_thing(grids(2, 50), BOTTLE)) == 1
+    assert flagged(detector, with_thing(grids(2, 50), START_LINE, row=4)) < 0.1
+    assert detector.report["obstacle_rows"] == [[first, first + 19]]
+
+
 @pytest.mark.parametrize(
     "new", [lambda frames: with_thing(frames, START_LINE), lambda frames: frames + LIGHT]
 )

@@ -40,9 +40,14 @@ def test_an_incident_that_lasts_stops_the_car_even_if_it_flickers():
     assert [state.mode for state in states[-3:]] == ["slow", "stopped", "stopped"]
 
 
-def test_only_an_unbroken_run_of_hazards_stops_the_car_early():
-    ticks = [(1 + tick / 16, {**FLAG, "hazard": tick != 3}) for tick in range(9)]
-    assert [state.mode for state in run((0, ARM), *ticks)[1:]] == ["slow"] * 8 + ["stopped"]
+@pytest.mark.parametrize(
+    ("script", "stopped_at"),
+    [("hhhhh", 4), ("hhhh.hhh", 6), ("hhh...hhhhh", 10), ("h.h.h.h.h.h.h.h", None), ("hh.hh.hh.hh.hh", None)],
+)
+def test_a_missed_frame_delays_the_stop_for_a_hazard_and_does_not_start_it_afresh(script, stopped_at):
+    ticks = [(1 + tick / 20, {**FLAG, "hazard": letter == "h"}) for tick, letter in enumerate(script)]
+    states = run((0, ARM), *ticks)[1:]
+    assert next((tick for tick, state in enumerate(states) if not state.armed), None) == stopped_at
 
 
 def test_a_notice_slows_the_car_and_stops_it_only_if_the_monitor_cannot_tell_a_hazard():
