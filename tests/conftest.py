@@ -1,8 +1,10 @@
 import os
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads spin, which is ruinous beside other tests
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # and so would torch's
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 
+import gc
 import json
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fork_server import TIMEOUT_S, ForkServers
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -17,6 +20,17 @@ settings.load_profile("seeded")
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that last. The garbage collector need not go through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -46,13 +60,24 @@ def no_extractor_unless_given():
 
 @pytest.fixture(scope="session")
 def cli():
-    """Run the command line as a user does. With --json, the result has the parsed object as `.data`."""
+    """Run the command line as a user does. With --json, the result has the parsed object as `.data`.
+
+    A command's first run starts a new interpreter, which shows that its own imports work. So does a run with
+    any option but `cwd`. The others are forked, with the imports done.
+    """
+    seen = set()
 
     def run(*words, **options):
-        command = [sys.executable, "-m", "lapproof", *map(str, words)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
+        words = [*map(str, words)]
+        if sys.platform == "linux" and options.keys() <= {"cwd"} and seen.intersection(words[:1]):
+            done = servers.run(words, **options)
+        else:
+            seen.update(words[:1])
+            command = [sys.executable, "-m", "lapproof", *words]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, **options)
         assert "Traceback" not in done.stderr, done.stderr
         done.data = json.loads(done.stdout) if "--json" in words else None
         return done
 
-    return run
+    with ForkServers() as servers:
+        yield run

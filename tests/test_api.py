@@ -102,6 +102,10 @@ def test_a_users_type_checker_knows_every_name(tmp_path):
         + examples
         + MISUSES
     )
+    # A plain install has neither extra, and reading them would take most of the time.
+    Path("mypy.ini").write_text(
+        "[mypy]\n[mypy-torch.*,distributed.*]\nfollow_imports = skip\nfollow_imports_for_stubs = true\n"
+    )
     done = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", "--cache-dir", os.devnull, "user.py"],
         env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},

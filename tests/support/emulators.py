@@ -102,8 +102,10 @@ class SerialEmulator(Emulator):
             os.write(self._master, message)
 
     def _serve(self):
-        while self._plugged:
-            if select.select([self._master], [], [], 0.02)[0]:
+        plugged = True
+        while plugged:
+            plugged = self._plugged  # one more turn, for what a command wrote just before it ended
+            if select.select([self._master], [], [], 0.02 if plugged else 0)[0]:
                 data = os.read(self._master, 4096)
                 self.received += data
                 self._unread = self._obey(self._unread + data)
