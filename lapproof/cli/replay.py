@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from lapproof.cli.command import Commands, Output, add_command
 from lapproof.cli.options import (
+    add_frame_range,
     add_images,
     add_inference,
     add_model,
@@ -54,6 +55,7 @@ def register(commands: Commands) -> None:
         help="a tub, a JetRacer folder, a CSV file, a bag, images, a video, a log, or 'sim'",
     )
     replay.add_argument("--out", type=Path, required=True, metavar="LOG", help="a new folder for the log")
+    add_frame_range(replay, "a recording or a log")
     add_images(replay)
     replay.add_argument(
         "--from-images", action="store_true", help="for a log: use its images, not its activations"
@@ -89,6 +91,7 @@ def _add_simulator_options(replay: argparse.ArgumentParser) -> None:
 
 def _replay(arguments: argparse.Namespace) -> Output:
     from lapproof.cli.text.logs import log_text
+    from lapproof.monitor.log.records import WOULD_STOP
     from lapproof.vehicle.replay import replay
 
     received: list[int] = []
@@ -110,6 +113,8 @@ def _replay(arguments: argparse.Namespace) -> Output:
             arguments.out,
             laps=arguments.laps,
             frames=arguments.frames,
+            first=arguments.first,
+            last=arguments.last,
             from_images=arguments.from_images,
             record=arguments.record,
             image_format=arguments.image_format,
@@ -125,7 +130,10 @@ def _replay(arguments: argparse.Namespace) -> Output:
         )
     if result.error:
         return Output(result, f"{log_text(result)}\nInterrupted. The log so far is kept.", 128 + received[0])
-    return Output(result, log_text(result))
+    stopped = any(event.kind == WOULD_STOP for event in result.events)
+    return Output(
+        result, log_text(result) + ("" if stopped else "\nThe monitor would not have stopped the car")
+    )
 
 
 def _source(arguments: argparse.Namespace) -> Path | Simulation:

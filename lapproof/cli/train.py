@@ -16,7 +16,7 @@ from lapproof.cli.options import (
     positive,
 )
 from lapproof.cli.terminal import progress_bars
-from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines
+from lapproof.cli.text.models import dataset_lines, error_table, monitor_lines, turn_lines, watching_lines
 from lapproof.cli.text.verdicts import describe
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def register(commands: Commands) -> None:
     add_training_config(train)
     add_weights(train)
     train.add_argument(
-        "--backbone", choices=("resnet18", "small"), help="small: a cut-down ResNet, for a slow computer"
+        "--backbone", choices=("resnet18", "small"), help="small: 128 px and int8, for a slow CPU"
     )
     train.add_argument(
         "--finetune-backbone",
@@ -83,11 +83,14 @@ def _train(arguments: argparse.Namespace) -> Output:
             backbone=arguments.backbone,
             finetune_backbone=arguments.finetune_backbone,
             seed=arguments.seed,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             workers=None,
             progress=progress,
         )
-    return Output(result, _text(result, [], [*monitor_lines(result.monitor), *turn_lines(result.turns)]))
+    monitor = [*monitor_lines(result.monitor), *watching_lines(result.proof.model)]
+    return Output(result, _text(result, [], [*monitor, *turn_lines(result.turns)]))
 
 
 def _tune(arguments: argparse.Namespace) -> Output:
@@ -100,6 +103,8 @@ def _tune(arguments: argparse.Namespace) -> Output:
             arguments.out,
             learning_rate=arguments.learning_rate,
             seed=arguments.seed,
+            first=arguments.first,
+            last=arguments.last,
             keep_outliers=arguments.keep_outliers,
             workers=None,
             progress=progress,
