@@ -83,7 +83,7 @@ def endless_replay(place, out, *before):
     """Yields the process once it is writing. Its frames come from a list, so it cannot end in a crash."""
     picture = place / "0.ppm"
     picture.write_bytes(b"P6 1 1 255 abc")
-    (place / "long.csv").write_text("0.ppm\n" * 100_000)
+    (place / "long.csv").write_text("0.ppm\n" * 25_000)
     words = "replay", "model", "long.csv", "--out", out, "--record", "none", "--video", f"{out}.mp4"
     command = [*before, sys.executable, "-m", "lapproof", *words]
     with subprocess.Popen(
