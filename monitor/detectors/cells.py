@@ -27,8 +27,8 @@ CENTRES = 64  # in each row, for its most unusual cells: a start line, a kerb
 UNUSUAL = 0.025  # the fraction of a row's cells that those are
 MIN_MEMBERS = 2
 TAIL_WEIGHT = 0.35  # of a cell's 99th percentile in its limit, beside its row's median
-EDGE_FACTOR = 1.1  # on the limits of the outer columns, which see past the track
-MARGIN = 1.07  # on every limit: a start line passes the quantile for some frames in a row
+EDGE_FACTOR = 1.1  # on the outer columns, which see past the track, and the last row, where marks rush by
+MARGIN = 1.06  # on every limit: a start line passes the quantile for some frames in a row
 MEAN_MARGIN = 1.12  # on the limit of the cells' mean, for compression and noise, which raise them all
 OUTLIER_ABOVE = 2.0  # medians, in most of a frame's cells; nothing is learnt from such a frame
 MIN_LIMIT = 1.0  # a standard deviation, for frames that are all alike
@@ -152,6 +152,13 @@ class CellDetector(Detector):
         )
 
     def contains(self, point: Activations) -> bool:
+        if point.ndim == 3:
+            # The distances from the means are at least those from the nearest centres. They often suffice.
+            whitened = self._whiten(point[self.first_row :])
+            self.__dict__["_whitened"] = point, whitened
+            squared = (np.einsum("rcn,rcn->rc", whitened, whitened) * self._inverse_squares).ravel().tolist()
+            if sum(squared) <= len(squared) * self.mean_limit**2 and max(squared) <= 1:
+                return True
         return self._judge(point).worst <= 1
 
     def explain(self, point: Activations) -> tuple[float, Excursion | None]:
@@ -214,9 +221,11 @@ class CellDetector(Detector):
         """One frame's ratios. The latest is remembered, since the log asks again after the command."""
         latest: _Judged | None = self.__dict__.get("_latest")
         if latest is None or latest.point is not point:
-            ratios = (
-                self._ratios_of_cells(point) if point.ndim == 2 else self._ratios(point[self.first_row :])
-            )
+            seen, whitened = self.__dict__.get("_whitened", (None, None))
+            if point.ndim == 2:
+                ratios = self._ratios_of_cells(point)
+            else:
+                ratios = self._ratios(point[self.first_row :], whitened if seen is point else None)
             # A log has all of a frame's cells if their mean was over. Any that it lacks count as 0.
             mean = float(np.minimum(ratios, 1).sum()) / self.limits.size / self.mean_limit
             worst = max(mean, float(ratios.max(initial=0)))  # NaN stays NaN
@@ -227,12 +236,21 @@ class CellDetector(Detector):
     def _usual_within(self) -> float:
         return ACCEPT_WITHIN * min(self.mean_limit, 1.0)
 
-    def _ratios(self, grids: Activations) -> Activations:
+    def _ratios(self, grids: Activations, whitened: Activations | None = None) -> Activations:
         """Each cell's distance over its limit, for the checked rows of one grid or of a stack."""
-        offsets = grids - self.means
+        whitened = self._whiten(grids) if whitened is None else whitened
         with np.errstate(all="ignore"):
-            whitened = np.concatenate([offsets @ block for block in self._whitening_blocks], axis=-1)
             return _distances(whitened, *self.centre_table) / self.limits
+
+    def _whiten(self, grids: Activations) -> Activations:
+        with np.errstate(all="ignore"):
+            offsets = grids - self.means
+            parts = [offsets @ block for block in self._whitening_blocks]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+    @cached_property
+    def _inverse_squares(self) -> Activations:
+        return np.asarray(self.limits**-2)
 
     def _ratios_of_cells(self, cells: Activations) -> Activations:
         """The same for logged cells. One in a row that is not checked has 0."""
@@ -285,6 +303,7 @@ def _limits(distances: Activations, rate: float) -> Activations:
     medians, tails = np.median(distances, axis=(0, 2))[:, None], np.quantile(distances, 0.99, axis=0)
     scales = np.maximum(medians ** (1 - TAIL_WEIGHT) * tails**TAIL_WEIGHT, MIN_LIMIT)
     scales[:, [0, -1]] *= EDGE_FACTOR
+    scales[-1, 1:-1] *= EDGE_FACTOR
     quantile = np.quantile((distances / scales).max(axis=(1, 2)), 1 - rate)
     return np.asarray(scales * MARGIN * max(quantile, 1.0))
 
