@@ -1,6 +1,7 @@
 import os
 import shlex
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ from car_rig import left_curve, save_proved_model, save_video
 from emulators import Mm1Emulator, Pca9685Emulator, VescEmulator, other_program, vesc_frame, wait_until
 from tiny_model import tiny_model
 
+from lapproof import InputError, stop_car
 from lapproof.cli.main import build_parser
+from lapproof.vehicle.actuators import holders
 from lapproof.vehicle.car.doctor import check_car
 from lapproof.vehicle.car.preflight import _check_actuator, _check_disk
 from lapproof.vehicle.car.settings import PRESETS, load_car
@@ -119,6 +122,16 @@ def test_stop_brakes_beside_another_program_and_names_it(cli, tmp_path):
         done = cli("stop", "--car", "f1tenth", "--port", vesc.port)
     assert (done.returncode, 7 in vesc.ids) == (2, True)
     assert f"a stop was sent, but another program has it open: pid {other.pid}" in done.stderr
+
+
+def test_stop_waits_for_a_slow_scan_that_finds_another_program(tmp_path, monkeypatch):
+    def slowly(port, find=holders.find_holders):
+        time.sleep(0.7)
+        return find(port)
+
+    monkeypatch.setattr(holders, "find_holders", slowly)
+    with VescEmulator(tmp_path) as vesc, other_program(vesc), pytest.raises(InputError, match="has it open"):
+        stop_car("f1tenth", port=vesc.port)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_every_real_crash_is_left_out_even_by_a_network_that_sees_next_to_nothin
     paths = [real_data / "drives" / name for name in (*contact, "donkey-day2")]
     model = tiny_model()
     data = extract(
-        open_recordings(paths), Backbone(model.backbone, model.preprocessing), 0.2, synthetic_faults=False
+        open_recordings(paths), Backbone(model.backbone, model.preprocessing), 0.2, for_calibration=False
     )
     for index, frame in enumerate(contact.values()):
         assert not {(index, number) for number in range(frame - 50, frame + 30)} & set(data.places)
@@ -78,7 +78,7 @@ def test_every_real_crash_is_left_out_even_by_a_network_that_sees_next_to_nothin
 def test_a_clip_that_is_mostly_a_crash_is_screened_too(real_data):
     paths, model = [real_data / "drives" / "donkey-crashes" / name for name in "abc"], tiny_model()
     data = extract(
-        open_recordings(paths), Backbone(model.backbone, model.preprocessing), 0.2, synthetic_faults=False
+        open_recordings(paths), Backbone(model.backbone, model.preprocessing), 0.2, for_calibration=False
     )
     assert max(number for _, number in data.places) < 50
 

@@ -35,6 +35,7 @@ HOLD_S = 0.5  # a last stop is repeated for this long
 WATCH_S = 0.5  # a device on a bus that others have open must keep our neutral for this long, to be ready
 QUIET_S = 1.0  # and for this long once another program has written to it
 
+MAX_SCAN_S = 10.0
 KEEPALIVE = "lapproof.vehicle.actuators.keepalive"
 ANOTHER_PROGRAM = "another program"
 _CHECKING = "lapproof is still checking who else uses it"
@@ -126,6 +127,11 @@ class ActuatorLink:
         self._overwritten_s = self._polled_s
         return True
 
+    @property
+    def is_scanning(self) -> bool:
+        """Whether the device is open, and it is not yet known who else has it open."""
+        return self.is_open and self._scan.holders is None
+
     def _rival(self) -> str | None:
         """Why another program may overrule us, or None if none can be seen to."""
         holders = self._scan.holders
@@ -182,13 +188,17 @@ class DirectStop(NamedTuple):
 def stop_directly(wiring: Wiring) -> DirectStop:
     """Take the device, stop the car and let go."""
     link = ActuatorLink(wiring, HOLD_S, owes_stop=True)
-    until_s = time.monotonic() + HOLD_S
-    while (now_s := time.monotonic()) < until_s:
+    started_s, scanning = time.monotonic(), False
+    # On a busy computer the scan for other programs is slow, and to leave before it ends would hide one.
+    while (now_s := time.monotonic()) < started_s + (MAX_SCAN_S if scanning else HOLD_S):
+        scanning = link.is_scanning  # asked first, so that the last poll sees what the scan found
         link.poll(now_s)
         link.stop()
         time.sleep(POLL_S)
     unsent = None if link.is_open else link.problem
     rival = link.problem if (link.problem or "").startswith(ANOTHER_PROGRAM) else None
+    if scanning:
+        rival = f"{ANOTHER_PROGRAM} may have it open, since the check took too long"
     return DirectStop(unsent, link.hazard, link.leave(), rival)
 
 
