@@ -40,7 +40,7 @@ PROOFS = STORED_0_1 / "proofs"
 SEGMENT = "log/segment-000000.mcap"
 REPLAY, VERIFY = "replay model {} --out out", "verify model --properties {} --out out"
 REUSE = "check net.onnx tight.vnnlib --reuse {}"
-IMPORT, SAMPLE = "import {} --data tub --out out", "sample --outputs numbers.csv --set {}"
+IMPORT, SAMPLE = "import {} --data stills --out out", "sample --outputs numbers.csv --set {}"
 
 
 @pytest.fixture
@@ -48,9 +48,10 @@ def here(tmp_path, monkeypatch):
     shutil.copytree(PROOFS, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     write_log(tmp_path / "log", 3)
-    for folder in ("tub", "old-tub", "selection"):
+    for folder in ("tub", "old-tub", "selection", "stills"):
         Path(folder).mkdir()
     Path("tub/catalog_0.catalog").write_text('{"_index": 0, "cam/image_array": "0.png"}')
+    Path("stills/0.ppm").write_bytes(b"P6 1 1 255 abc")
     Path("numbers.csv").write_text("0\n" * 1000)
     return tmp_path
 

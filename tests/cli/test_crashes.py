@@ -132,7 +132,7 @@ def test_verify_lists_what_it_took_in_and_what_is_no_longer_flagged(cli, tmp_pat
     assert listed == {"taken_in": [100, 10], "held_back": [200, 300], "no_longer_flagged": [200]}
     for line in (
         "10-10: ordinary driving",
-        "100-100: accepted (the early check",
+        "100-100: accepted (hazard: ",
         "200-200: NO LONGER FLAGGED",
     ):
         assert line in text

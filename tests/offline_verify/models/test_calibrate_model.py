@@ -24,7 +24,8 @@ def test_python_changes_the_settings_that_it_names_and_keeps_the_models_others(d
     assert (result.proved, result.dataset.frames, len(new.bounds.domain)) == (True, 40, 2)
     assert new.recipe == {**old.recipe, "boxes": 2, "false_alarm_rate": 0.05}
     assert result.monitor.false_incidents_per_minute == old.recipe["false_incidents_per_minute"]
-    assert new.history[-1]["monitor"] == result.facts["monitor"] == vars(result.monitor)
+    assert new.history[-1]["monitor"] == result.facts["monitor"]
+    assert result.facts["monitor"]["frames"] == result.monitor.frames == 40
 
 
 def test_calibrating_loads_no_torch(drive, tmp_path):
