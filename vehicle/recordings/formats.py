@@ -72,6 +72,11 @@ def _open_folder(folder: Path, keep_deleted: bool) -> Recording:
         recording = donkey.open_tub_v1(folder, keep_deleted)
     else:
         recording = _open_loose_files(folder)
+    if _is_tub_or_bag(folder) and "skipped_folders" not in recording.counts:
+        inner = [path.name for path in _folders_in(folder) if path.name != "images" and _is_tub_or_bag(path)]
+        recording.count(
+            "skipped_folders", len(inner), f"recordings inside it, which are not read: {some_of(inner)}"
+        )
     if not len(recording):
         inside = next(iter(_folders_in(folder) or _videos_in(folder)), None)
         raise InputError(
@@ -79,6 +84,12 @@ def _open_folder(folder: Path, keep_deleted: bool) -> Recording:
             f"a CSV file, a ROS bag or a video{f', perhaps {inside}' if inside else ''}."
         )
     return recording
+
+
+def _is_tub_or_bag(folder: Path) -> bool:
+    with suppress(OSError):  # such as lost+found, at the top of a memory stick
+        return donkey.is_tub_v2(folder) or donkey.is_tub_v1(folder) or is_bag(folder)
+    return False
 
 
 def _open_loose_files(folder: Path) -> Recording:
@@ -91,9 +102,8 @@ def _open_loose_files(folder: Path) -> Recording:
         return table.open_table(listing)
     elif container := _bag_or_video_in(folder, len(files)):
         if files:
-            container.notes.append(
-                f"pictures beside it, which are not read: {len(files)}, such as {files[0].name}"
-            )
+            note = f"pictures beside it, which are not read: {len(files)}, such as {files[0].name}"
+            container.count("skipped_files", len(files), note)
         return container
     else:
         recording = ImageFiles(folder, "images", None, [Entry(*numbered) for numbered in enumerate(files)])

@@ -105,6 +105,7 @@ def test_a_map_beside_a_bag_is_not_taken_for_the_drive(tmp_path, name):
     cv2.imwrite(str(path / name), grey()[..., 0])
     (path / "raceline.csv").write_text(f"# for {name}\nx,y\n0,1\n")
     assert len(list(open_recording(path))) == 2
+    assert open_recording(path).counts == {"skipped_files": 1}
 
 
 START_NS, STEP_NS = 1_700_000_000 * 10**9, 50_000_000

@@ -34,6 +34,15 @@ def line(index, angle=0.0, image=None, ms=None):
     return json.dumps(fields | {"_timestamp_ms": 50 * index if ms is None else ms})
 
 
+def test_a_tub_inside_a_tub_is_counted_and_another_folder_is_not(tmp_path):
+    for name in ("tub_1_24-05-01", "notes"):
+        (tmp_path / name).mkdir()
+    make_tub(tmp_path / "tub_1_24-05-01", [line(0), line(1)])
+    tub = open_recording(make_tub(tmp_path, [line(0)]))
+    assert (len(tub), tub.counts) == (1, {"skipped_folders": 1})
+    assert tub.notes == ["recordings inside it, which are not read: tub_1_24-05-01"]
+
+
 def test_a_tub_honours_deletions_repeats_and_its_manifest(tmp_path):
     make_tub(tmp_path, [line(0, -1), line(1, 0.9), line(2), line(1, 0.5, "7.jpg"), line(3, None)], [2])
     (tmp_path / "catalog_1.catalog").write_text(line(4))
