@@ -9,8 +9,9 @@ from __future__ import annotations
 import ast
 import operator
 import re
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -201,8 +202,24 @@ def _assignments(content: bytes, path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: is not valid Python{line}. Correct it, and save it as UTF-8.") from None
     values: dict[str, Any] = {}
     for statement in statements:
-        _assign(statement, values, _Computed(f"line {statement.lineno} of {path.name}"))
+        computed = _Computed(f"line {statement.lineno} of {path.name}")
+        _assign(statement, values, computed)
+        values |= dict.fromkeys(_imported(statement), computed)
     return values
+
+
+def _imported(statement: ast.stmt) -> Iterator[str]:
+    """The settings that a statement may take from another file. What config.py gives is known already."""
+    for node in ast.walk(statement):
+        if isinstance(node, ast.ImportFrom):
+            module = node.module or ""
+            for alias in node.names:
+                if module == "config" and not alias.asname:
+                    continue
+                if alias.name != "*":
+                    yield alias.asname or alias.name
+                elif module.partition(".")[0] not in sys.stdlib_module_names:
+                    yield from _DEFAULTS
 
 
 def _assign(statement: ast.stmt, values: dict[str, Any], computed: _Computed) -> None:
