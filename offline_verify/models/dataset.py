@@ -22,6 +22,7 @@ from lapproof.vehicle.model.known_frames import KnownFrames
 from lapproof.vehicle.model.model import Examples, LabelKind
 from lapproof.vehicle.recordings import Recording, RecordingSummary, open_recording
 from lapproof.vehicle.recordings.explored import is_exploration
+from lapproof.vehicle.recordings.recording import OUTSIDE
 
 MIN_FRAMES = 20
 GAP_S = 1.0  # frames this close before the held-out ones are near copies of them, and are not trained on
@@ -72,6 +73,16 @@ class Dataset:
 
     def with_notes(self, notes: Sequence[str]) -> Dataset:
         return replace(self, summary=replace(self.summary, notes=[*self.summary.notes, *notes]))
+
+    def split_by_labels(self, share: float) -> Dataset:
+        """With the end of each recording's labelled frames held out, as if the others had not been kept."""
+        rows = np.flatnonzero(np.isfinite(self.labels))
+        sources = np.array([recording for recording, _ in self.places])[rows]
+        is_training, is_held_out = np.zeros((2, len(self.labels)), np.bool_)
+        for own in (rows[sources == source] for source in np.unique(sources)):
+            is_training[own], is_held_out[own] = split_by_time(self.observations.times_s[own].tolist(), share)
+        summary = replace(self.summary, held_out_frames=int(is_held_out.sum()))
+        return replace(self, is_training=is_training, is_held_out=is_held_out, summary=summary)
 
     def _labelled(self, chosen: NDArray[np.bool_]) -> Examples:
         chosen = chosen & np.isfinite(self.labels)
@@ -264,4 +275,6 @@ def _too_few(
     if left_out:
         found += f", after {left_out} around outliers were left out (see --keep-outliers)"
     notes = "".join(f" ({note})" for recording in recordings for note in recording.notes)
-    return InputError(f"{paths}: only {found}{notes}, and at least {needed} are needed. Record more.")
+    limited = any(OUTSIDE in recording.counts for recording in recordings)
+    remedy = "Widen the range from --first to --last" if limited else "Record more"
+    return InputError(f"{paths}: only {found}{notes}, and at least {needed} are needed. {remedy}.")

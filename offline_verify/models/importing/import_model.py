@@ -234,8 +234,10 @@ def _model_of(
         agreement.require_finite(v)
         correlation = agreement.correlation(v, dataset.labels)
         warnings = agreement.import_warnings(network, v, dataset.labels, checked.advice) + checked.warnings
-    enough = len(dataset.training.labels) >= agreement.MIN_LABELS and len(dataset.held_out.labels) > 0
-    labelled = enough and data_kind == kind
+    split = dataset.split_by_labels(config.held_out_share)  # an autopilot may have driven either end
+    labelled = data_kind == kind and len(split.training.labels) >= agreement.MIN_LABELS
+    if labelled:
+        dataset = split
     if data_kind and network.convention.label_kind in (None, data_kind):
         warnings += agreement.constant_warnings(
             v, dataset, _errors(own_head, None, dataset) if labelled else None

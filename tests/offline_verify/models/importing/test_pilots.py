@@ -114,6 +114,28 @@ def test_a_network_that_follows_the_labels_can_still_lose_to_a_constant(tmp_path
     assert (float(low), float(high)) == pytest.approx((-1, 1), abs=0.1)
 
 
+@pytest.mark.parametrize("by_hand", [range(30), range(48, 60)])
+def test_a_persons_labels_are_used_wherever_an_autopilot_drove_the_rest(tmp_path, bars, by_hand):
+    rows = [
+        f"{image},{int(image.name.split('_')[0]) / WIDTH if row in by_hand else 0.5},"
+        + ("user" if row in by_hand else "local")
+        for row, image in enumerate(sorted(bars.iterdir(), key=lambda path: path.name.split("_")[2]))
+    ]
+    (tmp_path / "drive.csv").write_text("\n".join(["image,v,mode", *rows]))
+    path, options = saved(tmp_path, nets.follower()), ImportOptions(early_layers="none")
+    result = import_model(path, tmp_path / "drive.csv", tmp_path / "m", options=options)
+    labels = [float(rows[row].split(",")[1]) for row in by_hand]
+    held = round(len(by_hand) / 5)
+    assert (result.labels_used, result.dataset.held_out_frames) == (True, held)
+    assert load_model(tmp_path / "m").held_out.labels == pytest.approx(labels[-held:])
+
+
+def test_too_narrow_a_range_is_not_blamed_on_the_recording(tmp_path, bars):
+    options = ImportOptions(early_layers="none")
+    with pytest.raises(InputError, match=r"only 10 usable frames.*Widen the range from --first to --last"):
+        import_model(saved(tmp_path, nets.follower()), bars, tmp_path / "m", options=options, first=50)
+
+
 def categorical(sign=1):
     """Five bins of steering, each with the brightness of its columns, and twenty of throttle."""
     b = nets.Net()
