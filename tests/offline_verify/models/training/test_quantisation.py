@@ -85,7 +85,7 @@ def test_an_activation_map_finds_a_patch(integers, layer):
     before, after = (getattr(backbone(image), layer) for image in (ROAD, patched))
     gains = after - before
     neurons = [NeuronExcursion(layer, n, after[n], gains[n], None) for n in np.argsort(gains)[-8:]]
-    model = SimpleNamespace(backbone=integers, preprocessing=LAYOUT.preprocessing, extractor=None)
+    model = SimpleNamespace(backbone=integers, preprocessing=LAYOUT.preprocessing, extractor=None, history=())
     row, column = divmod(ClassActivationMap(model)(patched, neurons, (128, 128)).argmax(), 128)
     assert (72 <= row < 120, 8 <= column < 56) == (True, True)
 
