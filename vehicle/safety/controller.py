@@ -184,4 +184,7 @@ def unproved(model: Model, option: str) -> str | None:
     problem = model.proof_problem()
     if not problem:
         return None
-    return f"the model is not proved, since {problem}. Run 'lapproof verify' on it, or pass {option}"
+    remedy = "Run 'lapproof verify' on it"
+    if model.proof and (model.proof.verdict, model.proof.subject) == ("violated", model.subject_digest):
+        remedy = "Train it again, or import it again with --fit-head"  # `verify` would find the same
+    return f"the model is not proved, since {problem}. {remedy}, or pass {option}"
