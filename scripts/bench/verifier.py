@@ -278,7 +278,7 @@ def parse_arguments():
 
 def compile_lapproof():
     """Write bytecode, as installing a wheel does, so that a checkout is not compiled on every timed start."""
-    for package in ("lapproof", "monitor", "offline_verify", "vehicle"):
+    for package in ("lapproof", "lapproof.monitor", "lapproof.offline_verify", "lapproof.vehicle"):
         compileall.compile_dir(Path(importlib.util.find_spec(package).origin).parent, quiet=2)
 
 
