@@ -62,11 +62,6 @@ class Step:
         return is_hazard(self.alarms)
 
     @property
-    def blind(self) -> bool:
-        """Whether the picture itself is in doubt: a hazard other than NaN."""
-        return is_hazard(alarm for alarm in self.alarms if alarm != NON_FINITE)
-
-    @property
     def finite(self) -> bool:
         """Whether the network gave no NaN or infinity. If it did, v means nothing: stop the car."""
         return NON_FINITE not in self.alarms

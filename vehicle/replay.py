@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,12 +21,9 @@ from lapproof.monitor.log.reader import Item, Log, Loss, Pictures, is_log
 from lapproof.monitor.log.records import (
     ARMED,
     FAULT,
-    STOP,
-    TROUBLE,
     WOULD_STOP,
     Event,
     FrameRecord,
-    ImageRecord,
 )
 from lapproof.monitor.log.summary import Summary, summarise
 from lapproof.progress import Progress, silent
@@ -35,6 +31,7 @@ from lapproof.settings import validate_settings
 from lapproof.staging import require_new, staged_folder
 from lapproof.vehicle.inference.providers import InferenceSettings, Provider
 from lapproof.vehicle.loop import AnyFrame, Observer, Sent, run_loop
+from lapproof.vehicle.original_log import OriginalLog, gaps_as_faults, original_counts
 from lapproof.vehicle.pilot import Pilot, Step
 from lapproof.vehicle.recorder import ImageFormat, KeptImages, LogSettings, Recorder
 from lapproof.vehicle.recordings import Frame, Recording, open_recording
@@ -177,7 +174,7 @@ def replay_recording(
 ) -> Summary:
     """Run a recording's images through the pilot. If it is a log, its events and throttle carry over."""
     observers = observers or Observers()
-    original = _OriginalLog(Log(recording.path) if is_log(recording.path) else None)
+    original = OriginalLog(Log(recording.path) if is_log(recording.path) else None)
 
     def frames(recorder: Recorder) -> Iterator[Frame]:
         for done, frame in enumerate(recording, 1):
@@ -233,7 +230,7 @@ def replay_log(
         last = math.inf  # the frame at which an observer ended the replay
         inside = False
         # It is read on after that, since a frame's image may come seconds after its record.
-        for item in _gaps_as_faults(items(recorder)):
+        for item in gaps_as_faults(items(recorder)):
             if not isinstance(item, FrameRecord):
                 carried = item.kind != WOULD_STOP if isinstance(item, Event) else item.frame in span
                 if carried and item.frame <= last:
@@ -271,7 +268,7 @@ def replay_log(
     about = {"source": f"log {log.id}", "source_format": "stored activations", "notes": notes}
     with _recorder(pilot, out, settings, observers, about) as recorder:
         _run(frames(recorder), pilot, as_logged, recorder, observers, show)
-        for name, count in _original_counts(log).items():
+        for name, count in original_counts(log).items():
             recorder.writer.count(name, count)
     return summarise(out)
 
@@ -387,56 +384,3 @@ def _recorder(
             shutil.rmtree(recorder.folder)
             raise
         raise InputError(f"{str(error).rstrip('.')}. The log so far is kept in {out}.") from error
-
-
-class _OriginalLog:
-    """What a log holds beside its images. Its marks, faults, stops and gaps must still hold frames back."""
-
-    def __init__(self, log: Log | None) -> None:
-        self.throttles: dict[int, float] = {}
-        self._times_ns: dict[int, int] = {}
-        self._events: deque[Event] = deque()
-        self._shift_ns = 0  # from the log's clock to the recording's
-        for item in _gaps_as_faults(log.read()) if log else ():
-            if isinstance(item, FrameRecord):
-                self._times_ns[item.number] = item.time_ns
-                self.throttles[item.number] = item.throttle
-            elif isinstance(item, Event) and item.kind in (*TROUBLE, STOP):
-                self._events.append(item)
-        self.counts = _original_counts(log) if log else {}
-
-    def align(self, frame: Frame) -> None:
-        if frame.number in self._times_ns:
-            self._shift_ns = frame.time_ns - self._times_ns[frame.number]
-
-    def carry_events(self, recorder: Recorder, before: float) -> None:
-        while self._events and self._events[0].frame < before:
-            event = self._events.popleft()
-            recorder.event(event.kind, event.detail, event.time_ns + self._shift_ns)
-
-
-def _original_counts(log: Log) -> dict[str, int]:
-    """What the log dropped or left out, and every log that it was replayed from."""
-    counts: Counter[str] = Counter()
-    for name, count in log.counts.items():
-        counts[f"original_{name.removeprefix('original_')}"] += count
-    return counts
-
-
-def _gaps_as_faults(items: Iterable[Item]) -> Iterator[FrameRecord | Event | ImageRecord]:
-    """The records, with a fault at each end of a lost part, so that frames near it do not look ordinary."""
-    latest, gap = None, None
-    for item in items:
-        if isinstance(item, Loss):
-            if item.records:
-                gap = f"in the log that was replayed, {item.cause}"
-                if latest:
-                    yield Event(latest.number, latest.time_ns, FAULT, gap)
-            continue
-        yield item
-        if isinstance(item, FrameRecord):
-            if gap:
-                yield Event(item.number, item.time_ns, FAULT, gap)
-            latest, gap = item, None
-    if gap and not latest:
-        yield Event(0, 0, FAULT, gap)

@@ -104,4 +104,4 @@ def test_a_frame_repeated_for_a_quarter_of_a_second_is_a_frozen_camera(levels, p
     pilot = Pilot(tiny_model(bounds=tiny_model().bounds.with_detectors(FrozenCamera(0.25))))
     steps = [pilot.step(grey(level), number * period_s) for number, level in enumerate(levels)]
     assert [step.alarms for step in steps] == [("frozen",) if n in frozen else () for n in range(len(levels))]
-    assert [number for number, step in enumerate(steps) if step.blind] == frozen
+    assert [number for number, step in enumerate(steps) if step.hazard] == frozen
